@@ -1,0 +1,29 @@
+# yaml-language-server: $schema=schema.json
+# A gateway: callers bring their own tokens. docs/configuration.md has every key.
+apiVersion: vwproxy/v1
+kind: ProxyConfig
+listen:
+  address: 127.0.0.1:8443
+admin:
+  address: 127.0.0.1:9090
+upstream:
+  kubeconfig: kcp.kubeconfig
+replicas:
+  # A catalog: each tenant sees the instance types in the namespaces that it has.
+  - name: instance-types
+    group: cloud.example.com
+    resource: instancetypes
+    source: {workspace: "root:provider"}
+    consumers:
+      paths: ["root:tenants:*"]
+      except: ["root:tenants:staff"]
+
+  # One namespace of a core type. Tenants keep their own ConfigMaps everywhere else.
+  - name: ca-bundle
+    group: ""
+    resource: configmaps
+    source: {workspace: "root:provider"}
+    labelSelector: shared=true
+    namespaces: [platform-trust]
+    consumers:
+      paths: ["root:tenants:**"]

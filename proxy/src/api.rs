@@ -1,0 +1,53 @@
+//! The Kubernetes API's vocabulary: requests, media types, selectors, `Status`.
+
+pub mod accept;
+pub mod body;
+pub mod labels;
+pub mod names;
+pub mod query;
+pub mod request;
+pub mod snapshot;
+pub mod status;
+
+pub use body::Body;
+pub use status::Status;
+
+pub type Request = http::Request<Body>;
+pub type Response = http::Response<Body>;
+
+/// The annotation that holds an object's logical cluster name.
+pub const CLUSTER_ANNOTATION: &str = "kcp.io/cluster";
+/// The annotation that holds a workspace's path.
+pub const PATH_ANNOTATION: &str = "kcp.io/path";
+
+pub fn json_response(body: Body) -> Response {
+    let mut response = Response::new(body);
+    let headers = response.headers_mut();
+    headers.insert(http::header::CONTENT_TYPE, http::HeaderValue::from_static("application/json"));
+    headers.insert(http::header::CACHE_CONTROL, http::HeaderValue::from_static("no-cache, private"));
+    response
+}
+
+/// `/api/v1` or `/apis/<group>/<version>`.
+pub fn group_version_path(group: &str, version: &str) -> String {
+    match group {
+        "" => format!("/api/{}", query::escape(version)),
+        _ => format!("/apis/{}/{}", query::escape(group), query::escape(version)),
+    }
+}
+
+/// An object's `apiVersion`.
+pub fn api_version(group: &str, version: &str) -> String {
+    match group {
+        "" => version.to_owned(),
+        _ => format!("{group}/{version}"),
+    }
+}
+
+/// `widgets.example.io`, as the API server names a resource in its messages.
+pub fn qualified_resource(group: &str, resource: &str) -> String {
+    match group {
+        "" => resource.to_owned(),
+        _ => format!("{resource}.{group}"),
+    }
+}

@@ -1,0 +1,112 @@
+//! Request and response bodies, whole or streamed from a task.
+
+use std::{
+    pin::Pin,
+    task::{Context, Poll, ready},
+    time::Duration,
+};
+
+use bytes::Bytes;
+use http_body::Frame;
+use http_body_util::{BodyExt, Empty, Full, combinators::UnsyncBoxBody};
+use tokio::sync::mpsc;
+
+pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
+pub type Body = UnsyncBoxBody<Bytes, BoxError>;
+
+/// How long a client may leave a rewritten response unread.
+const STALL_TIMEOUT: Duration = Duration::from_secs(60);
+
+pub fn empty() -> Body {
+    Empty::new().map_err(|never| match never {}).boxed_unsync()
+}
+
+pub fn full(bytes: impl Into<Bytes>) -> Body {
+    Full::new(bytes.into()).map_err(|never| match never {}).boxed_unsync()
+}
+
+/// A body written by its own task, which is dropped when the client leaves.
+///
+/// Only `Ok` ends the body cleanly. An error or a panic aborts the response, so a
+/// short answer never looks whole.
+pub fn streamed<F, E>(write: impl FnOnce(Writer) -> F) -> Body
+where
+    F: Future<Output = Result<(), E>> + Send + 'static,
+    E: std::fmt::Display + Send,
+{
+    let (sender, receiver) = mpsc::channel(1);
+    let work = write(Writer(sender.clone()));
+    tokio::spawn(async move {
+        tokio::select! {
+            biased;
+            () = sender.closed() => {}
+            outcome = work => match outcome {
+                Ok(()) => drop(sender.send(Piece::End).await),
+                Err(error) => tracing::warn!("response aborted: {error}"),
+            },
+        }
+    });
+    Streamed { receiver, ended: false }.boxed_unsync()
+}
+
+pub struct Writer(mpsc::Sender<Piece>);
+
+#[derive(Clone, Copy, Debug, thiserror::Error)]
+#[error("the client stopped reading")]
+pub struct Stalled;
+
+impl Writer {
+    /// Sends all of `bytes`, or none if cancelled.
+    pub async fn send(&self, bytes: impl Into<Bytes>) -> Result<(), Stalled> {
+        let bytes = bytes.into();
+        if bytes.is_empty() {
+            return Ok(());
+        }
+        self.0.send_timeout(Piece::Data(bytes), STALL_TIMEOUT).await.map_err(|_| Stalled)
+    }
+}
+
+enum Piece {
+    Data(Bytes),
+    End,
+}
+
+struct Streamed {
+    receiver: mpsc::Receiver<Piece>,
+    ended: bool,
+}
+
+impl http_body::Body for Streamed {
+    type Data = Bytes;
+    type Error = BoxError;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+        if self.ended {
+            return Poll::Ready(None);
+        }
+        Poll::Ready(match ready!(self.receiver.poll_recv(cx)) {
+            Some(Piece::Data(bytes)) => Some(Ok(Frame::data(bytes))),
+            Some(Piece::End) => {
+                self.ended = true;
+                None
+            }
+            None => Some(Err("the response was aborted".into())),
+        })
+    }
+}
+
+/// Keeps `guard` alive for as long as `body` is.
+pub fn guarded<B, G>(body: B, guard: G) -> Body
+where
+    B: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
+    G: Send + 'static,
+{
+    body.map_err(move |error| {
+        let _held = &guard;
+        error.into()
+    })
+    .boxed_unsync()
+}

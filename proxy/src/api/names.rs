@@ -1,0 +1,37 @@
+//! The syntax of Kubernetes and kcp names.
+
+fn is_word(text: &str, edge: fn(&u8) -> bool, inner: &[u8]) -> bool {
+    let bytes = text.as_bytes();
+    bytes.len() <= 63
+        && bytes.first().is_some_and(edge)
+        && bytes.last().is_some_and(edge)
+        && bytes.iter().all(|byte| edge(byte) || inner.contains(byte))
+}
+
+/// A namespace, a resource, or one segment of a workspace path.
+pub fn is_dns_label(text: &str) -> bool {
+    is_word(text, |byte| byte.is_ascii_lowercase() || byte.is_ascii_digit(), b"-")
+}
+
+pub fn is_dns_subdomain(text: &str) -> bool {
+    text.len() <= 253 && text.split('.').all(is_dns_label)
+}
+
+pub fn is_label_value(text: &str) -> bool {
+    text.is_empty() || is_word(text, u8::is_ascii_alphanumeric, b"-_.")
+}
+
+pub fn is_label_key(text: &str) -> bool {
+    let (prefix, name) = text.split_once('/').unwrap_or(("x", text));
+    is_dns_subdomain(prefix) && !name.is_empty() && is_label_value(name)
+}
+
+/// A logical cluster name, or a path of them. The length bounds cache keys.
+pub fn is_workspace(text: &str) -> bool {
+    text.len() <= 2048 && text.split(':').all(is_dns_label)
+}
+
+/// A path that kcp resolves from the top. Other paths start at an arbitrary cluster name.
+pub fn is_rooted(path: &str) -> bool {
+    path == "root" || path.starts_with("root:") || path.starts_with("user:")
+}

@@ -1,0 +1,300 @@
+//! A request's meaning, worked out once and the way kcp and the API server do it.
+
+use http::{Method, Uri};
+
+use super::{
+    Status,
+    query::{Query, selected_name, unescape},
+};
+
+#[derive(Debug)]
+pub struct RequestInfo {
+    /// The `<x>` of a leading `/clusters/<x>`.
+    pub workspace: Option<String>,
+    /// Where the rest begins in the raw path.
+    pub prefix_len: usize,
+    /// Set under `/services/`.
+    pub service: Option<Service>,
+    pub target: Target,
+    pub query: Query,
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Service {
+    /// The logical cluster, or `*`, that the virtual workspace is asked about.
+    pub cluster: Option<String>,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Target {
+    Resource(Resource),
+    Discovery(Document),
+    Other,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Resource {
+    pub verb: Verb,
+    pub group: String,
+    pub version: String,
+    pub namespace: Option<String>,
+    /// Without kcp's `:<identity>` suffix.
+    pub resource: String,
+    pub name: Option<String>,
+    pub subresource: Option<String>,
+    /// An empty or dot segment, which servers treat in different ways.
+    pub ambiguous: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Verb {
+    Get,
+    List,
+    Watch,
+    Create,
+    Update,
+    Patch,
+    Delete,
+    DeleteCollection,
+    Unknown,
+}
+
+/// A discovery or OpenAPI document.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Document {
+    /// `/api`
+    Core,
+    /// `/apis`
+    Groups,
+    Group {
+        group: String,
+    },
+    Resources {
+        group: String,
+        version: String,
+    },
+    OpenApiIndex,
+    OpenApi {
+        group: String,
+        version: String,
+    },
+}
+
+impl RequestInfo {
+    pub fn parse(method: &Method, uri: &Uri) -> Result<Self, Status> {
+        let raw = uri.path();
+        let path = unescape(raw).filter(|path| path.starts_with('/')).ok_or_else(|| {
+            Status::bad_request("the path must start with / and each % needs two hex digits")
+        })?;
+        let query = Query::parse(uri.query().unwrap_or_default());
+
+        let (workspace, rest) = match path.strip_prefix("/clusters/") {
+            Some(rest) => {
+                let (workspace, rest) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
+                (Some(workspace.to_owned()), rest)
+            }
+            None => (None, path.as_str()),
+        };
+        let segments: Vec<&str> = rest.trim_matches('/').split('/').collect();
+        let (service, segments) = split_service(&segments);
+        Ok(Self {
+            prefix_len: if workspace.is_some() { third_slash(raw) } else { 0 },
+            target: Target::parse(method, segments, &query),
+            workspace,
+            service,
+            query,
+        })
+    }
+}
+
+/// The server decodes before it splits, so `%2F` counts.
+fn third_slash(raw: &str) -> usize {
+    let bytes = raw.as_bytes();
+    let is_slash = |&at: &usize| matches!(bytes[at..], [b'/', ..] | [b'%', b'2', b'f' | b'F', ..]);
+    (0..bytes.len()).filter(is_slash).nth(2).unwrap_or(bytes.len())
+}
+
+fn split_service<'a>(segments: &'a [&'a str]) -> (Option<Service>, &'a [&'a str]) {
+    let ["services", rest @ ..] = segments else {
+        return (None, segments);
+    };
+    // An export may itself be named "clusters".
+    let skip = if rest.first() == Some(&"apiexport") { 3 } else { 1 };
+    for start in skip..rest.len() {
+        if let ["clusters", cluster, api @ ..] = &rest[start..] {
+            return (Some(Service { cluster: Some((*cluster).to_owned()) }), api);
+        }
+    }
+    (Some(Service { cluster: None }), &[])
+}
+
+impl Target {
+    fn parse(method: &Method, segments: &[&str], query: &Query) -> Self {
+        let own = |text: &str| text.to_owned();
+        let document = match *segments {
+            ["api", version, _, ..] => {
+                return Resource::parse(method, "", version, &segments[2..], query);
+            }
+            ["apis", group, version, _, ..] if !group.is_empty() => {
+                return Resource::parse(method, group, version, &segments[3..], query);
+            }
+            ["apis", "", ..] | ["openapi", "v3", "apis", "", ..] => return Self::Other,
+            ["api"] => Document::Core,
+            ["apis"] => Document::Groups,
+            ["apis", group] => Document::Group { group: own(group) },
+            ["api", version] => Document::Resources { group: own(""), version: own(version) },
+            ["apis", group, version] => Document::Resources { group: own(group), version: own(version) },
+            ["openapi", "v3"] => Document::OpenApiIndex,
+            ["openapi", "v3", "api", version] => Document::OpenApi { group: own(""), version: own(version) },
+            ["openapi", "v3", "apis", group, version] => {
+                Document::OpenApi { group: own(group), version: own(version) }
+            }
+            _ => return Self::Other,
+        };
+        match *method {
+            Method::GET | Method::HEAD => Self::Discovery(document),
+            _ => Self::Other,
+        }
+    }
+}
+
+impl Resource {
+    fn parse(method: &Method, group: &str, version: &str, all: &[&str], query: &Query) -> Target {
+        let (verb, parts) = match all {
+            ["watch", parts @ ..] => (Verb::Watch, parts),
+            ["proxy", parts @ ..] => (Verb::Unknown, parts),
+            parts => (Verb::of(method), parts),
+        };
+        let (namespace, parts) = match parts {
+            ["namespaces", _, "status" | "finalize", ..] => (None, parts),
+            ["namespaces", namespace, _, ..] => (Some((*namespace).to_owned()), &parts[2..]),
+            _ => (None, parts),
+        };
+        let Some(resource) = parts.first() else {
+            return Target::Other;
+        };
+        let name = parts.get(1).map(|name| (*name).to_owned());
+        let verb = match (verb, &name) {
+            (Verb::Get, None) if query.flag("watch") == Some(true) => Verb::Watch,
+            (Verb::Get, None) => Verb::List,
+            (Verb::Delete, None) => Verb::DeleteCollection,
+            _ => verb,
+        };
+        Target::Resource(Self {
+            verb,
+            group: group.to_owned(),
+            version: version.to_owned(),
+            namespace,
+            resource: resource.split_once(':').map_or(*resource, |(name, _)| name).to_owned(),
+            name,
+            subresource: parts.get(2).map(|name| (*name).to_owned()),
+            ambiguous: all.iter().chain([&version]).any(|part| matches!(*part, "" | "." | "..")),
+        })
+    }
+
+    pub fn is(&self, group: &str, resource: &str) -> bool {
+        self.resource == resource && self.group == group
+    }
+
+    /// The name that authorization sees.
+    pub fn authorized_name<'a>(&'a self, query: &'a Query) -> Option<&'a str> {
+        match (&self.name, self.verb) {
+            (Some(name), _) => Some(name),
+            (None, Verb::List | Verb::Watch) => selected_name(query.get("fieldSelector")?),
+            (None, _) => None,
+        }
+    }
+}
+
+impl Verb {
+    fn of(method: &Method) -> Self {
+        match *method {
+            Method::GET | Method::HEAD => Self::Get,
+            Method::POST => Self::Create,
+            Method::PUT => Self::Update,
+            Method::PATCH => Self::Patch,
+            Method::DELETE => Self::Delete,
+            _ => Self::Unknown,
+        }
+    }
+
+    pub fn is_read(self) -> bool {
+        matches!(self, Self::Get | Self::List | Self::Watch)
+    }
+
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Get => "get",
+            Self::List => "list",
+            Self::Watch => "watch",
+            Self::Create => "create",
+            Self::Update => "update",
+            Self::Patch => "patch",
+            Self::Delete => "delete",
+            Self::DeleteCollection => "deletecollection",
+            Self::Unknown => "proxy",
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(line: &str) -> RequestInfo {
+        let (method, uri) = line.split_once(' ').unwrap();
+        RequestInfo::parse(&method.parse().unwrap(), &uri.parse().unwrap()).unwrap()
+    }
+
+    fn summary(line: &str) -> String {
+        let Target::Resource(r) = parse(line).target else {
+            return "none".into();
+        };
+        let parts = [r.namespace, Some(r.resource), r.name, r.subresource];
+        let parts = parts.map(|part| part.unwrap_or("-".into())).join(" ");
+        format!("{} {parts}{}", r.verb.as_str(), if r.ambiguous { " !" } else { "" })
+    }
+
+    #[test]
+    fn spellings_reach_the_same_resource() {
+        for (line, expected) in [
+            ("GET /apis/g/v1/widgets///", "list - widgets - -"),
+            ("GET /%61pis%2Fg%2Fv%31/%77idgets%2F", "list - widgets - -"),
+            ("GET https://host/apis/g/v1/widgets:abc", "list - widgets - -"),
+            ("GET /apis/g/v1/namespaces//widgets", "list  widgets - - !"),
+            ("GET /apis/g/v1/widgets/..", "get - widgets .. - !"),
+            ("HEAD /apis/g/v1/namespaces/a%2Fwidgets%2Fw", "get a widgets w -"),
+            ("GET /apis/g/v1/namespaces/a/widgets/w?watch=1", "get a widgets w -"),
+            ("GET /apis/g/v1/namespaces/a/widgets/w/status/x", "get a widgets w status"),
+            ("DELETE /apis/g/v1/watch/namespaces/a/widgets/w", "watch a widgets w -"),
+            ("DELETE /api/v1/namespaces/a/configmaps", "deletecollection a configmaps - -"),
+            ("PUT /api/v1/namespaces/a/finalize", "update - namespaces a finalize"),
+            ("GET /apis/g/v1/watch", "none"),
+            ("GET /apis//v1/configmaps", "none"),
+        ] {
+            assert_eq!(summary(line), expected, "{line}");
+        }
+    }
+
+    #[test]
+    fn the_prefix_is_found_in_the_raw_path() {
+        for (raw, rest) in [
+            ("/clusters/root:a/api", "/api"),
+            ("/%63lusters%2Froot%3Aa%2fapi", "%2fapi"),
+            ("/clusters/root:a", ""),
+        ] {
+            let info = parse(&format!("GET {raw}"));
+            assert_eq!(info.workspace.as_deref(), Some("root:a"));
+            assert_eq!(&raw[info.prefix_len..], rest);
+        }
+    }
+
+    #[test]
+    fn services_name_their_own_cluster() {
+        let tail = "services/apiexport/p/clusters/clusters/%2A/apis/g/v1/widgets";
+        for line in [format!("GET /{tail}"), format!("GET /clusters/root/{tail}")] {
+            assert_eq!(parse(&line).service, Some(Service { cluster: Some("*".into()) }));
+            assert_eq!(summary(&line), "list - widgets - -");
+        }
+    }
+}

@@ -1,0 +1,102 @@
+//! Every error that the proxy answers with.
+
+use http::{HeaderValue, StatusCode, header};
+use serde_json::{Value, json};
+
+use super::{Response, body, json_response, qualified_resource};
+
+/// A Kubernetes `Status` failure. Its code is also the HTTP code.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[error("{message}")]
+pub struct Status {
+    pub code: StatusCode,
+    pub message: String,
+    details: Option<Box<Value>>,
+}
+
+impl Status {
+    pub fn new(code: StatusCode, message: impl Into<String>) -> Self {
+        Self { code, message: message.into(), details: None }
+    }
+
+    pub fn bad_request(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, message)
+    }
+
+    pub fn invalid(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::UNPROCESSABLE_ENTITY, message)
+    }
+
+    /// Tells a client to list again.
+    pub fn expired(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::GONE, message)
+    }
+
+    /// Nothing was done, so clients may retry.
+    pub fn unavailable(message: impl Into<String>) -> Self {
+        let mut status = Self::new(StatusCode::SERVICE_UNAVAILABLE, message);
+        status.details = Some(Box::new(json!({"retryAfterSeconds": 1})));
+        status
+    }
+
+    /// Word for word what the API server says of a missing object.
+    pub fn object_not_found(group: &str, resource: &str, name: &str) -> Self {
+        let message = format!("{} {name:?} not found", qualified_resource(group, resource));
+        Self::new(StatusCode::NOT_FOUND, message).about(group, resource, Some(name))
+    }
+
+    /// Names the resource or object that the failure concerns.
+    pub fn about(mut self, group: &str, resource: &str, name: Option<&str>) -> Self {
+        let fields = [("name", name.unwrap_or_default()), ("group", group), ("kind", resource)];
+        let details = fields.into_iter().filter(|(_, value)| !value.is_empty());
+        self.details = Some(Box::new(details.collect()));
+        self
+    }
+
+    fn reason(&self) -> &'static str {
+        match self.code.as_u16() {
+            400 | 431 => "BadRequest",
+            401 => "Unauthorized",
+            403 => "Forbidden",
+            404 => "NotFound",
+            405 => "MethodNotAllowed",
+            406 => "NotAcceptable",
+            408 | 504 => "Timeout",
+            410 => "Expired",
+            422 => "Invalid",
+            503 => "ServiceUnavailable",
+            _ => "InternalError",
+        }
+    }
+
+    pub fn to_json(&self) -> String {
+        let mut status = json!({
+            "kind": "Status", "apiVersion": "v1", "metadata": {}, "status": "Failure",
+            "message": self.message, "reason": self.reason(),
+        });
+        if let Some(details) = &self.details {
+            status["details"] = (**details).clone();
+        }
+        status["code"] = self.code.as_u16().into();
+        status.to_string()
+    }
+
+    /// The ERROR event that ends a watch.
+    pub fn to_event(&self) -> String {
+        format!("{{\"type\":\"ERROR\",\"object\":{}}}\n", self.to_json())
+    }
+
+    /// A watch that holds only this error. Some clients retry an HTTP 410 for ever.
+    pub fn into_watch_response(self) -> Response {
+        json_response(body::full(self.to_event()))
+    }
+
+    pub fn into_response(self) -> Response {
+        let mut response = json_response(body::full(self.to_json() + "\n"));
+        *response.status_mut() = self.code;
+        if self.code == StatusCode::SERVICE_UNAVAILABLE {
+            response.headers_mut().insert(header::RETRY_AFTER, HeaderValue::from_static("1"));
+        }
+        response
+    }
+}

@@ -1,0 +1,139 @@
+//! A caller's request on its way to the workspace that it named.
+
+use std::sync::Arc;
+
+use http::{HeaderMap, HeaderName, HeaderValue, StatusCode, header};
+use hyper_util::rt::TokioIo;
+
+use crate::{
+    api::{Request, Response, Status, request::RequestInfo},
+    auth::is_identity_header,
+    workspace::Backend,
+};
+
+pub struct Call {
+    pub request: Request,
+    pub info: RequestInfo,
+    pub backend: Arc<Backend>,
+    /// The raw upstream path and query.
+    pub target: String,
+}
+
+impl Call {
+    /// Keeps the raw path and query, apart from adding or removing the workspace's prefix.
+    pub fn new(request: Request, info: RequestInfo, workspace: Option<&str>, backend: Arc<Backend>) -> Self {
+        let raw = request.uri().path_and_query().map_or("/", |target| target.as_str());
+        let target = match (workspace, &info.workspace) {
+            (Some(workspace), None) => backend.url(workspace, raw),
+            (_, Some(_)) if !backend.is_kcp() => {
+                let rest = &raw[info.prefix_len..];
+                let slash = ["/", "%2F", "%2f"].into_iter().find_map(|slash| rest.strip_prefix(slash));
+                format!("/{}", slash.unwrap_or(rest))
+            }
+            _ => raw.to_owned(),
+        };
+        Self { request, info, backend, target }
+    }
+
+    pub fn is_upgrade(&self) -> bool {
+        self.request.headers().contains_key(header::UPGRADE)
+    }
+
+    /// Asks for an answer that can be rewritten: whole, plain and of the given JSON type.
+    pub fn expect_json(&mut self, accept: HeaderValue) {
+        let headers = self.request.headers_mut();
+        headers.insert(header::ACCEPT, accept);
+        for name in [header::ACCEPT_ENCODING, header::RANGE, header::IF_NONE_MATCH, header::IF_MODIFIED_SINCE]
+        {
+            headers.remove(name);
+        }
+        // A HEAD's length would be that of the answer before it is rewritten.
+        if self.request.method() == http::Method::HEAD {
+            *self.request.method_mut() = http::Method::GET;
+        }
+    }
+
+    /// Sends the request with the caller's own credentials, and returns the answer as it is.
+    pub async fn forward(mut self) -> Result<Response, Status> {
+        let downstream = self.is_upgrade().then(|| hyper::upgrade::on(&mut self.request));
+        let mut response = self.backend.callers.send(&self.target, self.request).await?;
+        match downstream.filter(|_| response.status() == StatusCode::SWITCHING_PROTOCOLS) {
+            Some(downstream) => {
+                let upstream = hyper::upgrade::on(&mut response);
+                tokio::spawn(async move {
+                    if let Ok((downstream, upstream)) = tokio::try_join!(downstream, upstream) {
+                        // Either side may simply hang up.
+                        drop(
+                            tokio::io::copy_bidirectional(
+                                &mut TokioIo::new(downstream),
+                                &mut TokioIo::new(upstream),
+                            )
+                            .await,
+                        );
+                    }
+                });
+            }
+            None => remove_hop_by_hop(response.headers_mut()),
+        }
+        Ok(response)
+    }
+}
+
+/// Removes what must not travel on from a caller.
+pub fn sanitize(headers: &mut HeaderMap) {
+    let wants_upgrade = connection_options(headers).any(|name| name == header::UPGRADE);
+    let upgrade = headers.get(header::UPGRADE).filter(|_| wants_upgrade).cloned();
+    remove_hop_by_hop(headers);
+    let internal = |name: &&HeaderName| {
+        ["x-remote-", "x-kcp-", "x-kubernetes-sharded-"]
+            .iter()
+            .any(|prefix| name.as_str().starts_with(prefix))
+    };
+    let internal: Vec<HeaderName> = headers.keys().filter(internal).cloned().collect();
+    for name in internal.into_iter().chain([header::HOST, header::EXPECT]) {
+        headers.remove(name);
+    }
+    if let Some(upgrade) = upgrade {
+        headers.insert(header::UPGRADE, upgrade);
+        headers.insert(header::CONNECTION, HeaderValue::from_static("Upgrade"));
+    }
+}
+
+/// Drops the headers that described an answer's bytes before they were rewritten.
+pub fn forget_representation(headers: &mut HeaderMap) {
+    for name in [
+        header::CONTENT_LENGTH,
+        header::CONTENT_ENCODING,
+        header::ETAG,
+        header::LAST_MODIFIED,
+        header::ACCEPT_RANGES,
+        header::EXPIRES,
+    ] {
+        headers.remove(name);
+    }
+}
+
+fn remove_hop_by_hop(headers: &mut HeaderMap) {
+    // Naming an identity header in Connection must not change who the caller is.
+    let named: Vec<HeaderName> =
+        connection_options(headers).filter(|name| !is_identity_header(name)).collect();
+    for name in named {
+        headers.remove(name);
+    }
+    for name in [
+        "connection",
+        "keep-alive",
+        "proxy-authorization",
+        "proxy-connection",
+        "te",
+        "transfer-encoding",
+        "upgrade",
+    ] {
+        headers.remove(name);
+    }
+}
+
+fn connection_options(headers: &HeaderMap) -> impl Iterator<Item = HeaderName> {
+    let values = headers.get_all(header::CONNECTION).into_iter().filter_map(|value| value.to_str().ok());
+    values.flat_map(|value| value.split(',')).filter_map(|name| name.trim().parse().ok())
+}

@@ -1,0 +1,89 @@
+//! `vwproxy kubeconfig`.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, ensure};
+use serde_json::{Value, json};
+
+use crate::{
+    api::names::is_workspace,
+    config::{Config, Mode},
+    server::state,
+    upstream,
+};
+
+#[derive(clap::Args)]
+pub struct Wanted {
+    /// The workspace that the kubeconfig starts in, such as root:team
+    #[arg(long, value_name = "PATH")]
+    workspace: String,
+    /// Copy the user of this kubeconfig's current context
+    #[arg(long, value_name = "KUBECONFIG")]
+    from: Option<PathBuf>,
+    /// The proxy's URL as clients reach it [default: from listen.address]
+    #[arg(long, value_name = "URL")]
+    server: Option<String>,
+}
+
+impl Wanted {
+    pub async fn render(&self, config: &Config) -> Result<String> {
+        ensure!(
+            is_workspace(&self.workspace),
+            "--workspace: {:?} is not a path such as root:team",
+            self.workspace
+        );
+        let server = self.server(config)?;
+        let user = match (config.mode, &self.from) {
+            (Mode::Sidecar, from) => {
+                ensure!(from.is_none(), "--from: a sidecar accepts its own token only; leave the flag out");
+                json!({"token": state::sidecar_token(config)?})
+            }
+            (Mode::Gateway, Some(from)) => user_of(from).await?,
+            (Mode::Gateway, None) => {
+                eprintln!("note: without --from the kubeconfig has no credentials; give kubectl --token");
+                json!({})
+            }
+        };
+        state::serving_identity(config)?.kubeconfig(&server, Some(&self.workspace), user)
+    }
+
+    fn server(&self, config: &Config) -> Result<String> {
+        let Some(server) = &self.server else {
+            let address = Config::socket_address(&config.listen.address).map_err(anyhow::Error::msg)?;
+            ensure!(address.port() != 0, "listen.address has port 0; give the real one with --server");
+            return Ok(format!("https://{}", state::dialable(address)));
+        };
+        let url: Option<http::Uri> = server.parse().ok();
+        let url = url.filter(|url| {
+            url.scheme_str() == Some("https") && url.query().is_none() && !url.path().contains("/clusters/")
+        });
+        let Some(host) = url.as_ref().and_then(|url| url.host()) else {
+            anyhow::bail!(
+                "--server: {server:?} is not a URL such as https://proxy.example.com:8443, without /clusters/"
+            );
+        };
+        let host = host.trim_matches(['[', ']']);
+        if config.listen.tls.is_none() && !state::generated_hosts(config).iter().any(|known| known == host) {
+            eprintln!(
+                "note: the generated certificate does not name {host}; add it to listen.hosts and restart the proxy"
+            );
+        }
+        Ok(server.clone())
+    }
+}
+
+async fn user_of(path: &Path) -> Result<Value> {
+    let mut user = upstream::kubeconfig::load(path, None).await?.auth_info;
+    let has_token = user.token.is_some()
+        || user.token_file.is_some()
+        || user.exec.is_some()
+        || user.auth_provider.is_some();
+    ensure!(
+        has_token,
+        "--from: the user in {} has no token, and a client certificate cannot pass a gateway",
+        path.display()
+    );
+    (user.client_certificate, user.client_certificate_data, user.client_key, user.client_key_data) =
+        (None, None, None, None);
+    Ok(serde_json::to_value(user)?)
+}

@@ -1,0 +1,71 @@
+//! The config file: its keys, how it is read, and what makes it wrong.
+
+mod file;
+mod pattern;
+mod report;
+mod shape;
+mod validate;
+mod yaml;
+
+use std::path::{Path, PathBuf};
+
+pub use file::{Config, Limits, Mode, Namespaced, Replica, Tls, schema};
+pub use pattern::is_literal;
+pub use report::Report;
+
+/// Flags that replace the file's values.
+#[derive(Clone, Debug, Default)]
+pub struct Overrides {
+    pub kubeconfig: Option<PathBuf>,
+    pub context: Option<String>,
+    pub listen: Option<String>,
+    pub mode: Option<Mode>,
+}
+
+/// A config as read, with the place of each key so that later findings can point at it.
+/// It may be served only while the report has no mistakes.
+pub struct Loaded {
+    pub config: Config,
+    pub report: Report,
+}
+
+/// Reads `bytes` as the file at `path`, and finds every mistake that needs no other file.
+pub fn read(path: &Path, bytes: &[u8], overrides: &Overrides) -> Loaded {
+    let mut report = Report::new(path);
+    let value = yaml::parse(bytes, &mut report).map(|node| shape::conform(&node, &mut report));
+    let mut config = Config::default();
+    if let Some(value) = value {
+        match serde_json::from_value(value) {
+            Ok(read) => config = read,
+            Err(error) => report.mistake("", error.to_string()),
+        }
+        config.resolve_paths(path.parent().unwrap_or(Path::new("")));
+        overrides.apply(&mut config, &mut report);
+        validate::validate(&config, &mut report);
+    }
+    Loaded { config, report }
+}
+
+impl Overrides {
+    fn apply(&self, config: &mut Config, report: &mut Report) {
+        if let Some(kubeconfig) = &self.kubeconfig {
+            config.upstream.get_or_insert_default().kubeconfig = kubeconfig.clone();
+            report.overridden("upstream.kubeconfig", "--kubeconfig");
+        }
+        if let Some(context) = &self.context {
+            report.overridden("upstream.context", "--context");
+            match &mut config.upstream {
+                Some(upstream) => upstream.context = Some(context.clone()),
+                None => report.mistake("upstream.context", "needs an upstream or --kubeconfig"),
+            }
+        }
+        if let Some(address) = &self.listen {
+            config.listen.address = address.clone();
+            report.overridden("listen.address", "--listen");
+        }
+        config.mode = self.mode.unwrap_or(config.mode);
+    }
+}
+
+#[cfg(test)]
+mod tests;

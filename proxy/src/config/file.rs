@@ -1,0 +1,247 @@
+//! The keys. Doc comments here become the JSON Schema's descriptions.
+
+use std::{
+    net::{Ipv4Addr, SocketAddr},
+    path::{Path, PathBuf},
+};
+
+use schemars::{JsonSchema, generate::SchemaSettings};
+use serde::Deserialize;
+
+use super::pattern;
+
+/// Configuration of vwproxy. Relative paths start at this file's folder.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+#[schemars(title = "vwproxy ProxyConfig")]
+pub struct Config {
+    #[schemars(extend("enum" = ["vwproxy/v1"]))]
+    api_version: Option<String>,
+    #[schemars(extend("enum" = ["ProxyConfig"]))]
+    kind: Option<String>,
+    /// gateway (default): callers bring their own tokens. sidecar: one local application runs as one user.
+    #[serde(default)]
+    pub mode: Mode,
+    /// Holds the generated CA, the serving pair and a sidecar's kubeconfig. Default: .vwproxy
+    #[serde(default)]
+    #[schemars(transform = without_default)]
+    pub state_dir: PathBuf,
+    #[serde(default)]
+    pub listen: Listen,
+    pub admin: Option<Admin>,
+    pub upstream: Option<Upstream>,
+    pub sidecar: Option<Sidecar>,
+    /// Plain Kubernetes clusters that stand as workspaces.
+    #[serde(default)]
+    pub clusters: Vec<Cluster>,
+    /// The workspace of requests without /clusters/.
+    pub default_workspace: Option<String>,
+    #[serde(default)]
+    pub replicas: Vec<Replica>,
+    #[serde(default)]
+    pub limits: Limits,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, JsonSchema, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Mode {
+    #[default]
+    Gateway,
+    Sidecar,
+}
+
+/// Where clients connect. Always TLS.
+#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Listen {
+    /// IP address and port.
+    pub address: String,
+    pub tls: Option<Tls>,
+    /// More DNS names and IP addresses for the generated certificate.
+    pub hosts: Vec<String>,
+}
+
+/// Your own serving pair, in PEM. Omitted: one is generated in stateDir.
+#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct Tls {
+    pub cert_file: PathBuf,
+    pub key_file: PathBuf,
+    /// The CA that generated kubeconfigs trust. Default: the last certificate in certFile.
+    pub ca_file: Option<PathBuf>,
+}
+
+/// Plain HTTP: /livez, /readyz, /metrics, /status. Default: 127.0.0.1:9090, if it is free.
+#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Admin {
+    /// IP address and port.
+    pub address: String,
+}
+
+/// kcp: one shard, or its front proxy.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Upstream {
+    /// kcp's address and CA, and the proxy's own identity. A /clusters/... suffix is dropped.
+    pub kubeconfig: PathBuf,
+    /// Default: the kubeconfig's current context.
+    pub context: Option<String>,
+}
+
+/// Whom the application runs as in sidecar mode. Default: the proxy's own identity.
+#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Sidecar {
+    pub kubeconfig: PathBuf,
+    /// Default: the kubeconfig's current context.
+    pub context: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Cluster {
+    /// The workspace path under which the cluster is served.
+    pub path: String,
+    /// The cluster's address and CA, and the proxy's own identity there.
+    pub kubeconfig: PathBuf,
+    /// Default: the kubeconfig's current context.
+    pub context: Option<String>,
+}
+
+/// A resource that consumers read from a source workspace.
+#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct Replica {
+    /// Shown in errors, in /status and in the vwproxy/replica annotation.
+    pub name: String,
+    /// The API group; "" for core types, which also need a labelSelector.
+    pub group: String,
+    /// The plural, lower-case resource name.
+    pub resource: String,
+    pub source: Source,
+    /// Only objects that match are shared. Callers can narrow it, never widen it.
+    pub label_selector: Option<String>,
+    /// filter (default): show an object while the consumer has its namespace. reject: serve cluster-scoped types only.
+    #[serde(default)]
+    pub namespaced: Namespaced,
+    /// Take only the requests that name these namespaces, and leave the rest to the consumer.
+    pub namespaces: Option<Vec<String>>,
+    /// Take the whole type, even where the consumer serves it itself.
+    #[serde(default)]
+    pub shadow: bool,
+    /// Keep ownerReferences and kubectl's, Helm's and Argo CD's annotations.
+    #[serde(default)]
+    pub keep_bookkeeping: bool,
+    pub consumers: Consumers,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Source {
+    /// The path of the workspace that holds the objects.
+    pub workspace: String,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Namespaced {
+    #[default]
+    Filter,
+    Reject,
+}
+
+/// The workspaces that get the replica. In a path, * is one segment and ** is one or more.
+#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Consumers {
+    pub paths: Vec<String>,
+    #[serde(default)]
+    pub except: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase", deny_unknown_fields)]
+pub struct Limits {
+    /// The most workspaces that are watched at once.
+    #[schemars(range(min = 2, max = 1_000_000))]
+    pub tracked_workspaces: usize,
+    /// An unused workspace stops being watched after this long.
+    #[schemars(range(min = 1, max = 86_400))]
+    pub workspace_idle_seconds: u64,
+    /// A workspace's namespaces are listed again when their watch makes no progress for this long.
+    #[schemars(range(min = 1, max = 240))]
+    pub resync_seconds: u64,
+    /// How long an allowed access review is reused, and how often an open watch is reviewed.
+    #[schemars(range(min = 1, max = 20))]
+    pub review_seconds: u64,
+}
+
+impl Default for Listen {
+    fn default() -> Self {
+        Self { address: "127.0.0.1:8443".into(), tls: None, hosts: Vec::new() }
+    }
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            tracked_workspaces: 20_000,
+            workspace_idle_seconds: 600,
+            resync_seconds: 75,
+            review_seconds: 15,
+        }
+    }
+}
+
+impl Config {
+    pub(super) fn resolve_paths(&mut self, folder: &Path) {
+        if self.state_dir.as_os_str().is_empty() {
+            self.state_dir = ".vwproxy".into();
+        }
+        let mut paths = vec![&mut self.state_dir];
+        paths.extend(self.upstream.iter_mut().map(|upstream| &mut upstream.kubeconfig));
+        paths.extend(self.sidecar.iter_mut().map(|sidecar| &mut sidecar.kubeconfig));
+        paths.extend(self.clusters.iter_mut().map(|cluster| &mut cluster.kubeconfig));
+        if let Some(tls) = &mut self.listen.tls {
+            paths.extend([&mut tls.cert_file, &mut tls.key_file]);
+            paths.extend(&mut tls.ca_file);
+        }
+        for path in paths {
+            *path = folder.join(&*path);
+        }
+    }
+
+    /// Reads `IP:port`, `localhost:port`, or `:port` for every interface.
+    pub fn socket_address(text: &str) -> Result<SocketAddr, String> {
+        let address = match text.rsplit_once(':') {
+            Some(("", port)) => port.parse().ok().map(|port| (Ipv4Addr::UNSPECIFIED, port).into()),
+            Some(("localhost", port)) => port.parse().ok().map(|port| (Ipv4Addr::LOCALHOST, port).into()),
+            _ => text.parse().ok(),
+        };
+        address.ok_or_else(|| format!("{text:?} is not an IP address and port, such as 127.0.0.1:8443"))
+    }
+}
+
+impl Replica {
+    /// Whether the workspace with this verified path gets the replica.
+    pub fn has_consumer(&self, path: &str) -> bool {
+        let any = |patterns: &[String]| patterns.iter().any(|p| pattern::matches(p, path));
+        path != self.source.workspace && any(&self.consumers.paths) && !any(&self.consumers.except)
+    }
+
+    /// Whether a consumer's own type of the same name wins over the replica.
+    pub fn yields(&self) -> bool {
+        !self.shadow && self.namespaces.is_none()
+    }
+}
+
+pub fn schema() -> serde_json::Value {
+    let mut settings = SchemaSettings::draft07();
+    settings.inline_subschemas = true;
+    settings.into_generator().into_root_schema_for::<Config>().to_value()
+}
+
+fn without_default(schema: &mut schemars::Schema) {
+    schema.remove("default");
+}

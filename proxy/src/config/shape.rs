@@ -1,0 +1,144 @@
+//! Holds a parsed file to the JSON Schema.
+//!
+//! serde stops at the first mistake. This walk reports each one and puts a stand-in in
+//! its place, so that the rest of the file still deserializes and gets checked.
+
+use serde_json::{Map, Value};
+
+use super::{
+    file,
+    report::{Place, Report},
+    yaml::{Content, Node, place},
+};
+
+pub fn conform(document: &Node, report: &mut Report) -> Value {
+    let schema = file::schema();
+    walk(document, &schema, "", report).unwrap_or_else(|| stand_in(&schema))
+}
+
+fn walk(node: &Node, schema: &Value, key: &str, report: &mut Report) -> Option<Value> {
+    let here = place(node.referenced);
+    report.locate(key, here);
+    let mistake = match (type_of(schema), &node.value) {
+        ("object", Content::Map(_)) => return Some(walk_map(node, schema, key, report)),
+        ("array", Content::List(items)) => {
+            let schema = &schema["items"];
+            let items = items.iter().enumerate().map(|(index, item)| {
+                walk(item, schema, &format!("{key}[{index}]"), report).unwrap_or_else(|| stand_in(schema))
+            });
+            return Some(items.collect());
+        }
+        (expected, Content::Scalar(value)) => match scalar_mistake(value, expected, schema) {
+            Some(mistake) => mistake,
+            None => return Some(value.clone()),
+        },
+        (expected, Content::List(_)) => format!("expected {}, found a list", describe(expected)),
+        (expected, Content::Map(_)) => format!("expected {}, found a map", describe(expected)),
+    };
+    report.mistake_at(here, key, mistake);
+    report.mark_unread(key);
+    None
+}
+
+fn walk_map(node: &Node, schema: &Value, key: &str, report: &mut Report) -> Value {
+    let entries = match &node.value {
+        Content::Map(entries) => entries.as_slice(),
+        _ => &[],
+    };
+    let child = |name: &str| if key.is_empty() { name.to_owned() } else { format!("{key}.{name}") };
+    let properties = &schema["properties"];
+    let valid: Vec<&str> =
+        properties.as_object().into_iter().flat_map(Map::keys).map(String::as_str).collect();
+
+    let mut map = Map::new();
+    let mut seen: Vec<(&str, Place)> = Vec::new();
+    for (name, value) in entries {
+        let (here, name) = (place(name.referenced), name.value.as_str());
+        if !valid.contains(&name) {
+            let (hint, meant) = suggest(name, &valid, "keys");
+            report.mistake_at(here, key, format!("unknown key {name:?}; {hint}"));
+            // The misspelt key is not missing as well.
+            if let Some(meant) = meant.filter(|meant| entries.iter().all(|(name, _)| name.value != *meant)) {
+                report.mark_unread(&child(meant));
+            }
+        } else if let Some((_, first)) = seen.iter().find(|(seen, _)| *seen == name) {
+            report.mistake_at(here, &child(name), format!("already set on line {}", first.line));
+        } else {
+            seen.push((name, here));
+            // An empty value is an absent key, except where dropping it would share more.
+            let absent = matches!(value.value, Content::Scalar(Value::Null))
+                && !matches!(name, "labelSelector" | "namespaces");
+            if !absent && let Some(value) = walk(value, &properties[name], &child(name), report) {
+                map.insert(name.to_owned(), value);
+            }
+        }
+    }
+    for name in required(schema) {
+        if !map.contains_key(name) {
+            if report.was_read(&child(name)) {
+                report.mistake(key, format!("the key {name:?} is missing or has no value"));
+                report.mark_unread(&child(name));
+            }
+            map.insert(name.to_owned(), stand_in(&properties[name]));
+        }
+    }
+    Value::Object(map)
+}
+
+fn scalar_mistake(value: &Value, expected: &str, schema: &Value) -> Option<String> {
+    match (expected, value) {
+        ("boolean", Value::Bool(_)) => None,
+        ("string", Value::String(text)) => {
+            let choices: Vec<&str> = schema["enum"].as_array()?.iter().filter_map(Value::as_str).collect();
+            let hint = || format!("unknown value {text:?}; {}", suggest(text, &choices, "values").0);
+            (!choices.contains(&text.as_str())).then(hint)
+        }
+        ("string", Value::Number(_) | Value::Bool(_)) => {
+            Some(format!("expected text; put {value} in quotes"))
+        }
+        ("integer", Value::Number(number)) => {
+            let (min, max) = (schema["minimum"].as_u64()?, schema["maximum"].as_u64()?);
+            let fits = number.as_u64().is_some_and(|number| (min..=max).contains(&number));
+            (!fits).then(|| format!("expected a whole number from {min} to {max}, found {number}"))
+        }
+        (_, Value::Null) => Some(format!("expected {}, found nothing", describe(expected))),
+        _ => Some(format!("expected {}, found {value}", describe(expected))),
+    }
+}
+
+/// A hint, and the nearest choice if it is near enough to be what was meant.
+fn suggest<'a>(written: &str, choices: &[&'a str], noun: &str) -> (String, Option<&'a str>) {
+    let likeness = |choice: &str| strsim::jaro_winkler(&written.to_lowercase(), &choice.to_lowercase());
+    let nearest = choices.iter().copied().max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
+    match nearest.filter(|nearest| likeness(nearest) > 0.8) {
+        Some(nearest) => (format!("did you mean {nearest:?}?"), Some(nearest)),
+        None => (format!("valid {noun}: {}", choices.join(", ")), None),
+    }
+}
+
+fn stand_in(schema: &Value) -> Value {
+    match type_of(schema) {
+        "object" => required(schema).map(|name| (name, stand_in(&schema["properties"][name]))).collect(),
+        "array" => Value::Array(Vec::new()),
+        _ => Value::from(""),
+    }
+}
+
+fn required(schema: &Value) -> impl Iterator<Item = &str> {
+    schema["required"].as_array().into_iter().flatten().filter_map(Value::as_str)
+}
+
+/// An optional key's type is `[<type>, "null"]`.
+fn type_of(schema: &Value) -> &str {
+    schema["type"].as_str().or(schema["type"][0].as_str()).unwrap_or_default()
+}
+
+fn describe(json_type: &str) -> &'static str {
+    match json_type {
+        "object" => "a map of keys",
+        "array" => "a list, such as [a, b]",
+        "boolean" => "true or false",
+        "integer" => "a whole number",
+        _ => "text",
+    }
+}

@@ -1,0 +1,142 @@
+use proptest::prelude::*;
+
+use super::*;
+
+const SAMPLE: &str = "\
+# shared with café owners
+upstream: {kubeconfig: kcp.kubeconfig}
+replicas:
+  - name: a
+    group: example.io
+    resource: widgets
+    source: {workspace: root:provider}
+    consumers: {paths: [\"root:*\"]}
+  - name: b
+    group: example.io
+    resource: gadgets
+    source: {workspace: root:provider}
+    consumers: {paths: [\"root:*\"]}
+";
+
+fn load(bytes: impl AsRef<[u8]>) -> Loaded {
+    read(Path::new("etc/p.yaml"), bytes.as_ref(), &Overrides::default())
+}
+
+fn mistakes(text: &str) -> String {
+    load(text).report.to_string()
+}
+
+#[test]
+fn every_way_to_save_a_file_reads_the_same() {
+    let expected = load(SAMPLE).config;
+    assert_eq!(expected.replicas.len(), 2);
+    assert_eq!(expected.upstream.as_ref().unwrap().kubeconfig, Path::new("etc/kcp.kubeconfig"));
+
+    let utf16 = |text: &str, bytes: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(bytes).collect();
+    let marked = format!("\u{feff}{SAMPLE}");
+    let anchors = "upstream: {kubeconfig: kcp.kubeconfig}\nreplicas:\n\
+        - &a {name: a, group: &g example.io, resource: widgets, source: {workspace: 'root:provider'}, consumers: {paths: ['root:*']}}\n\
+        - {<<: *a, name: b, group: *g, resource: gadgets}";
+    let json: serde_json::Value = serde_saphyr::from_str(SAMPLE).unwrap();
+    let variants: [Vec<u8>; 13] = [
+        marked.clone().into(),
+        utf16(&marked, u16::to_le_bytes),
+        utf16(&marked, u16::to_be_bytes),
+        utf16(SAMPLE, u16::to_le_bytes),
+        SAMPLE.chars().map(|c| c as u8).collect(),
+        SAMPLE.replace('\n', "\r\n").into(),
+        format!("---\n{SAMPLE}").into(),
+        format!("{SAMPLE}---\n").into(),
+        format!("---\n# nothing\n---\n{SAMPLE}...\n").into(),
+        format!("{SAMPLE}clusters:\n").into(),
+        anchors.into(),
+        json.to_string().into(),
+        format!("{json:#}").replace("  ", "\t").into(),
+    ];
+    for (index, variant) in variants.into_iter().enumerate() {
+        let loaded = load(variant);
+        assert_eq!(loaded.report.to_string(), "", "variant {index}");
+        assert_eq!(loaded.config, expected, "variant {index}");
+    }
+}
+
+#[test]
+fn all_mistakes_come_at_once_and_each_once() {
+    let text = "\
+mode: sidcar
+listen: {address: 8443}
+upstream: {kubeconfg: k}
+replicas:
+  - name: a
+    name: b
+    group: ''
+    resource: Secrets
+    shadow: yes
+    source: root:provider
+    consumers: {paths: [root:a*, team]}
+limits: {reviewSeconds: 90}
+colour: red
+";
+    let expected = [
+        "1:7: mode: unknown value \"sidcar\"; did you mean \"sidecar\"?",
+        "2:19: listen.address: expected text; put 8443 in quotes",
+        "3:12: upstream: unknown key \"kubeconfg\"; did you mean \"kubeconfig\"?",
+        "5:5: replicas[0].labelSelector: a core type needs one",
+        "6:5: replicas[0].name: already set on line 5",
+        "8:15: replicas[0].resource: \"Secrets\" is not a plural",
+        "9:13: replicas[0].shadow: expected true or false, found \"yes\"",
+        "10:13: replicas[0].source: expected a map of keys",
+        "11:25: replicas[0].consumers.paths[0]: \"root:a*\" is not a pattern",
+        "11:34: replicas[0].consumers.paths[1]: team must start at root",
+        "12:25: limits.reviewSeconds: expected a whole number from 1 to 20",
+        "13:1: unknown key \"colour\"; valid keys: apiVersion,",
+    ];
+    let found = mistakes(text);
+    assert_eq!(found.lines().count(), expected.len(), "{found}");
+    for (line, expected) in found.lines().zip(expected) {
+        assert!(line.starts_with(&format!("etc/p.yaml:{expected}")), "{line}");
+    }
+}
+
+#[test]
+fn wrong_meanings_are_named() {
+    for (text, expected) in [
+        (String::new(), "1:1: the file is empty"),
+        ("mode: gateway".into(), "nothing to proxy"),
+        ("a: [1\nb: 2".into(), "not valid YAML"),
+        (format!("{SAMPLE}---\nmode: sidecar"), "15:1: a second YAML document"),
+        (format!("{SAMPLE}mode: sidecar\nlisten: {{address: ':1'}}"), "loopback only"),
+        (format!("{SAMPLE}    labelSelector:\n"), "labelSelector: expected text, found nothing"),
+        (format!("{SAMPLE}    namespaces: [a]\n    shadow: true"), "cannot be combined with shadow"),
+        (SAMPLE.replace("gadgets", "widgets"), "\"a\" also claims widgets.example.io in root:x"),
+        (SAMPLE.replace("root:*", "root:provider"), "never its own consumer"),
+        (SAMPLE.replace("name: b", "name: a"), "replicas[0] has the same name"),
+        (SAMPLE.replace("    group: example.io\n", ""), "4:5: replicas[0]: the key \"group\" is missing"),
+    ] {
+        let found = mistakes(&text);
+        assert!(found.contains(expected), "{expected:?} is not in {found:?}");
+    }
+}
+
+#[test]
+fn replicas_of_one_type_may_split_its_namespaces() {
+    let text = SAMPLE.replace("widgets", "things\n    namespaces: [a]");
+    assert_eq!(mistakes(&text.replace("gadgets", "things\n    namespaces: [b]")), "");
+    assert!(mistakes(&text.replace("gadgets", "things\n    namespaces: [b, a]")).contains("also claims"));
+}
+
+proptest! {
+    #![proptest_config(crate::seeded(300))]
+
+    #[test]
+    fn a_damaged_file_is_read_or_gets_a_place(at in 0..SAMPLE.len(), cut in 0..20_usize, junk in "[ -~\n\t]{0,6}") {
+        let bytes = SAMPLE.as_bytes();
+        let damaged = [&bytes[..at], junk.as_bytes(), &bytes[(at + cut).min(bytes.len())..]].concat();
+        let Loaded { config, report } = load(damaged);
+        if report.is_clean() {
+            prop_assert!(config.upstream.is_some());
+        } else {
+            prop_assert!(report.to_string().starts_with("etc/p.yaml:"));
+        }
+    }
+}

@@ -1,0 +1,191 @@
+//! Mistakes in what a well-shaped config means.
+
+use std::net::IpAddr;
+
+use super::{Config, Mode, Namespaced, Replica, pattern, report::Report};
+use crate::api::{
+    labels::Selector,
+    names::{is_dns_label, is_dns_subdomain, is_rooted, is_workspace},
+    qualified_resource,
+};
+
+const PATH_SYNTAX: &str = "segments of a-z, 0-9 and -, joined by colons, such as root:team";
+
+pub fn validate(config: &Config, report: &mut Report) {
+    let both_read = report.was_read("upstream") && report.was_read("clusters");
+    if config.upstream.is_none() && config.clusters.is_empty() && both_read {
+        report.mistake("", "nothing to proxy: set upstream.kubeconfig or clusters");
+    }
+    listeners(config, report);
+    for (index, cluster) in config.clusters.iter().enumerate() {
+        let key = format!("clusters[{index}].path");
+        if !is_workspace(&cluster.path) {
+            report.mistake(&key, format!("{:?} is not a path: use {PATH_SYNTAX}", cluster.path));
+        } else if config.clusters[..index].iter().any(|other| other.path == cluster.path) {
+            report.mistake(&key, format!("another cluster already stands at {}", cluster.path));
+        }
+    }
+    if let Some(workspace) = &config.default_workspace {
+        if !is_workspace(workspace) {
+            report.mistake("defaultWorkspace", format!("{workspace:?} is not a path: use {PATH_SYNTAX}"));
+        } else if config.upstream.is_none() {
+            reachable(config, workspace, "defaultWorkspace", report);
+        }
+    }
+    for (index, replica) in config.replicas.iter().enumerate() {
+        let key = format!("replicas[{index}]");
+        resource(replica, &key, report);
+        selection(replica, &key, report);
+        workspaces(config, replica, &key, report);
+        for (earlier, other) in config.replicas[..index].iter().enumerate() {
+            if other.name == replica.name {
+                report.mistake(&format!("{key}.name"), format!("replicas[{earlier}] has the same name"));
+            }
+            let read = |index, field| report.was_read(&format!("replicas[{index}].{field}"));
+            let comparable = ["group", "resource", "namespaces", "consumers.except"]
+                .iter()
+                .all(|field| read(index, field) && read(earlier, field));
+            if comparable && let Some(path) = shared_consumer(other, replica) {
+                let claimed = qualified_resource(&replica.group, &replica.resource);
+                let message = format!(
+                    "replica {:?} also claims {claimed} in {path}; separate the two with except or namespaces",
+                    other.name
+                );
+                report.mistake(&format!("{key}.consumers"), message);
+            }
+        }
+    }
+}
+
+fn listeners(config: &Config, report: &mut Report) {
+    let listen = Config::socket_address(&config.listen.address);
+    match &listen {
+        Err(mistake) => report.mistake("listen.address", mistake),
+        Ok(address) if config.mode == Mode::Sidecar && !address.ip().is_loopback() => {
+            report.mistake("listen.address", "a sidecar listens on loopback only: use 127.0.0.1 or [::1]");
+        }
+        Ok(_) => {}
+    }
+    match config.admin.as_ref().map(|admin| Config::socket_address(&admin.address)) {
+        Some(Err(mistake)) => report.mistake("admin.address", mistake),
+        Some(Ok(admin)) if admin.port() != 0 && listen == Ok(admin) => {
+            report.mistake("admin.address", "is the same as listen.address");
+        }
+        _ => {}
+    }
+    for (index, host) in config.listen.hosts.iter().enumerate() {
+        let key = format!("listen.hosts[{index}]");
+        if config.listen.tls.is_some() {
+            report.mistake(&key, "applies to the generated certificate only; remove it or listen.tls");
+        } else if host.parse::<IpAddr>().is_err() && !is_dns_subdomain(host) {
+            report.mistake(&key, format!("{host:?} is not a DNS name or an IP address"));
+        }
+    }
+}
+
+fn resource(replica: &Replica, key: &str, report: &mut Report) {
+    let Replica { name, group, resource, .. } = replica;
+    if !is_dns_subdomain(name) {
+        report.mistake(&format!("{key}.name"), format!("{name:?} is not a name of a-z, 0-9, - and ."));
+    }
+    if matches!(group.as_str(), "core" | "v1") {
+        report.mistake(&format!("{key}.group"), "write the core group as \"\"");
+    } else if !group.is_empty() && !is_dns_subdomain(group) {
+        let message = format!("{group:?} is not an API group such as example.com; leave the version out");
+        report.mistake(&format!("{key}.group"), message);
+    }
+    let reserved = [("", "namespaces"), ("apis.kcp.io", "apibindings"), ("core.kcp.io", "logicalclusters")];
+    if !is_dns_label(resource) {
+        let message = format!("{resource:?} is not a plural, lower-case resource name such as widgets");
+        report.mistake(&format!("{key}.resource"), message);
+    } else if reserved.contains(&(group, resource)) {
+        let message = format!("{resource} describe the workspace itself and cannot be replicas");
+        report.mistake(&format!("{key}.resource"), message);
+    }
+}
+
+fn selection(replica: &Replica, key: &str, report: &mut Report) {
+    let selector_key = format!("{key}.labelSelector");
+    match replica.label_selector.as_deref().map(str::parse::<Selector>) {
+        Some(Err(mistake)) => report.mistake(&selector_key, mistake),
+        None if replica.group.is_empty() && report.was_read(&format!("{key}.group")) => {
+            report.mistake(&selector_key, "a core type needs one, so that nothing is shared by accident");
+        }
+        _ => {}
+    }
+    let Some(namespaces) = &replica.namespaces else {
+        return;
+    };
+    let key = format!("{key}.namespaces");
+    if namespaces.is_empty() {
+        report.mistake(&key, "is empty; name a namespace or remove the key");
+    }
+    if replica.shadow {
+        report.mistake(&key, "cannot be combined with shadow, which takes the whole type");
+    }
+    if replica.namespaced == Namespaced::Reject {
+        report.mistake(&key, "cannot be combined with namespaced: reject");
+    }
+    for (index, namespace) in namespaces.iter().enumerate() {
+        if !is_dns_label(namespace) {
+            report.mistake(&format!("{key}[{index}]"), format!("{namespace:?} is not a namespace name"));
+        }
+    }
+}
+
+fn workspaces(config: &Config, replica: &Replica, key: &str, report: &mut Report) {
+    let source = &replica.source.workspace;
+    let source_key = format!("{key}.source.workspace");
+    if is_workspace(source) {
+        reachable(config, source, &source_key, report);
+    } else {
+        report.mistake(&source_key, format!("{source:?} is not a path: use {PATH_SYNTAX}"));
+    }
+    if replica.consumers.paths.is_empty() {
+        report.mistake(&format!("{key}.consumers.paths"), "is empty; name at least one workspace");
+    }
+    for (field, patterns) in [("paths", &replica.consumers.paths), ("except", &replica.consumers.except)] {
+        for (index, pattern) in patterns.iter().enumerate() {
+            let key = format!("{key}.consumers.{field}[{index}]");
+            if !pattern.split(':').all(|segment| matches!(segment, "*" | "**") || is_dns_label(segment)) {
+                let message =
+                    format!("{pattern:?} is not a pattern: use {PATH_SYNTAX}, or * or ** as a whole segment");
+                report.mistake(&key, message);
+            } else if field == "paths" && pattern == source {
+                report.mistake(&key, "a source is never its own consumer");
+            } else {
+                reachable(config, pattern, &key, report);
+            }
+        }
+    }
+}
+
+/// Reports a path or pattern that can match no workspace.
+fn reachable(config: &Config, pattern: &str, key: &str, report: &mut Report) {
+    let unread = |index| !report.was_read(&format!("clusters[{index}].path"));
+    let unsure = !report.was_read("upstream") || (0..=config.clusters.len()).any(unread);
+    if unsure || config.clusters.iter().any(|cluster| pattern::matches(pattern, &cluster.path)) {
+        return;
+    }
+    if config.upstream.is_none() {
+        report.mistake(key, format!("{pattern} is not among clusters, and there is no upstream"));
+    } else if !is_rooted(pattern) && !pattern.starts_with('*') {
+        report.mistake(key, format!("{pattern} must start at root or user:, as in root:{pattern}"));
+    }
+}
+
+/// A workspace in which both replicas would claim the same request.
+fn shared_consumer(a: &Replica, b: &Replica) -> Option<String> {
+    let disjoint = match (&a.namespaces, &b.namespaces) {
+        (Some(a), Some(b)) => !a.iter().any(|namespace| b.contains(namespace)),
+        _ => false,
+    };
+    if disjoint || a.group != b.group || a.resource != b.resource {
+        return None;
+    }
+    let exceptions = [a, b].into_iter().flat_map(|r| r.consumers.except.iter().chain([&r.source.workspace]));
+    let exceptions: Vec<&str> = exceptions.map(String::as_str).collect();
+    a.consumers.paths.iter().find_map(|first| {
+        b.consumers.paths.iter().find_map(|second| pattern::common_path(first, second, &exceptions))
+    })
+}

@@ -1,0 +1,20 @@
+//! Hashes that are the same on every instance and in every release.
+
+use aws_lc_rs::digest::{Context, SHA256};
+
+pub type Digest = [u8; 32];
+
+/// Each part is length-prefixed, so that different splits of the same bytes differ.
+pub fn of<P: AsRef<[u8]>>(parts: impl IntoIterator<Item = P>) -> Digest {
+    let mut context = Context::new(&SHA256);
+    for part in parts {
+        context.update(&(part.as_ref().len() as u64).to_be_bytes());
+        context.update(part.as_ref());
+    }
+    context.finish().as_ref().try_into().expect("SHA-256 has 32 bytes")
+}
+
+pub fn short<P: AsRef<[u8]>>(parts: impl IntoIterator<Item = P>) -> u64 {
+    let [a, b, c, d, e, f, g, h, ..] = of(parts);
+    u64::from_be_bytes([a, b, c, d, e, f, g, h])
+}

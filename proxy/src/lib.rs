@@ -1,0 +1,27 @@
+//! A virtual workspace proxy for kcp. The command is the product; `docs/architecture.md` has the map.
+
+mod api;
+mod auth;
+mod cache;
+mod call;
+mod catalog;
+mod cli;
+mod config;
+mod digest;
+mod discovery;
+mod replica;
+mod rewrite;
+mod route;
+mod server;
+mod stamp;
+mod upstream;
+mod workspace;
+
+pub use cli::main;
+
+/// Property tests run the same cases every time.
+#[cfg(test)]
+fn seeded(cases: u32) -> proptest::test_runner::Config {
+    let rng_seed = proptest::test_runner::RngSeed::Fixed(20_261_225);
+    proptest::test_runner::Config { cases, rng_seed, failure_persistence: None, ..Default::default() }
+}

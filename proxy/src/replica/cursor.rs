@@ -1,0 +1,75 @@
+//! Two histories in one resourceVersion.
+
+use std::fmt;
+
+const WIDTH: usize = 20;
+
+/// Written as one decimal that grows along a watch: `source`, then `namespaces` in 20
+/// digits, `interim` in one, and `digest` in 20. Clients keep cursors across upgrades of
+/// the proxy, so a changed format costs each of them a relist.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Cursor {
+    /// The source's revision.
+    pub source: u64,
+    /// The consumer's revision; 0 on an object that was read alone or in a list.
+    pub namespaces: u64,
+    /// Set inside a batch of events, where no watch can resume.
+    pub interim: bool,
+    /// Of both clusters, the replica's config and the namespaces. In a batch, a counter.
+    pub digest: u64,
+}
+
+impl Cursor {
+    pub fn parse(text: &str) -> Option<Self> {
+        if !text.bytes().all(|byte| byte.is_ascii_digit()) {
+            return None;
+        }
+        let (source, rest) = text.split_at(text.len().checked_sub(2 * WIDTH + 1)?);
+        let (namespaces, rest) = rest.split_at(WIDTH);
+        let (flag, digest) = rest.split_at(1);
+        Some(Self {
+            source: source.parse().ok().filter(|source| *source > 0)?,
+            namespaces: namespaces.parse().ok()?,
+            interim: flag != "0",
+            digest: digest.parse().ok()?,
+        })
+    }
+}
+
+impl fmt::Display for Cursor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { source, namespaces, interim, digest } = *self;
+        write!(f, "{source}{namespaces:0WIDTH$}{}{digest:0WIDTH$}", u8::from(interim))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn cursors() -> impl Strategy<Value = Cursor> {
+        let number = || prop_oneof![1..4_u64, 1..=u64::MAX];
+        (number(), number(), any::<bool>(), number())
+            .prop_map(|(source, namespaces, interim, digest)| Cursor { source, namespaces, interim, digest })
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded(500))]
+
+        #[test]
+        fn round_trips_and_orders_as_a_decimal(a in cursors(), b in cursors()) {
+            let (first, second) = (a.to_string(), b.to_string());
+            prop_assert_eq!(Cursor::parse(&first), Some(a));
+            prop_assert_eq!((first.len(), &first).cmp(&(second.len(), &second)), a.cmp(&b));
+        }
+    }
+
+    #[test]
+    fn foreign_versions_are_not_cursors() {
+        for text in ["", "0", "18446744073709551615", &"9".repeat(70), &"é".repeat(30), &"0".repeat(45)] {
+            assert_eq!(Cursor::parse(text), None, "{text}");
+        }
+    }
+}

@@ -1,0 +1,131 @@
+//! The options of a read, checked as the API server checks them.
+
+use std::time::Duration;
+
+use http::HeaderMap;
+
+use crate::api::{
+    Status,
+    accept::Format,
+    query::{Query, name_selector},
+    request::{Resource, Verb},
+};
+
+pub struct Options {
+    pub format: Format,
+    pub include_object: IncludeObject,
+    pub label_selector: Option<String>,
+    pub field_selector: Option<String>,
+    pub start: Start,
+    pub bookmarks: bool,
+    pub timeout: Option<Duration>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum IncludeObject {
+    None,
+    Metadata,
+    Object,
+}
+
+#[derive(PartialEq)]
+pub enum Start {
+    /// The current state: for a watch, as initial events.
+    Current,
+    /// The same, ended by a marked bookmark.
+    WatchList,
+    /// A watch with no initial events.
+    Now,
+    /// A resumed watch, or an Exact list.
+    At(String),
+}
+
+impl Options {
+    pub fn parse(resource: &Resource, query: &Query, headers: &HeaderMap) -> Result<Self, Status> {
+        let format = Format::negotiate(headers, resource.verb)?;
+        let include_object =
+            match query.get("includeObject").filter(|_| matches!(format, Format::Table { .. })) {
+                None | Some("Metadata") => IncludeObject::Metadata,
+                Some("None") => IncludeObject::None,
+                Some("Object") => IncludeObject::Object,
+                Some(other) => {
+                    return Err(Status::bad_request(format!(
+                        "includeObject is {other:?}; use None, Metadata or Object"
+                    )));
+                }
+            };
+        let selector = |key| query.get(key).filter(|text| !text.trim().is_empty()).map(str::to_owned);
+        let fields: Vec<String> = resource
+            .name
+            .as_deref()
+            .map(name_selector)
+            .into_iter()
+            .chain(selector("fieldSelector"))
+            .collect();
+        let start = match resource.verb {
+            Verb::Watch => watch_start(query)?,
+            Verb::List => list_start(query)?,
+            _ => Start::Current,
+        };
+        // A filtered list ignores limit, but a bad one is still the caller's mistake.
+        number(query, "limit")?;
+        let seconds = number(query, "timeoutSeconds")?.and_then(|seconds| u32::try_from(seconds).ok());
+        Ok(Self {
+            format,
+            include_object,
+            label_selector: selector("labelSelector"),
+            field_selector: (!fields.is_empty()).then(|| fields.join(",")),
+            start,
+            bookmarks: query.flag("allowWatchBookmarks") == Some(true),
+            timeout: seconds
+                .filter(|seconds| *seconds > 0)
+                .map(|seconds| Duration::from_secs(seconds.into())),
+        })
+    }
+}
+
+fn number(query: &Query, key: &str) -> Result<Option<i64>, Status> {
+    let parse = |text: &str| {
+        text.parse().map_err(|_| Status::bad_request(format!("{key} is {text:?}, which is not a number")))
+    };
+    query.get(key).map(parse).transpose()
+}
+
+fn resource_version(query: &Query) -> Option<&str> {
+    query.get("resourceVersion").filter(|version| *version != "0")
+}
+
+fn watch_start(query: &Query) -> Result<Start, Status> {
+    let resumed = resource_version(query).map(|version| Start::At(version.to_owned()));
+    match (query.flag("sendInitialEvents"), query.get("resourceVersionMatch")) {
+        (None, None) => Ok(resumed.unwrap_or(Start::Current)),
+        (Some(true), Some("NotOlderThan")) => Ok(Start::WatchList),
+        (Some(false), Some("NotOlderThan")) => Ok(resumed.unwrap_or(Start::Now)),
+        _ => Err(Status::invalid(
+            "on a watch, sendInitialEvents and resourceVersionMatch=NotOlderThan go together",
+        )),
+    }
+}
+
+fn list_start(query: &Query) -> Result<Start, Status> {
+    if query.flag("sendInitialEvents").is_some() {
+        return Err(Status::invalid("sendInitialEvents is forbidden for a list"));
+    }
+    // Pagers answer a 410 by listing in one piece.
+    if query.get("continue").is_some() {
+        return Err(Status::expired(
+            "a replica's list comes in one piece and has no continue tokens; list again",
+        ));
+    }
+    if resource_version(query).is_some_and(|version| !version.bytes().all(|byte| byte.is_ascii_digit())) {
+        return Err(Status::bad_request("resourceVersion is not a number"));
+    }
+    match (query.get("resourceVersionMatch"), resource_version(query)) {
+        (None, _) => Ok(Start::Current),
+        (Some("NotOlderThan"), _) if query.get("resourceVersion").is_some() => Ok(Start::Current),
+        (Some("Exact"), Some(version)) => Ok(Start::At(version.to_owned())),
+        _ => Err(Status::invalid(
+            "resourceVersionMatch must be NotOlderThan with a resourceVersion, or Exact with one other than 0",
+        )),
+    }
+}

@@ -1,0 +1,165 @@
+//! Watch events, and the one-row Tables that stand for single objects.
+
+use serde_json::{json, value::RawValue};
+
+use super::{Fields, Malformed, TypeMeta, fields::ObjectWriter};
+use crate::api::accept::Format;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum EventType {
+    Added,
+    Modified,
+    Deleted,
+    Bookmark,
+    Error,
+}
+
+impl EventType {
+    const ALL: [Self; 5] = [Self::Added, Self::Modified, Self::Deleted, Self::Bookmark, Self::Error];
+
+    fn as_str(self) -> &'static str {
+        match self {
+            Self::Added => "ADDED",
+            Self::Modified => "MODIFIED",
+            Self::Deleted => "DELETED",
+            Self::Bookmark => "BOOKMARK",
+            Self::Error => "ERROR",
+        }
+    }
+}
+
+pub struct Event<'a> {
+    pub kind: EventType,
+    pub object: &'a [u8],
+}
+
+impl<'a> Event<'a> {
+    pub fn parse(raw: &'a [u8]) -> Result<Self, Malformed> {
+        let fields = Fields::from_bytes(raw)?;
+        let name = fields.text("type")?;
+        let kind = EventType::ALL.into_iter().find(|kind| name.as_deref() == Some(kind.as_str()));
+        Ok(Self {
+            kind: kind.ok_or(Malformed::Field("an event's type"))?,
+            object: fields.get("object")?.ok_or(Malformed::Field("an event's object"))?.as_bytes(),
+        })
+    }
+}
+
+/// The Table of a get or of an event.
+pub struct Table<'a> {
+    fields: Fields<'a>,
+    pub columns: Option<&'a [u8]>,
+    row: &'a str,
+}
+
+impl<'a> Table<'a> {
+    pub fn parse(raw: &'a [u8]) -> Result<Self, Malformed> {
+        let fields = Fields::from_bytes(raw)?;
+        let rows: Vec<&RawValue> = serde_json::from_str(fields.get("rows")?.unwrap_or("[]"))?;
+        let [row] = rows[..] else {
+            return Err(Malformed::Field("the row of a one-object Table"));
+        };
+        let columns = fields.get("columnDefinitions")?.map(str::as_bytes);
+        Ok(Self { fields, columns, row: row.get() })
+    }
+
+    pub fn row(&self) -> &'a [u8] {
+        self.row.as_bytes()
+    }
+
+    pub fn around_row(&self) -> (&'a [u8], &'a [u8]) {
+        self.fields.around(self.row)
+    }
+}
+
+/// Writes objects and events in the format that a client asked for.
+pub struct EventWriter {
+    format: Format,
+    type_meta: TypeMeta,
+    columns: Columns,
+}
+
+/// A Table watch has its columns in the first event only, which may be a hidden one.
+enum Columns {
+    Unknown,
+    Due(Vec<u8>),
+    Sent,
+}
+
+impl EventWriter {
+    pub fn new(format: Format, resource_type: TypeMeta) -> Self {
+        let type_meta = match format {
+            Format::Object => resource_type,
+            Format::Metadata { version } | Format::Table { version } => TypeMeta {
+                api_version: format!("meta.k8s.io/{version}"),
+                kind: "PartialObjectMetadata".into(),
+            },
+        };
+        Self { format, type_meta, columns: Columns::Unknown }
+    }
+
+    pub fn type_meta(&self) -> &TypeMeta {
+        &self.type_meta
+    }
+
+    pub fn learn_columns(&mut self, columns: &[u8]) {
+        if matches!(self.columns, Columns::Unknown) && columns != b"null" {
+            self.columns = Columns::Due(columns.to_vec());
+        }
+    }
+
+    /// The object or row inside a single answer or an event's object.
+    pub fn unwrap<'a>(&mut self, raw: &'a [u8]) -> Result<&'a [u8], Malformed> {
+        if !matches!(self.format, Format::Table { .. }) {
+            return Ok(raw);
+        }
+        let table = Table::parse(raw)?;
+        table.columns.inspect(|columns| self.learn_columns(columns));
+        Ok(table.row())
+    }
+
+    /// The reverse of `unwrap`.
+    pub fn wrap(&mut self, item: &[u8], resource_version: &str, out: &mut Vec<u8>) {
+        if !matches!(self.format, Format::Table { .. }) {
+            return out.extend_from_slice(item);
+        }
+        let mut table = ObjectWriter::new(out);
+        table.text("kind", "Table");
+        table.text("apiVersion", &self.type_meta.api_version);
+        table.raw("metadata", &json!({"resourceVersion": resource_version}).to_string());
+        if let Columns::Due(columns) = &self.columns {
+            table.key("columnDefinitions").extend_from_slice(columns);
+            self.columns = Columns::Sent;
+        } else {
+            table.raw("columnDefinitions", "null");
+        }
+        table.key("rows").extend_from_slice(&[b"[", item, b"]"].concat());
+        table.end();
+    }
+
+    pub fn event(&mut self, kind: EventType, item: &[u8], resource_version: &str, out: &mut Vec<u8>) {
+        let start = out.len();
+        let mut event = ObjectWriter::new(out);
+        event.text("type", kind.as_str());
+        self.wrap(item, resource_version, event.key("object"));
+        event.end();
+        // Some clients split on newlines. In JSON a raw one is only ever indentation.
+        if memchr::memchr(b'\n', &out[start..]).is_some() {
+            let line = out.split_off(start);
+            out.extend(line.into_iter().filter(|byte| *byte != b'\n'));
+        }
+        out.push(b'\n');
+    }
+
+    pub fn bookmark(&mut self, resource_version: &str, ends_initial_events: bool, out: &mut Vec<u8>) {
+        let TypeMeta { api_version, kind } = &self.type_meta;
+        let mut item = json!({"kind": kind, "apiVersion": api_version, "metadata": {"resourceVersion": resource_version}});
+        if ends_initial_events {
+            item["metadata"]["annotations"] = json!({"k8s.io/initial-events-end": "true"});
+        }
+        if matches!(self.format, Format::Table { .. }) {
+            item = json!({"cells": [], "object": item});
+        }
+        self.event(EventType::Bookmark, item.to_string().as_bytes(), resource_version, out);
+    }
+}

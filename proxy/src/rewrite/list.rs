@@ -1,0 +1,85 @@
+//! Puts a split list back together.
+
+use super::{Fields, Malformed, fields::write_text, parse_revision};
+
+pub struct ListMeta {
+    pub revision: u64,
+    pub has_more: bool,
+}
+
+impl ListMeta {
+    pub fn parse(raw: &[u8]) -> Result<Self, Malformed> {
+        let fields = Fields::from_bytes(raw)?;
+        Ok(Self {
+            revision: parse_revision(fields.text("resourceVersion")?.as_deref())?,
+            has_more: fields.text("continue")?.is_some(),
+        })
+    }
+
+    /// The revision of a list that was asked for in one piece.
+    pub fn whole(meta: Option<Self>) -> Result<u64, Malformed> {
+        match meta {
+            Some(Self { revision, has_more: false }) => Ok(revision),
+            Some(_) => Err(Malformed::Cut),
+            None => Err(Malformed::Field("a list's metadata")),
+        }
+    }
+}
+
+/// Writes its own punctuation, so that an item left out leaves no trace.
+pub struct ListWriter {
+    out: Vec<u8>,
+    /// Whether the innermost open object or array has no entry yet.
+    empty: bool,
+    rows: bool,
+}
+
+impl Default for ListWriter {
+    fn default() -> Self {
+        Self { out: b"{".to_vec(), empty: true, rows: false }
+    }
+}
+
+impl ListWriter {
+    pub fn field(&mut self, key: &str, value: &[u8]) {
+        let out = self.entry();
+        write_text(out, key);
+        out.push(b':');
+        out.extend_from_slice(value);
+    }
+
+    pub fn open(&mut self, key: &str) {
+        self.field(key, b"[");
+        self.empty = true;
+        self.rows = key == "rows";
+    }
+
+    /// Whether the open array holds Table rows.
+    pub fn in_rows(&self) -> bool {
+        self.rows
+    }
+
+    /// Starts an entry; the caller appends it.
+    pub fn entry(&mut self) -> &mut Vec<u8> {
+        if !std::mem::take(&mut self.empty) {
+            self.out.push(b',');
+        }
+        &mut self.out
+    }
+
+    pub fn close(&mut self) {
+        self.out.push(b']');
+        self.empty = false;
+    }
+
+    /// Hands over what has been written so far.
+    pub fn take(&mut self) -> Vec<u8> {
+        std::mem::take(&mut self.out)
+    }
+
+    /// Call only when upstream's body has ended well: this makes the list look whole.
+    pub fn finish(mut self) -> Vec<u8> {
+        self.out.extend_from_slice(b"}\n");
+        self.out
+    }
+}

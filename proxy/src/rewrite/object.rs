@@ -1,0 +1,181 @@
+//! Reads and edits one object's metadata, whether the object stands alone or in a Table row.
+
+use std::borrow::Cow;
+
+use serde_json::Value;
+
+use super::{
+    Malformed,
+    fields::{Fields, ObjectWriter},
+};
+
+/// Annotations by which a provider's deployment tools recognize their own objects.
+const BOOKKEEPING_PREFIXES: [&str; 4] =
+    ["kubectl.kubernetes.io/", "meta.helm.sh/", "helm.sh/", "argocd.argoproj.io/"];
+
+#[derive(Clone, Debug)]
+pub struct TypeMeta {
+    pub api_version: String,
+    pub kind: String,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Edit<'a> {
+    pub resource_version: Option<&'a str>,
+    /// Set, or removed where the value is `None`.
+    pub annotations: &'a [(&'a str, Option<&'a str>)],
+    pub drop_bookkeeping: bool,
+    /// Keep only what identifies the object.
+    pub tombstone: bool,
+    /// Added where missing: items of built-in lists have none, but events need them.
+    pub type_meta: Option<&'a TypeMeta>,
+    /// Write a row as `includeObject=None` would.
+    pub omit_row_object: bool,
+}
+
+pub struct Item<'a> {
+    row: Option<Fields<'a>>,
+    object: Fields<'a>,
+    metadata: Fields<'a>,
+}
+
+impl<'a> Item<'a> {
+    pub fn parse(raw: &'a [u8], is_row: bool) -> Result<Self, Malformed> {
+        Self::parse_optional(raw, is_row)?.ok_or(Malformed::Field("object"))
+    }
+
+    /// `None` for a row that carries no object.
+    pub fn parse_optional(raw: &'a [u8], is_row: bool) -> Result<Option<Self>, Malformed> {
+        let outer = Fields::from_bytes(raw)?;
+        let (row, object) = match is_row {
+            false => (None, outer),
+            true => match outer.object("object")? {
+                Some(object) => (Some(outer), object),
+                None => return Ok(None),
+            },
+        };
+        let metadata = object.object("metadata")?.ok_or(Malformed::Field("metadata"))?;
+        Ok(Some(Self { row, object, metadata }))
+    }
+
+    pub fn name(&self) -> Result<Cow<'a, str>, Malformed> {
+        self.metadata.text("name")?.ok_or(Malformed::Field("name"))
+    }
+
+    pub fn namespace(&self) -> Result<Option<Cow<'a, str>>, Malformed> {
+        self.metadata.text("namespace")
+    }
+
+    pub fn resource_version(&self) -> Result<Option<Cow<'a, str>>, Malformed> {
+        self.metadata.text("resourceVersion")
+    }
+
+    pub fn revision(&self) -> Result<u64, Malformed> {
+        parse_revision(self.resource_version()?.as_deref())
+    }
+
+    pub fn annotation(&self, key: &'static str) -> Result<Option<Cow<'a, str>>, Malformed> {
+        self.metadata.object("annotations")?.map_or(Ok(None), |annotations| annotations.text(key))
+    }
+
+    pub fn labels(&self) -> Result<Value, Malformed> {
+        Ok(serde_json::from_str(self.metadata.get("labels")?.unwrap_or("null"))?)
+    }
+
+    pub fn write(&self, edit: &Edit<'_>, out: &mut Vec<u8>) -> Result<(), Malformed> {
+        let Some(row) = &self.row else {
+            return self.write_object(edit, out);
+        };
+        let (before, after) = match edit.tombstone {
+            true => (self.tombstone_row_start(row)?.into_bytes().into(), &b"}"[..]),
+            false => {
+                let (before, after) = row.around(self.object.raw);
+                (Cow::Borrowed(before), after)
+            }
+        };
+        out.extend_from_slice(&before);
+        match edit.omit_row_object {
+            true => out.extend_from_slice(b"null"),
+            false => self.write_object(edit, out)?,
+        }
+        out.extend_from_slice(after);
+        Ok(())
+    }
+
+    /// Cells show the object's content, so only the name's stays.
+    fn tombstone_row_start(&self, row: &Fields<'_>) -> Result<String, Malformed> {
+        let name = self.name()?;
+        let cells: Vec<Value> = serde_json::from_str(row.get("cells")?.unwrap_or("[]"))?;
+        let kept = cells.iter().position(|cell| cell.as_str() == Some(&name));
+        let cells: Value = (0..cells.len()).map(|index| (Some(index) == kept).then_some(&*name)).collect();
+        Ok(format!("{{\"cells\":{cells},\"object\":"))
+    }
+
+    fn write_object(&self, edit: &Edit<'_>, out: &mut Vec<u8>) -> Result<(), Malformed> {
+        let (before, after) = self.object.around(self.metadata.raw);
+        let mut object = ObjectWriter::new(out);
+        let mut added = false;
+        let defaults =
+            edit.type_meta.iter().flat_map(|meta| [("kind", &meta.kind), ("apiVersion", &meta.api_version)]);
+        for (key, default) in defaults {
+            match self.object.text(key)? {
+                Some(_) if !edit.tombstone => continue,
+                own => object.text(key, own.as_deref().unwrap_or(default)),
+            }
+            added = true;
+        }
+        if edit.tombstone {
+            self.write_metadata(edit, object.key("metadata"))?;
+            object.end();
+            return Ok(());
+        }
+        if added {
+            out.push(b',');
+        }
+        // The opening brace is already written.
+        out.extend_from_slice(&before[1..]);
+        self.write_metadata(edit, out)?;
+        out.extend_from_slice(after);
+        Ok(())
+    }
+
+    fn write_metadata(&self, edit: &Edit<'_>, out: &mut Vec<u8>) -> Result<(), Malformed> {
+        let mut metadata = ObjectWriter::new(out);
+        for (key, value) in self.metadata.iter() {
+            let keep = match key {
+                "name" | "namespace" | "uid" => true,
+                "annotations" => false,
+                "resourceVersion" => edit.resource_version.is_none(),
+                "ownerReferences" if edit.drop_bookkeeping => false,
+                _ => !edit.tombstone,
+            };
+            if keep {
+                metadata.raw(key, value);
+            }
+        }
+        if let Some(resource_version) = edit.resource_version {
+            metadata.text("resourceVersion", resource_version);
+        }
+
+        let stored = self.metadata.object("annotations")?.filter(|_| !edit.tombstone);
+        let is_dropped = |key: &str| {
+            edit.annotations.iter().any(|(edited, _)| *edited == key)
+                || edit.drop_bookkeeping && BOOKKEEPING_PREFIXES.iter().any(|prefix| key.starts_with(prefix))
+        };
+        let mut kept = stored.iter().flat_map(Fields::iter).filter(|(key, _)| !is_dropped(key)).peekable();
+        let mut set = edit.annotations.iter().filter_map(|(key, value)| Some((*key, (*value)?))).peekable();
+        if kept.peek().is_some() || set.peek().is_some() {
+            let mut annotations = ObjectWriter::new(metadata.key("annotations"));
+            kept.for_each(|(key, value)| annotations.raw(key, value));
+            set.for_each(|(key, value)| annotations.text(key, value));
+            annotations.end();
+        }
+        metadata.end();
+        Ok(())
+    }
+}
+
+/// An etcd revision. Anything else cannot go into a cursor.
+pub fn parse_revision(resource_version: Option<&str>) -> Result<u64, Malformed> {
+    resource_version.and_then(|text| text.parse().ok()).ok_or(Malformed::Field("a numeric resourceVersion"))
+}

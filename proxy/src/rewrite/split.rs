@@ -1,0 +1,176 @@
+//! Cuts list and watch bodies into whole values, holding one value at a time.
+
+use bytes::{Buf, Bytes, BytesMut};
+
+use super::{MAX_OBJECT_BYTES, Malformed, scan::Scanner};
+
+pub trait Split: Default {
+    type Part;
+
+    /// Appends every part that `chunk` completes.
+    fn push(&mut self, chunk: &[u8], parts: &mut Vec<Self::Part>) -> Result<(), Malformed>;
+
+    /// Whether the body may end here.
+    fn finish(&self) -> Result<(), Malformed>;
+}
+
+/// Yields each event of a watch.
+#[derive(Default)]
+pub struct WatchSplitter(Buffer);
+
+impl Split for WatchSplitter {
+    type Part = Bytes;
+
+    fn push(&mut self, chunk: &[u8], parts: &mut Vec<Bytes>) -> Result<(), Malformed> {
+        self.0.bytes.extend_from_slice(chunk);
+        while let Some(first) = self.0.peek() {
+            if first != b'{' {
+                return Err(unexpected("an event"));
+            }
+            let Some(event) = self.0.value()? else { break };
+            parts.push(event);
+        }
+        Ok(())
+    }
+
+    fn finish(&self) -> Result<(), Malformed> {
+        if self.0.bytes.is_empty() { Ok(()) } else { Err(Malformed::Cut) }
+    }
+}
+
+#[derive(Debug)]
+pub enum ListPart {
+    /// A top-level field other than `items` and `rows`.
+    Field(String, Bytes),
+    /// The start of `items` or `rows`. A null there counts as an empty array.
+    Open(String),
+    Item(Bytes),
+    Close,
+}
+
+/// Yields the fields and items of a list or Table, in whatever order they come.
+#[derive(Default)]
+pub struct ListSplitter {
+    buffer: Buffer,
+    expect: Expect,
+    key: String,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Expect {
+    #[default]
+    Start,
+    FirstKey,
+    Key,
+    Colon,
+    Value,
+    AfterValue,
+    FirstItem,
+    Item,
+    AfterItem,
+    End,
+}
+
+impl Split for ListSplitter {
+    type Part = ListPart;
+
+    fn push(&mut self, chunk: &[u8], parts: &mut Vec<ListPart>) -> Result<(), Malformed> {
+        self.buffer.bytes.extend_from_slice(chunk);
+        while let Some(first) = self.buffer.peek() {
+            match self.step(first, parts)? {
+                Some(next) => self.expect = next,
+                None => break,
+            }
+        }
+        Ok(())
+    }
+
+    fn finish(&self) -> Result<(), Malformed> {
+        if self.expect == Expect::End { Ok(()) } else { Err(Malformed::Cut) }
+    }
+}
+
+impl ListSplitter {
+    /// Consumes the token that starts with `first`. `None` while it is incomplete.
+    fn step(&mut self, first: u8, parts: &mut Vec<ListPart>) -> Result<Option<Expect>, Malformed> {
+        let holds_items = matches!(self.key.as_str(), "items" | "rows");
+        let after_punctuation = match (self.expect, first) {
+            (Expect::Start, b'{') => Expect::FirstKey,
+            (Expect::FirstKey | Expect::AfterValue, b'}') => Expect::End,
+            (Expect::Colon, b':') => Expect::Value,
+            (Expect::AfterValue, b',') => Expect::Key,
+            (Expect::AfterItem, b',') => Expect::Item,
+            (Expect::Value, b'[') if holds_items => {
+                parts.push(ListPart::Open(self.key.clone()));
+                Expect::FirstItem
+            }
+            (Expect::FirstItem | Expect::AfterItem, b']') => {
+                parts.push(ListPart::Close);
+                Expect::AfterValue
+            }
+            (Expect::FirstKey | Expect::Key, b'"')
+            | (Expect::FirstItem | Expect::Item, b'{')
+            | (Expect::Value, _) => {
+                let value = self.buffer.value()?;
+                return value.map(|value| self.take(value, holds_items, parts)).transpose();
+            }
+            _ => return Err(unexpected("the next part of a list")),
+        };
+        self.buffer.bytes.advance(1);
+        Ok(Some(after_punctuation))
+    }
+
+    fn take(
+        &mut self,
+        value: Bytes,
+        holds_items: bool,
+        parts: &mut Vec<ListPart>,
+    ) -> Result<Expect, Malformed> {
+        match self.expect {
+            Expect::FirstKey | Expect::Key => {
+                self.key = serde_json::from_slice(&value)?;
+                return Ok(Expect::Colon);
+            }
+            Expect::FirstItem | Expect::Item => {
+                parts.push(ListPart::Item(value));
+                return Ok(Expect::AfterItem);
+            }
+            _ if !holds_items => {
+                serde_json::from_slice::<serde::de::IgnoredAny>(&value)?;
+                parts.push(ListPart::Field(self.key.clone(), value));
+            }
+            _ if value == "null" => parts.extend([ListPart::Open(self.key.clone()), ListPart::Close]),
+            _ => return Err(unexpected("an array of items")),
+        }
+        Ok(Expect::AfterValue)
+    }
+}
+
+#[derive(Default)]
+struct Buffer {
+    bytes: BytesMut,
+    scanner: Scanner,
+    /// How much of the value at the front the scanner has seen.
+    scanned: usize,
+}
+
+impl Buffer {
+    fn peek(&mut self) -> Option<u8> {
+        let blank = self.bytes.iter().take_while(|byte| byte.is_ascii_whitespace()).count();
+        self.bytes.advance(blank);
+        self.bytes.first().copied()
+    }
+
+    fn value(&mut self) -> Result<Option<Bytes>, Malformed> {
+        let end = self.scanner.feed(&self.bytes[self.scanned..])?.map(|taken| self.scanned + taken);
+        if end.unwrap_or(self.bytes.len()) > MAX_OBJECT_BYTES {
+            return Err(Malformed::TooLarge);
+        }
+        self.scanned = if end.is_some() { 0 } else { self.bytes.len() };
+        Ok(end.map(|end| self.bytes.split_to(end).freeze()))
+    }
+}
+
+fn unexpected(wanted: &str) -> Malformed {
+    Malformed::Syntax(format!("expected {wanted}"))
+}

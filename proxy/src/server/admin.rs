@@ -1,0 +1,130 @@
+//! The admin port: probes, metrics and `/status`.
+
+use std::{
+    convert::Infallible,
+    sync::{Arc, atomic::Ordering},
+    time::Duration,
+};
+
+use futures_util::future::{join_all, select_all};
+use http::{HeaderValue, StatusCode, header};
+use hyper::{body::Incoming, server::conn::http1, service::service_fn};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use serde_json::{Value, json};
+use tokio::{net::TcpListener, sync::Semaphore};
+
+use super::{App, listener::accept};
+use crate::{
+    api::{Response, Status, body, json_response},
+    catalog::{Catalog, Freshness, Replica},
+    workspace::Backend,
+};
+
+const MAX_CONNECTIONS: usize = 256;
+const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+
+pub async fn serve(app: Arc<App>, listener: TcpListener) {
+    let slots = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+    loop {
+        let (tcp, _, slot) = accept(&listener, &slots).await;
+        let app = app.clone();
+        tokio::spawn(async move {
+            let service = service_fn(async |request: http::Request<Incoming>| {
+                Ok::<_, Infallible>(
+                    answer(&app, request.uri().path()).await.unwrap_or_else(Status::into_response),
+                )
+            });
+            (
+                http1::Builder::new()
+                    .timer(TokioTimer::new())
+                    .serve_connection(TokioIo::new(tcp), service)
+                    .await,
+                slot,
+            )
+        });
+    }
+}
+
+/// Turns the proxy ready. A later outage does not turn it back: every instance would go
+/// at once, and clients would lose the errors that say why.
+pub async fn await_upstream(app: Arc<App>) {
+    let backends = &app.workspaces.backends;
+    let needed = backends.iter().filter(|backend| backend.is_kcp() || backends.kcp.is_none());
+    select_all(needed.map(|backend| Box::pin(await_answer(backend)))).await;
+    app.ready.store(true, Ordering::Relaxed);
+}
+
+async fn await_answer(backend: &Backend) {
+    let mut pause = Duration::from_millis(50);
+    let mut warned = false;
+    while let Err(error) = backend.probe().await {
+        if !std::mem::replace(&mut warned, true) {
+            tracing::warn!("waiting for {}: {error}", backend.name());
+        }
+        tokio::time::sleep(pause).await;
+        pause = Duration::from_secs(1).min(pause * 2);
+    }
+    if warned {
+        tracing::info!("{} answers", backend.name());
+    }
+}
+
+async fn answer(app: &App, path: &str) -> Result<Response, Status> {
+    let text = |content: String, content_type| {
+        let mut response = Response::new(body::full(content));
+        response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static(content_type));
+        Ok(response)
+    };
+    match path {
+        "/readyz" if app.shutdown.is_cancelled() => Err(Status::unavailable("shutting down")),
+        "/readyz" if !app.ready.load(Ordering::Relaxed) => {
+            Err(Status::unavailable("upstream has not answered yet; see /status"))
+        }
+        "/livez" | "/readyz" => text("ok\n".into(), "text/plain"),
+        "/metrics" => text(app.metrics.encode(app.workspaces.trackers.count()), OPEN_METRICS),
+        "/status" => Ok(json_response(body::full(format!("{:#}\n", status(app).await)))),
+        _ => Err(Status::new(
+            StatusCode::NOT_FOUND,
+            "the admin port has /livez, /readyz, /metrics and /status",
+        )),
+    }
+}
+
+async fn status(app: &App) -> Value {
+    let catalog = &app.replicas.catalog;
+    let (upstreams, replicas) = tokio::join!(
+        join_all(app.workspaces.backends.iter().map(|backend| upstream_status(backend))),
+        join_all(catalog.replicas.iter().map(|replica| replica_status(catalog, replica))),
+    );
+    let unverified = app.workspaces.unverified().into_iter();
+    json!({
+        "version": env!("CARGO_PKG_VERSION"),
+        "upstreams": upstreams,
+        "replicas": replicas,
+        "trackedWorkspaces": app.workspaces.trackers.describe(),
+        "unverifiedWorkspaces": unverified.map(|(name, reason)| json!({"name": name, "reason": reason})).collect::<Value>(),
+        "openWatches": app.metrics.open_watches(),
+        "tasks": tokio::runtime::Handle::current().metrics().num_alive_tasks(),
+    })
+}
+
+async fn upstream_status(backend: &Backend) -> Value {
+    let error = backend.probe().await.err().map(|error| error.to_string());
+    json!({"name": backend.name(), "server": backend.own.server(), "reachable": error.is_none(), "message": error})
+}
+
+async fn replica_status(catalog: &Catalog, replica: &Replica) -> Value {
+    let condition = match catalog.source(replica, Freshness::Cached).await {
+        Ok(_) => json!({"type": "Ready", "status": "True"}),
+        Err(error) => {
+            json!({"type": "Ready", "status": "False", "reason": error.reason(), "message": error.to_string()})
+        }
+    };
+    json!({
+        "name": replica.config.name,
+        "resource": replica.resource(),
+        "source": replica.config.source.workspace,
+        "conditions": [condition],
+        "conflicts": catalog.conflicts(replica),
+    })
+}

@@ -1,0 +1,266 @@
+//! The serving certificate, and the files in `stateDir`.
+
+use std::{
+    fs::{self, File},
+    io::{ErrorKind, Write},
+    net::{IpAddr, Ipv4Addr, SocketAddr},
+    os::unix::fs::{DirBuilderExt, OpenOptionsExt},
+    path::Path,
+    sync::Arc,
+};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use base64::{
+    Engine,
+    engine::general_purpose::{STANDARD, URL_SAFE_NO_PAD},
+};
+use rcgen::{
+    BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
+    KeyUsagePurpose,
+};
+use rustls::{
+    RootCertStore, ServerConfig,
+    client::{WebPkiServerVerifier, danger::ServerCertVerifier},
+    crypto::aws_lc_rs::default_provider,
+    pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime, pem::PemObject},
+};
+use serde_json::{Value, json};
+use time::{Duration, OffsetDateTime};
+
+use crate::config::{Config, Tls};
+
+const CA_LIFETIME: Duration = Duration::days(3650);
+/// The longest that Apple's verifier accepts.
+const CERTIFICATE_LIFETIME: Duration = Duration::days(825);
+const RENEW_WITHIN: Duration = Duration::days(365);
+
+/// The serving pair, and the CA that clients should trust. All PEM.
+pub struct Identity {
+    chain: String,
+    key: String,
+    ca: String,
+}
+
+/// The configured pair, or the one in `stateDir`, which is made or renewed as needed.
+pub fn serving_identity(config: &Config) -> Result<Identity> {
+    if let Some(tls) = &config.listen.tls {
+        return Identity::configured(tls);
+    }
+    let dir = StateDir::lock(&config.state_dir)?;
+    let (ca, ca_key) = match (dir.read("ca.crt")?, dir.read("ca.key")?) {
+        (Some(ca), Some(key)) => (ca, KeyPair::from_pem(&key).with_context(|| dir.damaged("ca.key"))?),
+        (Some(_), None) => return Err(anyhow!(dir.damaged("ca.key"))),
+        (None, _) => {
+            let key = KeyPair::generate()?;
+            let ca = ca_params().self_signed(&key)?.pem();
+            dir.write("ca.key", &key.serialize_pem(), 0o600)?;
+            dir.write("ca.crt", &ca, 0o644)?;
+            (ca, key)
+        }
+    };
+
+    let hosts = generated_hosts(config);
+    if let (Some(chain), Some(key)) = (dir.read("tls.crt")?, dir.read("tls.key")?) {
+        let kept = Identity { chain, key, ca: ca.clone() };
+        if kept.verify(&hosts, RENEW_WITHIN).is_ok() {
+            return Ok(kept);
+        }
+    }
+    let key = KeyPair::generate()?;
+    let mut params = certificate_params("vwproxy", CERTIFICATE_LIFETIME);
+    params.subject_alt_names = CertificateParams::new(hosts.clone())?.subject_alt_names;
+    params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
+    let issued = Identity {
+        chain: params.signed_by(&key, &Issuer::new(ca_params(), ca_key))?.pem(),
+        key: key.serialize_pem(),
+        ca,
+    };
+    issued.verify(&hosts, Duration::ZERO).with_context(|| dir.damaged("ca.crt"))?;
+    dir.write("tls.key", &issued.key, 0o600)?;
+    dir.write("tls.crt", &issued.chain, 0o644)?;
+    Ok(issued)
+}
+
+/// The names in the generated certificate.
+pub fn generated_hosts(config: &Config) -> Vec<String> {
+    let mut hosts: Vec<String> = ["localhost", "127.0.0.1", "::1"].map(str::to_owned).into();
+    hosts.extend(
+        Config::socket_address(&config.listen.address).map(|address| dialable(address).ip().to_string()),
+    );
+    hosts.extend(config.listen.hosts.clone());
+    hosts.sort();
+    hosts.dedup();
+    hosts
+}
+
+impl Identity {
+    pub fn configured(tls: &Tls) -> Result<Self> {
+        let read =
+            |path: &Path| fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()));
+        let chain = read(&tls.cert_file)?;
+        // Only the certificate: a combined file may hold the key as well.
+        let last = chain.rfind("-----BEGIN CERTIFICATE-----").and_then(|start| {
+            const END: &str = "-----END CERTIFICATE-----";
+            Some(format!("{}{END}\n", chain[start..].split_once(END)?.0))
+        });
+        let last = last.with_context(|| format!("{} holds no PEM certificate", tls.cert_file.display()))?;
+        let ca = tls.ca_file.as_deref().map_or(Ok(last), read)?;
+        let identity = Self { chain, key: read(&tls.key_file)?, ca };
+        identity.server_config()?;
+        Ok(identity)
+    }
+
+    pub fn server_config(&self) -> Result<ServerConfig> {
+        let chain = CertificateDer::pem_slice_iter(self.chain.as_bytes()).collect::<Result<_, _>>();
+        let key = PrivateKeyDer::from_pem_slice(self.key.as_bytes())
+            .map_err(|_| anyhow!("keyFile holds no PEM private key"))?;
+        let tls = ServerConfig::builder_with_provider(Arc::new(default_provider()))
+            .with_safe_default_protocol_versions()?
+            .with_no_client_auth()
+            .with_single_cert(chain.context("certFile is not PEM")?, key);
+        let mut tls = tls.context("certFile and keyFile are not a usable pair")?;
+        tls.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
+        Ok(tls)
+    }
+
+    /// Whether clients would accept the pair for every host, `ahead` from now.
+    fn verify(&self, hosts: &[String], ahead: Duration) -> Result<()> {
+        self.server_config()?;
+        let mut roots = RootCertStore::empty();
+        roots.add(CertificateDer::from_pem_slice(self.ca.as_bytes())?)?;
+        let verifier =
+            WebPkiServerVerifier::builder_with_provider(Arc::new(roots), Arc::new(default_provider()))
+                .build()?;
+        let certificate = CertificateDer::from_pem_slice(self.chain.as_bytes())?;
+        let then = UnixTime::since_unix_epoch(
+            (OffsetDateTime::now_utc() + ahead - OffsetDateTime::UNIX_EPOCH).try_into()?,
+        );
+        for host in hosts {
+            verifier.verify_server_cert(
+                &certificate,
+                &[],
+                &ServerName::try_from(host.as_str())?,
+                &[],
+                then,
+            )?;
+        }
+        Ok(())
+    }
+
+    /// A kubeconfig with one context, which points at the proxy.
+    pub fn kubeconfig(&self, server: &str, workspace: Option<&str>, user: Value) -> Result<String> {
+        let server = server.trim_end_matches('/');
+        let server =
+            workspace.map_or(server.to_owned(), |workspace| format!("{server}/clusters/{workspace}"));
+        let kubeconfig = json!({
+            "apiVersion": "v1",
+            "kind": "Config",
+            "current-context": "vwproxy",
+            "contexts": [{"name": "vwproxy", "context": {"cluster": "vwproxy", "user": "vwproxy"}}],
+            "clusters": [{"name": "vwproxy", "cluster": {"server": server, "certificate-authority-data": STANDARD.encode(&self.ca)}}],
+            "users": [{"name": "vwproxy", "user": user}],
+        });
+        let options = serde_saphyr::ser_options! { prefer_block_scalars: false };
+        Ok(serde_saphyr::to_string_with_options(&kubeconfig, options)?)
+    }
+}
+
+/// The sidecar's token. It outlives restarts, since an application reads its kubeconfig once.
+pub fn sidecar_token(config: &Config) -> Result<String> {
+    let dir = StateDir::lock(&config.state_dir)?;
+    if let Some(token) = dir.read("token")? {
+        ensure!(token.trim().len() >= 32, dir.damaged("token"));
+        return Ok(token.trim().to_owned());
+    }
+    let mut random = [0; 32];
+    aws_lc_rs::rand::fill(&mut random).map_err(|_| anyhow!("the system has no randomness"))?;
+    let token = URL_SAFE_NO_PAD.encode(random);
+    dir.write("token", &token, 0o600)?;
+    Ok(token)
+}
+
+/// Returns the token in it.
+pub fn write_sidecar_kubeconfig(
+    config: &Config,
+    identity: &Identity,
+    address: SocketAddr,
+    workspace: Option<&str>,
+) -> Result<String> {
+    let token = sidecar_token(config)?;
+    let kubeconfig =
+        identity.kubeconfig(&format!("https://{address}"), workspace, json!({"token": token}))?;
+    StateDir::lock(&config.state_dir)?.write("kubeconfig", &kubeconfig, 0o600)?;
+    tracing::info!("wrote {}", config.state_dir.join("kubeconfig").display());
+    Ok(token)
+}
+
+/// An address at which this machine reaches the listener.
+pub fn dialable(mut address: SocketAddr) -> SocketAddr {
+    if address.ip().is_unspecified() {
+        address.set_ip(IpAddr::V4(Ipv4Addr::LOCALHOST));
+    }
+    address
+}
+
+/// The CA's name is part of the state's format: renewals are signed under it.
+fn ca_params() -> CertificateParams {
+    let mut params = certificate_params("vwproxy CA", CA_LIFETIME);
+    params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+    params.key_usages = vec![KeyUsagePurpose::KeyCertSign];
+    params
+}
+
+fn certificate_params(name: &str, lifetime: Duration) -> CertificateParams {
+    let mut params = CertificateParams::default();
+    params.distinguished_name.push(DnType::CommonName, name);
+    // Allows for a client's slow clock.
+    params.not_before = OffsetDateTime::now_utc() - Duration::hours(1);
+    params.not_after = params.not_before + lifetime;
+    // Python's strict verification wants it.
+    params.use_authority_key_identifier_extension = true;
+    params
+}
+
+/// Locked, because `serve` and `kubeconfig` may both be first.
+struct StateDir<'a> {
+    path: &'a Path,
+    _lock: File,
+}
+
+impl<'a> StateDir<'a> {
+    fn lock(path: &'a Path) -> Result<Self> {
+        let open = || {
+            fs::DirBuilder::new().recursive(true).mode(0o700).create(path)?;
+            let lock = File::open(path)?;
+            lock.lock().map(|()| lock)
+        };
+        Ok(Self { path, _lock: open().with_context(|| format!("cannot use stateDir {}", path.display()))? })
+    }
+
+    fn read(&self, name: &str) -> Result<Option<String>> {
+        let path = self.path.join(name);
+        match fs::read_to_string(&path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+            read => read.map(Some).with_context(|| format!("cannot read {}", path.display())),
+        }
+    }
+
+    /// Readers see the old file or the new one, never a part.
+    fn write(&self, name: &str, content: &str, mode: u32) -> Result<()> {
+        let (draft, path) = (self.path.join(format!(".{name}.new")), self.path.join(name));
+        let write = || {
+            let mut file = File::options().write(true).create(true).truncate(true).mode(mode).open(&draft)?;
+            file.write_all(content.as_bytes())?;
+            file.sync_all()?;
+            fs::rename(&draft, &path)
+        };
+        write().with_context(|| format!("cannot write {}", path.display()))
+    }
+
+    fn damaged(&self, name: &str) -> String {
+        format!(
+            "{} is missing or damaged; restore it, or remove the folder and give clients new kubeconfigs",
+            self.path.join(name).display()
+        )
+    }
+}

@@ -1,0 +1,101 @@
+//! The paths that one response needs.
+
+use std::{
+    borrow::Cow,
+    collections::{HashMap, HashSet},
+    sync::Arc,
+    time::Duration,
+};
+
+use tokio::time::{Instant, timeout_at};
+
+use crate::{
+    api::{CLUSTER_ANNOTATION, names::is_workspace},
+    rewrite::{Item, Malformed},
+    workspace::Workspaces,
+};
+
+const PATIENCE: Duration = Duration::from_secs(2);
+const MAX_REMEMBERED: usize = 10_000;
+
+pub struct Paths {
+    workspaces: Arc<Workspaces>,
+    /// The URL's workspace. It beats an object's own word, which a dry run echoes from the client.
+    single: Option<String>,
+    /// The verified paths for the objects at hand.
+    found: HashMap<String, String>,
+    /// Workspaces that have used up their wait in this response.
+    slow: HashSet<String>,
+}
+
+impl Paths {
+    pub fn new(workspaces: Arc<Workspaces>, single: Option<String>) -> Self {
+        Self { workspaces, single, found: HashMap::new(), slow: HashSet::new() }
+    }
+
+    pub fn workspace_of<'a>(&'a self, item: &Item<'a>) -> Result<Option<Cow<'a, str>>, Malformed> {
+        match &self.single {
+            Some(workspace) => Ok(Some(workspace.into())),
+            None => Ok(item.annotation(CLUSTER_ANNOTATION)?.filter(|name| is_workspace(name))),
+        }
+    }
+
+    pub fn of(&self, item: &Item<'_>) -> Result<Option<&str>, Malformed> {
+        Ok(self.workspace_of(item)?.and_then(|workspace| self.found.get(&*workspace)).map(String::as_str))
+    }
+
+    pub fn knows(&self, workspace: &str) -> bool {
+        self.found.contains_key(workspace)
+    }
+
+    /// Makes `of` answer for these objects.
+    pub async fn look_up<'a>(
+        &mut self,
+        items: impl IntoIterator<Item = &'a Item<'a>>,
+    ) -> Result<(), Malformed> {
+        let mut workspaces = HashSet::new();
+        for item in items {
+            workspaces.extend(self.workspace_of(item)?.map(Cow::into_owned));
+        }
+        self.look_up_workspaces(workspaces).await;
+        Ok(())
+    }
+
+    pub async fn look_up_workspaces(&mut self, wanted: HashSet<String>) {
+        self.found.retain(|workspace, _| wanted.contains(workspace));
+        let mut lookups = Vec::new();
+        for spelling in wanted {
+            if self.knows(&spelling) {
+                continue;
+            }
+            if spelling == "root" || spelling.starts_with("system:") {
+                self.found.insert(spelling.clone(), spelling);
+            } else if let Some(workspace) = self.workspaces.once_verified(&spelling).await {
+                self.found.extend(workspace.path.clone().map(|path| (spelling, path)));
+            } else {
+                // In its own task, so that it finishes for the next response if not for this one.
+                let (workspaces, key) = (self.workspaces.clone(), spelling.clone());
+                lookups.push((spelling, tokio::spawn(async move { workspaces.resolve(&key).await })));
+            }
+        }
+
+        let deadline = Instant::now() + PATIENCE;
+        lookups.retain(|(spelling, _)| !self.slow.contains(spelling));
+        for (spelling, lookup) in lookups {
+            match timeout_at(deadline, lookup).await {
+                Ok(Ok(Ok(workspace))) => {
+                    self.found.extend(workspace.path.clone().map(|path| (spelling, path)))
+                }
+                Ok(_explained_by_the_lookup) => {}
+                Err(_) => {
+                    self.workspaces
+                        .explain(&spelling, format!("its lookup took more than {PATIENCE:?}"))
+                        .await;
+                    if self.slow.len() < MAX_REMEMBERED {
+                        self.slow.insert(spelling);
+                    }
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,100 @@
+//! Reads response bodies that the proxy has to understand.
+
+use std::{io::Write, time::Duration};
+
+use bytes::Bytes;
+use flate2::write::MultiGzDecoder;
+use http::{HeaderMap, header::CONTENT_ENCODING};
+use http_body_util::BodyExt;
+
+use super::{Error, client::within, with_causes};
+use crate::{
+    api::Body,
+    rewrite::{MAX_OBJECT_BYTES, Malformed, Split},
+};
+
+/// For anything but a watch, which may be silent.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
+/// Deflate expands a thousandfold at most, so this bounds one decoded chunk.
+const GZIP_STEP: usize = 4 << 10;
+
+/// A body's decoded bytes. The proxy never asks for gzip, but a hop in between may add it.
+pub struct Chunks {
+    body: Body,
+    gzip: Option<Box<MultiGzDecoder<Vec<u8>>>>,
+    compressed: Bytes,
+}
+
+impl Chunks {
+    pub fn new(headers: &HeaderMap, body: Body) -> Self {
+        let gzipped = headers.get(CONTENT_ENCODING).is_some_and(|encoding| encoding == "gzip");
+        Self {
+            body,
+            gzip: gzipped.then(|| Box::new(MultiGzDecoder::new(Vec::new()))),
+            compressed: Bytes::new(),
+        }
+    }
+
+    async fn next(&mut self) -> Result<Option<Bytes>, Error> {
+        loop {
+            if let Some(decoder) = self.gzip.as_mut().filter(|_| !self.compressed.is_empty()) {
+                let step = self.compressed.split_to(self.compressed.len().min(GZIP_STEP));
+                let decoded = decoder.write_all(&step).and_then(|()| decoder.flush());
+                decoded.map_err(|error| Malformed::Syntax(format!("gzip: {error}")))?;
+                return Ok(Some(std::mem::take(decoder.get_mut()).into()));
+            }
+            let Some(frame) = self.body.frame().await else {
+                return Ok(None);
+            };
+            let frame = frame
+                .map_err(|error| Error::Broken(format!("the answer was cut: {}", with_causes(&*error))))?;
+            match frame.into_data() {
+                Ok(data) if self.gzip.is_some() => self.compressed = data,
+                Ok(data) => return Ok(Some(data)),
+                Err(_trailers) => {}
+            }
+        }
+    }
+
+    /// The whole of a body that holds one object.
+    pub async fn collect(mut self) -> Result<Vec<u8>, Error> {
+        let mut whole = Vec::new();
+        while let Some(chunk) = within(IDLE_TIMEOUT, self.next()).await? {
+            if whole.len() + chunk.len() > MAX_OBJECT_BYTES {
+                return Err(Malformed::TooLarge.into());
+            }
+            whole.extend_from_slice(&chunk);
+        }
+        Ok(whole)
+    }
+}
+
+/// A list's parts or a watch's events, as they arrive.
+pub struct Reader<S> {
+    chunks: Chunks,
+    splitter: S,
+}
+
+impl<S: Split> Reader<S> {
+    pub fn new(chunks: Chunks) -> Self {
+        Self { chunks, splitter: S::default() }
+    }
+
+    /// The next parts of a list, or `None` at its proper end.
+    pub async fn next(&mut self) -> Result<Option<Vec<S::Part>>, Error> {
+        within(IDLE_TIMEOUT, self.wait()).await
+    }
+
+    /// Like `next`, with no time limit. Loses nothing when cancelled.
+    pub async fn wait(&mut self) -> Result<Option<Vec<S::Part>>, Error> {
+        let mut parts = Vec::new();
+        while parts.is_empty() {
+            let Some(chunk) = self.chunks.next().await? else {
+                self.splitter.finish()?;
+                return Ok(None);
+            };
+            self.splitter.push(&chunk, &mut parts)?;
+        }
+        Ok(Some(parts))
+    }
+}

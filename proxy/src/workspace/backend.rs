@@ -1,0 +1,115 @@
+//! The configured API servers, each with the proxy's client and its callers' client.
+
+use std::{path::Path, sync::Arc};
+
+use kube_client::config::AuthInfo;
+
+use crate::{
+    api::query::escape,
+    config::{Config, Mode, Report},
+    upstream::{Client, Error, kubeconfig},
+};
+
+pub struct Backend {
+    /// The path of a plain cluster; `None` for kcp.
+    pub cluster: Option<String>,
+    /// The workspace in the kubeconfig's server URL.
+    pub context_workspace: Option<String>,
+    /// The proxy's own identity.
+    pub own: Arc<Client>,
+    /// A gateway's has no credentials at all; a sidecar's has its user's.
+    pub callers: Client,
+}
+
+pub struct Backends {
+    pub kcp: Option<Arc<Backend>>,
+    pub plain: Vec<Arc<Backend>>,
+}
+
+impl Backends {
+    /// Reads every kubeconfig, and dials nothing. What fails goes into the report.
+    pub async fn load(config: &Config, report: &mut Report) -> Self {
+        let mut sidecar = None;
+        if let Some(keys) = config.sidecar.as_ref().filter(|_| config.mode == Mode::Sidecar) {
+            match kubeconfig::load(&keys.kubeconfig, keys.context.as_deref()).await {
+                Ok(loaded) => sidecar = Some(loaded),
+                Err(error) => report.mistake("sidecar.kubeconfig", format!("{error:#}")),
+            }
+        }
+        let mut load = async |key: &str, file: &Path, context: Option<&str>, cluster: Option<&str>| {
+            let backend = Backend::load(file, context, cluster, config.mode, sidecar.as_ref()).await;
+            backend.map_err(|error| report.mistake(key, format!("{error:#}"))).ok().map(Arc::new)
+        };
+        let mut backends = Self { kcp: None, plain: Vec::new() };
+        if let Some(upstream) = &config.upstream {
+            backends.kcp =
+                load("upstream.kubeconfig", &upstream.kubeconfig, upstream.context.as_deref(), None).await;
+        }
+        for (index, cluster) in config.clusters.iter().enumerate() {
+            let key = format!("clusters[{index}].kubeconfig");
+            backends.plain.extend(
+                load(&key, &cluster.kubeconfig, cluster.context.as_deref(), Some(&cluster.path)).await,
+            );
+        }
+        backends
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Arc<Backend>> {
+        self.kcp.iter().chain(&self.plain)
+    }
+
+    /// The server that answers for `workspace`.
+    pub fn of(&self, workspace: Option<&str>) -> Option<&Arc<Backend>> {
+        self.plain.iter().find(|backend| backend.cluster.as_deref() == workspace).or(self.kcp.as_ref())
+    }
+}
+
+impl Backend {
+    async fn load(
+        file: &Path,
+        context: Option<&str>,
+        cluster: Option<&str>,
+        mode: Mode,
+        sidecar: Option<&kube_client::Config>,
+    ) -> anyhow::Result<Self> {
+        let own = kubeconfig::load(file, context).await?;
+        let mut callers = own.clone();
+        match (mode, sidecar) {
+            (Mode::Gateway, _) => callers.auth_info = AuthInfo::default(),
+            (Mode::Sidecar, Some(sidecar)) => callers.auth_info = sidecar.auth_info.clone(),
+            (Mode::Sidecar, None) => {}
+        }
+        let base_path = match cluster {
+            Some(_) => own.cluster_url.path().trim_end_matches('/'),
+            None => kubeconfig::split_workspace(&own).0,
+        };
+        let workspace_of = |config| kubeconfig::split_workspace(config).1.map(str::to_owned);
+        Ok(Self {
+            cluster: cluster.map(str::to_owned),
+            context_workspace: sidecar.and_then(workspace_of).or_else(|| workspace_of(&own)),
+            own: Arc::new(Client::new(&own, base_path).await?),
+            callers: Client::new(&callers, base_path).await?,
+        })
+    }
+
+    /// Whether the server answers and knows the proxy. A 403 is an answer: rights are per workspace.
+    pub async fn probe(&self) -> Result<(), Error> {
+        match self.own.get_json::<serde::de::IgnoredAny>(&self.url("root", "/api")).await {
+            Err(error) if !matches!(error.code(), Some(403 | 404)) => Err(error),
+            _ => Ok(()),
+        }
+    }
+
+    pub fn is_kcp(&self) -> bool {
+        self.cluster.is_none()
+    }
+
+    pub fn name(&self) -> &str {
+        self.cluster.as_deref().unwrap_or("upstream")
+    }
+
+    /// The raw upstream path of `path` in `workspace`.
+    pub fn url(&self, workspace: &str, path: &str) -> String {
+        if self.is_kcp() { format!("/clusters/{}{path}", escape(workspace)) } else { path.to_owned() }
+    }
+}

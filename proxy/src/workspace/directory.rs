@@ -1,0 +1,177 @@
+//! From what a URL or an annotation calls a workspace to its name and verified path.
+
+use std::{sync::Arc, time::Duration};
+
+use serde_json::Value;
+use tokio::sync::Semaphore;
+
+use super::{Backend, Backends, LOGICAL_CLUSTERS, Workspace, tracker::Trackers};
+use crate::{
+    api::{
+        CLUSTER_ANNOTATION, PATH_ANNOTATION, Status,
+        names::{is_rooted, is_workspace},
+    },
+    cache::Cache,
+    config::Limits,
+    upstream::Error,
+};
+
+const MAX_KNOWN: u64 = 100_000;
+const MAX_RECENT: u64 = 10_000;
+const MAX_EXPLAINED: u64 = 1_000;
+const CONCURRENT_LOOKUPS: usize = 64;
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(10);
+/// A workspace can be re-created at the same path, and a refuted one can be mended.
+const RECENT: Duration = Duration::from_secs(2);
+const FOR_LIFE: Duration = Duration::from_secs(10 * 365 * 86_400);
+const EXPLAINED: Duration = Duration::from_secs(600);
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum LookupError {
+    #[error("workspace {0} does not exist")]
+    NotFound(String),
+    /// Old kcp releases and the front proxy say the same of a workspace that does not exist.
+    #[error(
+        "workspace {0} does not exist, or vwproxy lacks `access` on / or `get` on logicalclusters.core.kcp.io there"
+    )]
+    Forbidden(String),
+    #[error("workspace {0} cannot be checked: {1}")]
+    Failed(String, Error),
+}
+
+impl From<LookupError> for Status {
+    fn from(error: LookupError) -> Self {
+        Self::unavailable(error.to_string())
+    }
+}
+
+pub struct Workspaces {
+    pub backends: Backends,
+    pub trackers: Arc<Trackers>,
+    plain: Vec<Arc<Workspace>>,
+    /// Verified workspaces, by name and by each path that has led to them.
+    known: Cache<String, Arc<Workspace>>,
+    recent: Cache<String, Result<Arc<Workspace>, LookupError>>,
+    /// Why a workspace has no verified path, for `/status`.
+    unverified: Cache<String, String>,
+    lookups: Semaphore,
+}
+
+impl Workspaces {
+    pub fn new(backends: Backends, limits: Limits) -> Self {
+        let plain = backends.plain.iter().map(|backend| {
+            let name = backend.name().to_owned();
+            Arc::new(Workspace { backend: backend.clone(), path: Ok(name.clone()), name })
+        });
+        Self {
+            plain: plain.collect(),
+            backends,
+            trackers: Trackers::start(limits),
+            known: Cache::new(MAX_KNOWN),
+            recent: Cache::new(MAX_RECENT),
+            unverified: Cache::new(MAX_EXPLAINED),
+            lookups: Semaphore::new(CONCURRENT_LOOKUPS),
+        }
+    }
+
+    /// The workspace that `spelling`, a name or a path, leads to now.
+    pub async fn resolve(&self, spelling: &str) -> Result<Arc<Workspace>, LookupError> {
+        // A path leads to the same cluster for as long as that cluster is seen to exist.
+        let current = |known: &Arc<Workspace>| known.name == spelling || self.trackers.sees(&known.name);
+        if let Some(workspace) = self.once_verified(spelling).await.filter(current) {
+            return Ok(workspace);
+        }
+        let Some(kcp) = self.backends.kcp.as_ref().filter(|_| is_workspace(spelling)) else {
+            return Err(LookupError::NotFound(spelling.to_owned()));
+        };
+        let load = async {
+            let late = || {
+                Err(LookupError::Failed(
+                    spelling.to_owned(),
+                    Error::Broken("kcp did not answer in time".into()),
+                ))
+            };
+            let found = tokio::time::timeout(LOOKUP_TIMEOUT, self.look_up(kcp, spelling))
+                .await
+                .unwrap_or_else(|_| late());
+            self.record(spelling, &found).await;
+            (found, RECENT)
+        };
+        self.recent.get_or_load(spelling.to_owned(), load).await
+    }
+
+    /// With no I/O. The path is right for `spelling` even if the cluster behind it was replaced.
+    pub async fn once_verified(&self, spelling: &str) -> Option<Arc<Workspace>> {
+        match self.plain.iter().find(|plain| plain.name == spelling) {
+            Some(plain) => Some(plain.clone()),
+            None => self.known.get(&spelling.to_owned()).await,
+        }
+    }
+
+    pub async fn explain(&self, spelling: &str, reason: String) {
+        self.unverified.insert(spelling.to_owned(), reason, EXPLAINED).await;
+    }
+
+    pub fn unverified(&self) -> Vec<(String, String)> {
+        self.unverified.entries()
+    }
+
+    async fn record(&self, spelling: &str, found: &Result<Arc<Workspace>, LookupError>) {
+        match found.as_ref().map(|workspace| (workspace, &workspace.path)) {
+            Ok((workspace, Ok(_))) => {
+                for key in [&workspace.name, &spelling.to_owned()] {
+                    self.known.insert(key.clone(), workspace.clone(), FOR_LIFE).await;
+                    self.unverified.remove(key).await;
+                }
+            }
+            Ok((_, Err(refutation))) => {
+                self.known.remove(&spelling.to_owned()).await;
+                self.explain(spelling, refutation.clone()).await;
+            }
+            Err(error) => self.explain(spelling, error.to_string()).await,
+        }
+    }
+
+    async fn look_up(&self, kcp: &Arc<Backend>, spelling: &str) -> Result<Arc<Workspace>, LookupError> {
+        let _turn = self.lookups.acquire().await;
+        let failed = |error: Error| match error.code() {
+            Some(404) => LookupError::NotFound(spelling.to_owned()),
+            Some(403) => LookupError::Forbidden(spelling.to_owned()),
+            _ => LookupError::Failed(spelling.to_owned(), error),
+        };
+        let (name, claimed) = logical_cluster(kcp, spelling).await.map_err(failed)?;
+        if let Some(known) = self.known.get(&name).await {
+            return Ok(known);
+        }
+        // Tenants can edit the claim, so it counts only if kcp resolves it back to this cluster.
+        let claimed = if name == "root" { name.clone() } else { claimed };
+        let verified = is_rooted(&claimed)
+            && is_workspace(&claimed)
+            && (claimed == spelling || {
+                match logical_cluster(kcp, &claimed).await {
+                    Ok((reached, _)) => reached == name,
+                    Err(error) if matches!(error.code(), Some(403 | 404)) => false,
+                    Err(error) => return Err(failed(error)),
+                }
+            });
+        let path = match verified {
+            true => Ok(claimed),
+            false => Err(format!(
+                "its LogicalCluster claims the path {:?}, which does not lead to it",
+                format!("{claimed:.256}")
+            )),
+        };
+        Ok(Arc::new(Workspace { backend: kcp.clone(), name, path }))
+    }
+}
+
+/// The cluster's name and the path that it claims.
+async fn logical_cluster(kcp: &Backend, spelling: &str) -> Result<(String, String), Error> {
+    let cluster: Value = kcp.own.get_json(&kcp.url(spelling, &format!("{LOGICAL_CLUSTERS}/cluster"))).await?;
+    let annotation = |key| cluster["metadata"]["annotations"][key].as_str().unwrap_or_default().to_owned();
+    let name = annotation(CLUSTER_ANNOTATION);
+    if !is_workspace(&name) {
+        return Err(crate::rewrite::Malformed::Field(CLUSTER_ANNOTATION).into());
+    }
+    Ok((name, annotation(PATH_ANNOTATION)))
+}

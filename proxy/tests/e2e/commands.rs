@@ -1,0 +1,139 @@
+//! `check`, `kubeconfig`, `schema`, and how `serve` starts.
+
+use crate::{
+    eventually,
+    harness::{
+        fake::{Fake, WIDGETS},
+        process::repository,
+        proxy::Setup,
+        scene::Space,
+        *,
+    },
+};
+
+pub async fn check_names_what_is_missing(mut s: Scene) {
+    let check = async |s: &Scene| s.proxy.setup.run("check --config proxy.json").await;
+    assert_has(
+        &check(&s).await.ok(),
+        &format!("ok: replica widgets: widgets.{} from {}, in 1 workspace", s.group, s.provider.path),
+    );
+
+    Space::workspace(&s.consumer.path, "child").await;
+    let replica = &mut s.proxy.setup.config["replicas"][0];
+    replica["consumers"]["paths"] = json!([s.consumer.path, format!("{}:**", s.consumer.path)]);
+    assert_has(&check(&s).await.ok(), "in 2 workspaces");
+
+    s.reconfigure(json!({"resource": "wigdets"})).await;
+    assert_has(&check(&s).await.failed(), "does not serve wigdets");
+    s.reconfigure(json!({"group": "", "resource": "secrets", "labelSelector": "a", "shadow": true})).await;
+    let report = check(&s).await.failed();
+    assert_has(&report, "error: proxy.json:");
+    assert_has(
+        &report,
+        r#"lacks the RBAC rule {apiGroups: [""], resources: [secrets], verbs: [get, list, watch]}"#,
+    );
+    assert_has(
+        &s.via.get("/api/v1/secrets").await.status(503),
+        "vwproxy needs get, list and watch on secrets",
+    );
+
+    let kcp = servers::kcp().await;
+    for (token, expected) in
+        [("alice-token", "`get` on logicalclusters"), ("wrong", "does not accept these credentials")]
+    {
+        s.proxy.setup.write("kcp", kcp.kubeconfig("", json!({"token": token})));
+        assert_has(&check(&s).await.failed(), expected);
+    }
+    s.proxy.setup.run("check --config proxy.json --offline").await.ok();
+}
+
+pub async fn a_kubeconfig_alone_is_enough() {
+    let setup = Setup::new(json!({}));
+    setup.write("kcp", servers::kcp().await.kubeconfig("/clusters/root", json!({"token": "admin-token"})));
+    let flags = format!("--kubeconfig kcp --context c --listen 127.0.0.1:{} --mode sidecar", setup.port);
+    let proxy = setup.start_with(&format!("serve {flags}")).await;
+    let printed = proxy.setup.run(&format!("kubeconfig {flags} --workspace root")).await.ok();
+    assert_eq!(printed, proxy.setup.read(".vwproxy/kubeconfig"));
+    let kubectl = proxy::Kubectl(proxy.setup.path(".vwproxy/kubeconfig"));
+    assert_has(&kubectl.ok("get apibindings -o yaml").await, "kcp.io/path: root\n");
+}
+
+pub async fn mistakes_exit_with_1() {
+    let setup = Setup::new(json!({"upstream": {"kubeconfig": "kcp"}}));
+    setup.write("bad.yaml", "mode: gatway\nupstream:\n  kubeconfig: none\nreplica: []\n");
+    for command in ["check", "serve"] {
+        let report = setup.run(&format!("{command} --config bad.yaml")).await.failed();
+        let lines: Vec<&str> = report.lines().collect();
+        assert_eq!(lines.len(), 3, "{report}");
+        assert_eq!(lines[0], r#"bad.yaml:1:7: mode: unknown value "gatway"; did you mean "gateway"?"#);
+        assert_has(lines[1], "bad.yaml:3:15: upstream.kubeconfig: cannot read none");
+        assert_eq!(lines[2], r#"bad.yaml:4:1: unknown key "replica"; did you mean "replicas"?"#);
+    }
+    assert_has(&setup.run("check --config absent.yaml").await.failed(), "cannot read absent.yaml");
+
+    let server = Fake::start("h2").await.server;
+    let with_user = |user| server.kubeconfig("", user);
+    for (kubeconfig, flags, expected) in [
+        ("users: [{name: u, user: {token: hunter2, as: [}}]".to_owned(), "", "is not a kubeconfig"),
+        ("users: hunter2".to_owned(), "", "is not a kubeconfig"),
+        (with_user(json!({"token": "hunter2\n"})), "", "line break"),
+        (with_user(json!({"exec": {"command": "echo", "args": ["hunter2"]}})), "", "plugin failed"),
+        (with_user(json!({})).replace("https", "http"), "", "https://"),
+        (with_user(json!({})), "--context other", "has no context \"other\""),
+        (with_user(json!({})), "--listen nowhere", "--listen: \"nowhere\" is not"),
+        (with_user(json!({})), "--mode sidecar --listen 0.0.0.0:1", "loopback only"),
+    ] {
+        setup.write("kcp", kubeconfig);
+        let report = setup.run(&format!("check --config proxy.json {flags}")).await.failed();
+        assert_has(&report, expected);
+        assert_lacks(&report, "hunter2");
+    }
+    let _taken = std::net::TcpListener::bind(("127.0.0.1", setup.port)).unwrap();
+    assert_has(&setup.run("serve --config proxy.json").await.failed(), "cannot listen on");
+    for (flags, expected) in [
+        ("--workspace Root", "is not a path"),
+        ("--workspace root --server x:1", "is not a URL"),
+        ("--workspace root --from kcp", "has no token"),
+    ] {
+        assert_has(&setup.run(&format!("kubeconfig --config proxy.json {flags}")).await.failed(), expected);
+    }
+}
+
+pub async fn shipped_files_are_current() {
+    let setup = Setup::new(json!({}));
+    let config = repository().join("config");
+    let shipped = std::fs::read_to_string(config.join("schema.json")).unwrap();
+    assert!(setup.run("schema").await.ok() == shipped, "run: cargo run -- schema > config/schema.json");
+    for sample in ["gateway.yaml", "sidecar.yaml"] {
+        setup.write(sample, std::fs::read(config.join(sample)).unwrap());
+        setup.run(&format!("check --offline --config {sample}")).await.ok();
+    }
+}
+
+pub async fn state_is_kept_and_own_pairs_are_used() {
+    let (_fake, mut proxy, via) = Fake::scene(json!({})).await;
+    let files =
+        |proxy: &Proxy| ["ca.crt", "tls.crt"].map(|name| proxy.setup.read(&format!(".vwproxy/{name}")));
+    let first = files(&proxy);
+    proxy.restart().await;
+    assert_eq!(files(&proxy), first);
+    // A new host gets a new certificate, which clients of the old CA accept.
+    proxy.setup.config["listen"]["hosts"] = json!(["proxy.example.com"]);
+    proxy.restart().await;
+    assert!(files(&proxy)[0] == first[0] && files(&proxy)[1] != first[1]);
+    via.read(WIDGETS).await;
+    eventually!(proxy.admin("/readyz").await.0 == 200);
+    assert_has(&proxy.admin("/metrics").await.1, r#"vwproxy_requests_total{route="replica",code="200"} 1"#);
+
+    let pair = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap();
+    proxy.setup.write("both.pem", pair.cert.pem() + &pair.signing_key.serialize_pem());
+    proxy.setup.config["listen"]["hosts"].take();
+    proxy.setup.config["listen"]["tls"] = json!({"certFile": "both.pem", "keyFile": ".vwproxy/tls.key"});
+    assert_has(&proxy.setup.run("check --config proxy.json").await.failed(), "not a usable pair");
+    proxy.setup.config["listen"]["tls"]["keyFile"] = "both.pem".into();
+    proxy.restart().await;
+    let kubectl = proxy.kubectl("root:consumer", "alice").await;
+    assert_has(&kubectl.ok(&format!("get --raw {WIDGETS}")).await, "resourceVersion");
+    let trusted = base64::Engine::encode(&base64::engine::general_purpose::STANDARD, pair.cert.pem());
+    assert_has(&std::fs::read_to_string(&kubectl.0).unwrap(), &format!("{trusted}\n"));
+}

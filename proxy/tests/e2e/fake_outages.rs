@@ -1,0 +1,240 @@
+//! Upstream faults, from the scripted upstream.
+
+use crate::{
+    eventually,
+    harness::{fake::*, *},
+};
+
+const NAMESPACES: &str = "/clusters/consumer/api/v1/namespaces";
+const SOURCE: &str = "/clusters/provider/apis/example.io/v1/widgets";
+const NEW_WIDGETS: &str = "/clusters/provider/apis/example.io/v1/namespaces/new/widgets";
+
+async fn scene(limits: Value) -> (Fake, Proxy, Client) {
+    let (fake, proxy, via) = Fake::scene(limits).await;
+    fake.list(SOURCE, list(&[object("both", "old", 3), object("new", "new", 4)], 10));
+    (fake, proxy, via)
+}
+
+/// A watch that has had its initial events, and the source's end of it.
+async fn watching(fake: &Fake, via: &Client) -> (client::Watch, Feed) {
+    let mut watch = via.watch(&format!("{WIDGETS}?watch=1")).await;
+    watch.expect("ADDED old").await;
+    (watch, fake.feed(SOURCE).await)
+}
+
+pub async fn a_stale_tracker_fails_closed() {
+    let (fake, proxy, via) = scene(json!({})).await;
+    let (mut watch, _source) = watching(&fake, &via).await;
+    fake.answer(NAMESPACES, 500, status(500));
+    fake.feed(NAMESPACES).await.abort().await;
+    eventually!(proxy.status().await["trackedWorkspaces"].to_string().contains("scripted failure"));
+    assert_eq!(via.names(WIDGETS).await, ["old"], "a short outage is bridged");
+
+    watch.expect_error(503).await;
+    assert_has(&via.get(WIDGETS).await.status(503), "cannot list and watch namespaces");
+    assert_eq!(via.at("root:other").names(WIDGETS).await, ["old"]);
+    fake.forget(NAMESPACES);
+    eventually!(via.get(WIDGETS).await.code == 200);
+}
+
+pub async fn a_stuck_namespace_watch_is_replaced() {
+    let (fake, _proxy, via) = scene(json!({"resyncSeconds": 2})).await;
+    fake.list(NEW_WIDGETS, list(&[object("new", "new", 4)], 10));
+    let (mut watch, _source) = watching(&fake, &via).await;
+    fake.feed(NAMESPACES).await.event("ERROR", status(410)).await;
+    // The replacement stays silent about the new namespace.
+    let _silent = fake.feed(NAMESPACES).await;
+    fake.list(NAMESPACES, list(&[object("", "both", 1), object("", "new", 501)], 501));
+    watch.expect("ADDED new").await;
+
+    // A namespace written through the proxy shows at once, though no watch has told of it.
+    fake.on(NAMESPACES, |seen| {
+        (seen.method == "GET" && !seen.target.contains("watch=")).then(|| Answer::Json(200, list(&[], 502)))
+    });
+    fake.answer("/namespaces/both", 200, json!({}));
+    via.delete("/api/v1/namespaces/both").await;
+    assert_eq!(via.names(WIDGETS).await, [""; 0]);
+}
+
+pub async fn a_broken_source_watch_is_resumed() {
+    let (fake, _proxy, via) = scene(json!({})).await;
+    let (mut watch, mut feed) = watching(&fake, &via).await;
+    for (revision, fault) in (11..).zip(["reset", "cut", "end", "error", "429"]) {
+        feed.event("MODIFIED", object("both", fault, revision)).await;
+        watch.expect(&format!("MODIFIED {fault}")).await;
+        match fault {
+            "reset" => feed.abort().await,
+            "cut" => drop((feed.send(r#"{"type":"MODIFIED","obj"#).await, feed)),
+            "error" => feed.event("ERROR", status(500)).await,
+            "429" => {
+                fake.answer(
+                    "watch=true&allowWatchBookmarks=true&resourceVersion=15",
+                    429,
+                    json!("Too many requests"),
+                );
+                drop(feed);
+                eventually!(fake.seen("resourceVersion=15").len() > 1);
+                fake.forget("watch=true&allowWatchBookmarks=true&resourceVersion=15");
+            }
+            _ => drop(feed),
+        }
+        feed = fake
+            .feed(&format!("widgets?watch=true&allowWatchBookmarks=true&resourceVersion={revision}&"))
+            .await;
+    }
+    feed.event("ERROR", status(410)).await;
+    watch.expect_error(410).await;
+
+    // Clients handle a 410 only as an event.
+    let cursor = version(&via.read(WIDGETS).await);
+    fake.answer(SOURCE, 410, status(410));
+    via.watch(&format!("{WIDGETS}?watch=1&resourceVersion={cursor}")).await.expect_error(410).await;
+}
+
+pub async fn a_compacted_position_is_caught_up() {
+    let (fake, _proxy, via) = scene(json!({})).await;
+    let (mut watch, _frozen) = watching(&fake, &via).await;
+    fake.list("widgets?limit=1", list(&[], 90));
+    fake.answer(NEW_WIDGETS, 410, status(410));
+    fake.list(
+        "new/widgets?resourceVersion=90&resourceVersionMatch=Exact",
+        list(&[object("new", "new", 4)], 90),
+    );
+    let namespaces = fake.feed(NAMESPACES).await;
+    namespaces.event("ADDED", object("", "new", 501)).await;
+    let short = fake.feed("resourceVersion=10&timeoutSeconds=4").await;
+    short.event("BOOKMARK", object("", "", 90)).await;
+    assert!(version(&watch.expect("ADDED new").await).starts_with("9000"));
+
+    // A source that answers an Exact list from another revision proves nothing.
+    fake.list(NEW_WIDGETS, list(&[object("new", "new", 4)], 95));
+    namespaces.event("DELETED", object("", "new", 502)).await;
+    watch.expect_error(410).await;
+}
+
+pub async fn a_workspace_counts_only_while_it_exists() {
+    for cluster in ["consumer", "provider"] {
+        let (fake, _proxy, via) = scene(json!({})).await;
+        let (mut watch, _source) = watching(&fake, &via).await;
+        // Lists there would go on to answer 200.
+        let existence = format!("/clusters/{cluster}/apis/core.kcp.io/v1alpha1/logicalclusters?");
+        fake.feed(&existence).await.event("DELETED", object("", "cluster", 501)).await;
+        watch.expect_error(410).await;
+        assert_has(&via.get(WIDGETS).await.status(503), &format!("root:{cluster} has been deleted"));
+    }
+
+    let (fake, _proxy, via) = scene(json!({})).await;
+    fake.answer(NAMESPACES, 403, status(403));
+    assert_has(&via.get(WIDGETS).await.status(503), "namespaces in workspace root:consumer");
+    fake.answer("root:locked/apis/core.kcp.io", 403, status(403));
+    for path in [WIDGETS, "/apis"] {
+        assert_has(&via.at("root:locked").get(path).await.status(503), "logicalclusters");
+    }
+    via.at("root:locked").read("/api").await;
+    assert_eq!(via.at("root:other").names(WIDGETS).await, ["old"]);
+}
+
+pub async fn idle_trackers_are_dropped() {
+    let (fake, proxy, via) = scene(json!({"workspaceIdleSeconds": 1, "trackedWorkspaces": 2})).await;
+    assert!(fake.seen("/namespaces").is_empty(), "nothing is tracked before its first use");
+    let (watch, _source) = watching(&fake, &via).await;
+    let namespaces = fake.feed(NAMESPACES).await;
+    for _ in 0..5 {
+        via.read(WIDGETS).await;
+    }
+    assert_eq!(fake.seen(NAMESPACES).len(), 2, "one list and one watch serve every read");
+
+    tokio::time::sleep(std::time::Duration::from_secs(2)).await;
+    assert!(!namespaces.is_closed(), "an open watch is use");
+    assert_has(&via.at("root:other").get(WIDGETS).await.status(503), "limits.trackedWorkspaces");
+    drop(watch);
+    eventually!(namespaces.is_closed() && proxy.status().await["trackedWorkspaces"] == json!([]));
+    assert_eq!(via.at("root:other").names(WIDGETS).await, ["old"]);
+}
+
+pub async fn a_source_outage_spares_other_apis() {
+    let (fake, proxy, via) = scene(json!({})).await;
+    assert_has(&via.get("/apis/example.io/v1").await.text(), "widgets");
+    fake.answer("/clusters/provider/", 502, json!(""));
+    eventually!(via.get("/apis/example.io/v1").await.code == 503);
+    assert_has(&via.get(WIDGETS).await.status(503), "replica \"widgets\": its source is unavailable");
+    assert_eq!(via.read("/apis").await["groups"][0]["name"], "example.io");
+    assert_eq!(proxy.status().await["replicas"][0]["conditions"][0]["reason"], "SourceUnavailable");
+
+    fake.on("/clusters/provider/", |_| Some(Answer::Silence));
+    fake.on("root:plain/apis", |seen| {
+        seen.target
+            .ends_with("/apis")
+            .then(|| Answer::Json(200, json!({"kind": "APIGroupDiscoveryList", "items": []})))
+    });
+    assert_eq!(via.at("root:plain").read("/apis").await["items"][0]["versions"][0]["freshness"], "Stale");
+    fake.answer("root:consumer/apis/example.io/v1", 200, json!({"resources": [{"name": "gadgets"}]}));
+    let shared_version = via.get("/apis/example.io/v1").await;
+    assert_has(&shared_version.ok().to_string(), "gadgets");
+    assert_has(shared_version.headers["warning"].to_str().unwrap(), "unavailable");
+
+    fake.forget("/clusters/provider/");
+    eventually!(via.get(WIDGETS).await.code == 200);
+}
+
+pub async fn an_upstream_outage_is_explained() {
+    let fake = Fake::start("h2").await;
+    let setup = fake.setup(json!({}));
+    setup.write(
+        "kcp",
+        servers::Server { port: process::free_port(), ca: fake.server.ca.clone() }.kubeconfig("", json!({})),
+    );
+    let proxy = setup.start().await;
+    for path in ["/api", "/apis", WIDGETS, BINDINGS] {
+        assert_has(&proxy.client().at("root:consumer").get(path).await.status(503), "cannot reach 127.0.0.1");
+    }
+    let kubectl = proxy.kubectl("root:consumer", "alice").await;
+    assert_has(
+        &kubectl.run("get --raw /api/v1/namespaces").await.failed(),
+        "(ServiceUnavailable): vwproxy cannot reach",
+    );
+    assert_eq!((proxy.admin("/livez").await.0, proxy.admin("/readyz").await.0), (200, 503));
+    assert_eq!(proxy.status().await["upstreams"][0]["reachable"], false);
+}
+
+pub async fn unanswered_reviews_spare_open_watches() {
+    let (fake, _proxy, via) = scene(json!({"reviewSeconds": 1})).await;
+    let (mut watch, feed) = watching(&fake, &via).await;
+    let reviews = "selfsubjectaccessreviews";
+    fake.answer(reviews, 500, status(500));
+    eventually!(fake.seen(reviews).len() > 3);
+    assert_has(&via.get(WIDGETS).await.status(503), "cannot check your access");
+    feed.event("MODIFIED", object("both", "old", 11)).await;
+    watch.expect("MODIFIED old").await;
+    fake.answer(reviews, 401, status(401));
+    watch.expect_error(401).await;
+}
+
+pub async fn slow_paths_are_repaired() {
+    let (fake, proxy, via) = Fake::scene(json!({})).await;
+    let binding = |cluster: &str, revision: u64| {
+        let annotations = json!({"kcp.io/cluster": cluster, "kcp.io/path": "root:stored"});
+        json!({"metadata": {"name": cluster, "resourceVersion": revision.to_string(), "annotations": annotations}})
+    };
+    let path = |object: &Value| object["metadata"]["annotations"]["kcp.io/path"].clone();
+    fake.on("/clusters/slow/", |_| Some(Answer::Silence));
+    fake.list(
+        BINDINGS,
+        list(&[binding("slow", 1), binding("quick", 2), binding("quick", 3), binding("../x", 4)], 10),
+    );
+    let via = via.at("*");
+    let paths: Value = via.read(BINDINGS).await["items"].as_array().unwrap().iter().map(path).collect();
+    assert_eq!(paths, json!([null, "root:quick", "root:quick", null]));
+    assert_eq!(fake.seen("/clusters/quick/").len(), 1, "lookups are shared");
+    assert_has(&proxy.status().await["unverifiedWorkspaces"].to_string(), "slow");
+
+    let mut watch = via.watch(&format!("{BINDINGS}?watch=1&allowWatchBookmarks=true")).await;
+    let feed = fake.feed(BINDINGS).await;
+    feed.send(event("ADDED", binding("slow", 11)) + &event("ADDED", binding("quick", 12))).await;
+    assert_eq!(path(&watch.expect("ADDED slow").await), Value::Null);
+    assert_eq!(path(&watch.expect("ADDED quick").await), "root:quick");
+    fake.forget("/clusters/slow/");
+    let repaired = watch.expect("MODIFIED slow").await;
+    assert_eq!((path(&repaired), version(&repaired)), (json!("root:slow"), "11".into()));
+    assert_eq!(version(&watch.next().await["object"]), "12", "a bookmark restores the position");
+}

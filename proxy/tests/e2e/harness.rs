@@ -1,0 +1,66 @@
+//! Real servers, the real binary, and clients for both.
+
+pub mod client;
+pub mod fake;
+pub mod process;
+pub mod proxy;
+pub mod scene;
+pub mod servers;
+
+use std::time::Duration;
+
+pub use client::{Client, METADATA, METADATA_LIST, TABLE};
+pub use proxy::Proxy;
+pub use scene::{Scene, Topology};
+pub use serde_json::{Value, json};
+
+/// Only ever reached by a failing test, so generous for a busy machine.
+pub const PATIENCE: Duration = Duration::from_secs(90);
+
+/// Polls until the condition holds.
+#[macro_export]
+macro_rules! eventually {
+    ($condition:expr) => {{
+        let deadline = std::time::Instant::now() + $crate::harness::PATIENCE;
+        while !$condition {
+            assert!(std::time::Instant::now() < deadline, "never true: {}", stringify!($condition));
+            tokio::time::sleep(std::time::Duration::from_millis(100)).await;
+        }
+    }};
+}
+
+pub async fn in_time<T>(what: &str, work: impl Future<Output = T>) -> T {
+    tokio::time::timeout(PATIENCE, work).await.unwrap_or_else(|_| panic!("timed out: {what}"))
+}
+
+/// The names in a list or Table, sorted.
+pub fn names(list: &Value) -> Vec<String> {
+    let entries =
+        list.get("rows").unwrap_or(&list["items"]).as_array().unwrap_or_else(|| panic!("not a list: {list}"));
+    let mut names: Vec<String> = entries.iter().map(name).collect();
+    names.sort();
+    names
+}
+
+/// The name of an object, a row, or a one-row Table.
+pub fn name(object: &Value) -> String {
+    let places = ["/metadata/name", "/cells/0", "/rows/0/cells/0"];
+    places.iter().find_map(|place| object.pointer(place)?.as_str()).unwrap_or("-").to_owned()
+}
+
+pub fn version(object: &Value) -> String {
+    object["metadata"]["resourceVersion"]
+        .as_str()
+        .unwrap_or_else(|| panic!("no version: {object}"))
+        .to_owned()
+}
+
+#[track_caller]
+pub fn assert_has(text: &str, wanted: &str) {
+    assert!(text.contains(wanted), "{wanted:?} is not in:\n{text}");
+}
+
+#[track_caller]
+pub fn assert_lacks(text: &str, unwanted: &str) {
+    assert!(!text.contains(unwanted), "{unwanted:?} is in:\n{text}");
+}

@@ -1,0 +1,295 @@
+//! A scripted stand-in for kcp, for faults and odd framing that no real server shows on demand.
+//!
+//! By default every workspace `root:<x>` exists as the cluster `<x>`, has the namespace
+//! `both`, and allows everything; `provider` serves widgets. Watches are fed by the test.
+
+use std::{
+    convert::Infallible,
+    sync::{Arc, Mutex},
+};
+
+use bytes::Bytes;
+use http::{HeaderMap, Request, Response};
+use http_body::Frame;
+use http_body_util::{BodyExt, Full, StreamBody, combinators::UnsyncBoxBody};
+use hyper::{body::Incoming, service::service_fn};
+use hyper_util::{
+    rt::{TokioExecutor, TokioIo},
+    server::conn::auto,
+};
+use rustls::server::WebPkiClientVerifier;
+use serde_json::{Value, json};
+use tokio::{net::TcpListener, sync::mpsc};
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+use super::{Client, Proxy, proxy::Setup, servers::Server};
+use crate::eventually;
+
+pub const WIDGETS: &str = "/apis/example.io/v1/widgets";
+pub const BINDINGS: &str = "/apis/apis.kcp.io/v1alpha1/apibindings";
+pub const STREAM_LIMIT: u32 = 10;
+
+type Body = UnsyncBoxBody<Bytes, &'static str>;
+type Script = Box<dyn Fn(&Seen) -> Option<Answer> + Send>;
+
+#[derive(Clone, Debug)]
+pub struct Seen {
+    pub method: String,
+    pub target: String,
+    pub headers: HeaderMap,
+    pub body: Bytes,
+    pub showed_certificate: bool,
+}
+
+pub enum Answer {
+    Json(u16, Value),
+    /// A 200 whose body the test feeds.
+    Stream,
+    GzipStream,
+    Silence,
+}
+
+/// The sending end of a streamed answer. Dropping it ends the body cleanly.
+pub struct Feed {
+    pub target: String,
+    sender: mpsc::Sender<Result<Frame<Bytes>, &'static str>>,
+}
+
+#[derive(Default)]
+struct State {
+    scripts: Vec<(String, Script)>,
+    seen: Vec<Seen>,
+    feeds: Vec<Feed>,
+}
+
+pub struct Fake {
+    pub server: Server,
+    /// A client certificate and key that the fake accepts.
+    pub client_pair: (String, String),
+    state: Arc<Mutex<State>>,
+    _running: DropGuard,
+}
+
+impl Fake {
+    pub async fn start(protocol: &str) -> Self {
+        let pair = |name: &str| rcgen::generate_simple_self_signed([name.to_owned()]).unwrap();
+        let (serving, client) = (pair("127.0.0.1"), pair("vwproxy"));
+        let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
+        let mut clients = rustls::RootCertStore::empty();
+        clients.add(client.cert.der().clone()).unwrap();
+        let verifier = WebPkiClientVerifier::builder_with_provider(clients.into(), provider.clone())
+            .allow_unauthenticated();
+        let tls = rustls::ServerConfig::builder_with_provider(provider)
+            .with_safe_default_protocol_versions()
+            .unwrap();
+        let key = serving.signing_key.serialize_der().try_into().unwrap();
+        let mut tls = tls
+            .with_client_cert_verifier(verifier.build().unwrap())
+            .with_single_cert(vec![serving.cert.der().clone()], key)
+            .unwrap();
+        tls.alpn_protocols = vec![protocol.into(), b"http/1.1".into()];
+
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let server = Server { port: listener.local_addr().unwrap().port(), ca: serving.cert.pem() };
+        let (state, running) = (Arc::default(), CancellationToken::new());
+        tokio::spawn(running.clone().run_until_cancelled_owned(accept(
+            listener,
+            tls,
+            Arc::clone(&state),
+            running.clone(),
+        )));
+        Self {
+            server,
+            client_pair: (client.cert.pem(), client.signing_key.serialize_pem()),
+            state,
+            _running: running.drop_guard(),
+        }
+    }
+
+    /// The fake, a proxy that shares `provider`'s widgets with `root:*`, and alice in `root:consumer`.
+    pub async fn scene(limits: Value) -> (Self, Proxy, Client) {
+        let fake = Self::start("h2").await;
+        let proxy = fake.setup(limits).start().await;
+        let via = proxy.client().at("root:consumer").user("alice");
+        (fake, proxy, via)
+    }
+
+    pub fn setup(&self, limits: Value) -> Setup {
+        let replica = json!({
+            "name": "widgets", "group": "example.io", "resource": "widgets",
+            "source": {"workspace": "root:provider"}, "consumers": {"paths": ["root:*"]},
+        });
+        let setup =
+            Setup::new(json!({"upstream": {"kubeconfig": "kcp"}, "replicas": [replica], "limits": limits}));
+        setup.write("kcp", self.server.kubeconfig("", json!({"token": "vwproxy-token"})));
+        setup
+    }
+
+    /// Answers requests whose target has `part`. Later scripts come first; `None` falls through.
+    pub fn on(&self, part: &str, script: impl Fn(&Seen) -> Option<Answer> + Send + 'static) {
+        self.state.lock().unwrap().scripts.push((part.to_owned(), Box::new(script)));
+    }
+
+    pub fn answer(&self, part: &str, code: u16, body: Value) {
+        self.on(part, move |_| Some(Answer::Json(code, body.clone())));
+    }
+
+    /// Like `answer`, and leaves watches alone.
+    pub fn list(&self, part: &str, list: Value) {
+        self.on(part, move |seen| (!seen.target.contains("watch=")).then(|| Answer::Json(200, list.clone())));
+    }
+
+    pub fn forget(&self, part: &str) {
+        self.state.lock().unwrap().scripts.retain(|(other, _)| other != part);
+    }
+
+    pub fn seen(&self, part: &str) -> Vec<Seen> {
+        self.state.lock().unwrap().seen.iter().filter(|seen| seen.target.contains(part)).cloned().collect()
+    }
+
+    /// The oldest open stream whose target has `part`.
+    pub async fn feed(&self, part: &str) -> Feed {
+        let take = || {
+            let feeds = &mut self.state.lock().unwrap().feeds;
+            let index = feeds.iter().position(|feed| feed.target.contains(part) && !feed.is_closed())?;
+            Some(feeds.remove(index))
+        };
+        let mut feed;
+        eventually!({
+            feed = take();
+            feed.is_some()
+        });
+        feed.unwrap()
+    }
+}
+
+impl Feed {
+    pub async fn send(&self, bytes: impl Into<Bytes>) {
+        assert!(self.offer(bytes.into()).await, "the proxy closed {}", self.target);
+    }
+
+    /// False once the proxy has closed the stream.
+    pub async fn offer(&self, bytes: Bytes) -> bool {
+        self.sender.send(Ok(Frame::data(bytes))).await.is_ok()
+    }
+
+    pub async fn event(&self, kind: &str, object: Value) {
+        self.send(event(kind, object)).await;
+    }
+
+    pub async fn abort(self) {
+        // Lets what was sent reach the proxy first.
+        tokio::time::sleep(std::time::Duration::from_millis(200)).await;
+        drop(self.sender.send(Err("aborted")).await);
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.sender.is_closed()
+    }
+}
+
+pub fn event(kind: &str, object: Value) -> String {
+    json!({"type": kind, "object": object}).to_string() + "\n"
+}
+
+pub fn object(namespace: &str, name: &str, revision: u64) -> Value {
+    json!({"metadata": {"namespace": namespace, "name": name, "resourceVersion": revision.to_string()}})
+}
+
+pub fn list(items: &[Value], revision: u64) -> Value {
+    json!({"items": items, "kind": "List", "metadata": {"resourceVersion": revision.to_string()}})
+}
+
+pub fn status(code: u16) -> Value {
+    json!({"kind": "Status", "code": code, "message": "scripted failure"})
+}
+
+async fn accept(
+    listener: TcpListener,
+    tls: rustls::ServerConfig,
+    state: Arc<Mutex<State>>,
+    running: CancellationToken,
+) {
+    let acceptor = tokio_rustls::TlsAcceptor::from(Arc::new(tls));
+    while let Ok((tcp, _)) = listener.accept().await {
+        tcp.set_nodelay(true).unwrap();
+        let (acceptor, state) = (acceptor.clone(), state.clone());
+        tokio::spawn(running.clone().run_until_cancelled_owned(async move {
+            let Ok(stream) = acceptor.accept(tcp).await else { return };
+            let showed_certificate = stream.get_ref().1.peer_certificates().is_some();
+            let service = service_fn(move |request| respond(request, showed_certificate, state.clone()));
+            let mut builder = auto::Builder::new(TokioExecutor::new());
+            builder.http2().max_concurrent_streams(STREAM_LIMIT).max_header_list_size(2 << 20);
+            drop(builder.serve_connection_with_upgrades(TokioIo::new(stream), service).await);
+        }));
+    }
+}
+
+async fn respond(
+    mut request: Request<Incoming>,
+    showed_certificate: bool,
+    state: Arc<Mutex<State>>,
+) -> Result<Response<Body>, Infallible> {
+    let full = |text: String| Full::new(Bytes::from(text)).map_err(|never| match never {}).boxed_unsync();
+    if let Some(protocol) = request.headers().get("upgrade").cloned() {
+        tokio::spawn(async move {
+            let (mut from, mut to) =
+                tokio::io::split(TokioIo::new(hyper::upgrade::on(&mut request).await.unwrap()));
+            tokio::io::copy(&mut from, &mut to).await
+        });
+        let switching =
+            Response::builder().status(101).header("connection", "upgrade").header("upgrade", protocol);
+        return Ok(switching.body(full(String::new())).unwrap());
+    }
+    let (head, body) = request.into_parts();
+    let target = head.uri.path_and_query().unwrap().to_string();
+    let body = body.collect().await.unwrap().to_bytes();
+    let seen = Seen {
+        method: head.method.to_string(),
+        target: target.clone(),
+        headers: head.headers,
+        body,
+        showed_certificate,
+    };
+    let answer = {
+        let mut state = state.lock().unwrap();
+        state.seen.push(seen.clone());
+        let mut scripts = state.scripts.iter().rev().filter(|(part, _)| target.contains(part));
+        scripts.find_map(|(_, script)| script(&seen)).unwrap_or_else(|| by_default(&target))
+    };
+    let response = Response::builder().header("content-type", "application/json");
+    let response = match answer {
+        Answer::Json(code, value) => return Ok(response.status(code).body(full(value.to_string())).unwrap()),
+        Answer::Silence => return std::future::pending().await,
+        Answer::Stream => response,
+        Answer::GzipStream => response.header("content-encoding", "gzip"),
+    };
+    let (sender, mut receiver) = mpsc::channel(1);
+    state.lock().unwrap().feeds.push(Feed { target, sender });
+    let frames = futures_util::stream::poll_fn(move |cx| receiver.poll_recv(cx));
+    Ok(response.body(StreamBody::new(frames).boxed_unsync()).unwrap())
+}
+
+fn by_default(target: &str) -> Answer {
+    let (path, query) = target.split_once('?').unwrap_or((target, ""));
+    let segments: Vec<&str> = path.split('/').skip(2).collect();
+    let cluster = segments.first().unwrap_or(&"").trim_start_matches("root:");
+    let body = match (cluster, segments.get(1..).unwrap_or_default()) {
+        _ if query.contains("watch=") => return Answer::Stream,
+        (_, [.., "selfsubjectaccessreviews"]) => json!({"status": {"allowed": true}}),
+        (_, [.., "logicalclusters", "cluster"]) => {
+            json!({"metadata": {"annotations": {"kcp.io/cluster": cluster, "kcp.io/path": format!("root:{cluster}")}}})
+        }
+        (_, [.., "logicalclusters"]) => list(&[object("", "cluster", 1)], 500),
+        (_, ["api", "v1", "namespaces"]) => list(&[object("", "both", 1)], 500),
+        (_, ["api"]) => json!({"kind": "APIVersions", "versions": []}),
+        (_, ["apis"]) => json!({"kind": "APIGroupList", "groups": []}),
+        ("provider", ["apis", "example.io"]) => json!({"versions": [{"version": "v1"}]}),
+        ("provider", ["apis", "example.io", "v1"]) => {
+            json!({"resources": [{"name": "widgets", "kind": "Widget", "namespaced": true}]})
+        }
+        ("provider", [.., "widgets"]) => list(&[], 10),
+        _ => return Answer::Json(404, status(404)),
+    };
+    Answer::Json(200, body)
+}

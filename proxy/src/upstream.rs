@@ -52,6 +52,7 @@ impl From<Error> for Status {
     fn from(error: Error) -> Self {
         match error {
             Error::Unreachable(_) => Self::unavailable(format!("vwproxy {error}")),
+            Error::Refused { code, message } => Self::new(code, message),
             _ => Self::new(StatusCode::BAD_GATEWAY, format!("vwproxy: {error}")),
         }
     }

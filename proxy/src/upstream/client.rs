@@ -60,7 +60,7 @@ impl Client {
         let (mut head, content) = request.into_parts();
         let uri = http::uri::PathAndQuery::try_from(format!("{}{target}", self.base_path));
         head.uri =
-            uri.map_err(|error| Error::Broken(format!("cannot build the upstream URL: {error}")))?.into();
+            uri.map_err(|error| bad_request(format!("cannot build the upstream URL: {error}")))?.into();
         head.extensions.clear();
         self.credentials.apply(&mut head.headers).await?;
         let offer = if head.headers.contains_key(header::UPGRADE) { Offer::Http1 } else { Offer::Any };
@@ -68,11 +68,11 @@ impl Client {
         if content.size_hint().upper().is_none_or(|size| size > REPLAY_BYTES) && !content.is_end_stream() {
             return self.pool.send(Request::from_parts(head, content), offer).await;
         }
-        let content = within(ANSWER_TIMEOUT, async {
-            let collected = content.collect().await;
-            collected.map_err(|error| Error::Broken(format!("cannot read the request body: {error}")))
-        });
-        let content = content.await?.to_bytes();
+        let content = tokio::time::timeout(ANSWER_TIMEOUT, content.collect()).await;
+        let content = content.unwrap_or_else(|late| Err(late.into()));
+        let content = content
+            .map_err(|error| bad_request(format!("cannot read the request body: {error}")))?
+            .to_bytes();
         let repeatable = matches!(head.method, Method::GET | Method::HEAD) && matches!(offer, Offer::Any);
         let started = tokio::time::Instant::now();
         let mut attempt = 1;
@@ -141,6 +141,10 @@ impl Client {
             code => Err(Error::refusal(code, &chunks.collect().await.unwrap_or_default())),
         }
     }
+}
+
+fn bad_request(message: String) -> Error {
+    Error::Refused { code: StatusCode::BAD_REQUEST, message }
 }
 
 pub(super) async fn within<T>(

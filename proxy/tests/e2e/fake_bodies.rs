@@ -203,6 +203,9 @@ pub async fn bad_requests_get_a_status() {
     );
     assert_has(&via.send("PURGE", WIDGETS, &Value::Null).await.status(405), "replica \"widgets\"");
 
+    let grows_when_escaped = format!("{WIDGETS}?labelSelector={}", "a,".repeat(20_000));
+    assert_has(&via.get(&grows_when_escaped).await.status(400), "too long");
+
     via.with("x-large", &"x".repeat(1 << 20)).read("/api").await;
     assert_eq!(fake.seen("consumer/api").pop().unwrap().headers["x-large"].len(), 1 << 20);
     assert_has(&via.with("x-large", &"x".repeat(3 << 19)).get("/api").await.status(431), "limit");

@@ -67,6 +67,24 @@ pub async fn the_consumers_rbac_decides(mut s: Scene) {
     watch.expect_error(403).await;
 }
 
+/// The server answers a bad token with GOAWAY, on a connection that callers share.
+pub async fn bad_tokens_do_not_disturb_writes(s: Scene) {
+    let maps = format!("/api/v1/namespaces/{}/configmaps", s.both);
+    let write = async |index: usize| {
+        if index.is_multiple_of(10) {
+            s.via.user("nobody").get(&maps).await.status(401);
+        }
+        let map = json!({"metadata": {"generateName": "m"}});
+        // Only a write that was never received may invite a retry.
+        eventually!(match s.via.send("POST", &maps, &map).await {
+            reply if reply.code == 503 => reply.status(503).is_empty(),
+            reply => reply.ok().is_object(),
+        });
+    };
+    futures_util::future::join_all((0..100).map(write)).await;
+    assert_eq!(s.via.names(&maps).await.len(), 100);
+}
+
 pub async fn a_sidecar_runs_as_its_user(mut s: Scene) {
     let kcp = servers::kcp().await;
     s.consumer

@@ -22,7 +22,7 @@ pub async fn kubectl_treats_a_replica_as_native(s: Scene) {
     assert_has(&yaml, "vwproxy/replica: widgets");
     assert_has(&kubectl.ok(&format!("describe {shown}")).await, "Colour: shown-red");
     assert_has(&kubectl.ok(&format!("get {shown} --subresource=status -o yaml")).await, "colour: shown-red");
-    assert_has(&kubectl.ok("version").await, "Server Version");
+    assert_has(&kubectl.run("version").await.ok(), "Server Version");
     let missing = kubectl.run(&format!("get {widgets} secret -n {hidden}")).await.failed();
     assert_has(&missing, &format!("namespaces \"{hidden}\" not found"));
 
@@ -221,8 +221,12 @@ pub async fn long_lists_are_whole(s: Scene) {
     let gzip = s.via.with("accept-encoding", "gzip");
     let fill = async |range: std::ops::Range<usize>| {
         let add = async |index: usize| {
-            s.add_widget(if index % 13 == 0 { &s.hidden } else { &s.both }, &format!("w{index}"), json!({}))
-                .await
+            s.add_widget(
+                if index.is_multiple_of(13) { &s.hidden } else { &s.both },
+                &format!("w{index}"),
+                json!({}),
+            )
+            .await
         };
         stream::iter(range).for_each_concurrent(8, add).await;
     };

@@ -150,9 +150,15 @@ pub async fn mixed_streams_are_stamped_per_object() {
     let everyone = s.via.prefixed(&format!("{service}/%2A"));
     eventually!(everyone.get(BINDINGS).await.text().contains("first"));
 
-    let mut watch = everyone.watch(&format!("{BINDINGS}?watch=1&fieldSelector=metadata.name%3Dsecond")).await;
+    let mut watch = everyone.watch(&format!("{BINDINGS}?watch=1")).await;
     s.bind(&child.admin, "second", json!({})).await;
-    assert_stamped(&watch.expect("ADDED second").await, &child.path);
+    loop {
+        let binding = watch.next().await["object"].take();
+        if name(&binding) == "second" {
+            break assert_stamped(&binding, &child.path);
+        }
+        assert_stamped(&binding, &s.consumer.path);
+    }
     for via in [everyone, s.via.prefixed(&format!("/clusters/root{service}/*"))] {
         let list = via.read(BINDINGS).await;
         let mut found = paths(&list);

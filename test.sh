@@ -1,0 +1,24 @@
+#!/usr/bin/env bash
+# Installs the servers and runs every test. KCP_BIN=/path/to/kcp runs them on another release.
+# With arguments, runs only the scenarios that they select, as in: ./test.sh watching
+set -euo pipefail
+
+if [[ -n ${KCP_BIN:-} ]]; then
+  kcp=$(command -v "$KCP_BIN") || { echo "KCP_BIN is $KCP_BIN, which is not a program" >&2 && exit 1; }
+  # The tests start it from other folders.
+  KCP_BIN=$(cd "$(dirname "$kcp")" && pwd)/${kcp##*/}
+fi
+cd "$(dirname "$0")"
+proxy/tests/servers/install.sh kubectl kube-apiserver etcd
+if [[ -z ${KCP_BIN:-} ]]; then
+  proxy/tests/servers/install.sh kcp
+fi
+
+if (($# > 0)); then
+  exec cargo test --locked --test e2e -- "$@"
+fi
+cargo test --locked --lib
+cargo test --locked --test e2e
+# The test build of the binary, which spares a second one, and the pinned servers.
+VWPROXY_BIN=${VWPROXY_BIN:-${CARGO_TARGET_DIR:-$PWD/target}/debug/vwproxy} PATH=$PWD/.tools/bin:$PATH \
+  examples/quickstart/run.sh --once

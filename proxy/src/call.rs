@@ -3,10 +3,11 @@
 use std::sync::Arc;
 
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode, header};
+use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 
 use crate::{
-    api::{Request, Response, Status, request::RequestInfo},
+    api::{Request, Response, Status, body::BoxError, request::RequestInfo},
     auth::is_identity_header,
     workspace::Backend,
 };
@@ -58,24 +59,28 @@ impl Call {
         let downstream = self.is_upgrade().then(|| hyper::upgrade::on(&mut self.request));
         let mut response = self.backend.callers.send(&self.target, self.request).await?;
         match downstream.filter(|_| response.status() == StatusCode::SWITCHING_PROTOCOLS) {
-            Some(downstream) => {
-                let upstream = hyper::upgrade::on(&mut response);
-                tokio::spawn(async move {
-                    if let Ok((downstream, upstream)) = tokio::try_join!(downstream, upstream) {
-                        // Either side may simply hang up.
-                        drop(
-                            tokio::io::copy_bidirectional(
-                                &mut TokioIo::new(downstream),
-                                &mut TokioIo::new(upstream),
-                            )
-                            .await,
-                        );
-                    }
-                });
-            }
+            Some(downstream) => drop(tokio::spawn(tunnel(downstream, hyper::upgrade::on(&mut response)))),
             None => remove_hop_by_hop(response.headers_mut()),
         }
+        if let Some(cluster) = &self.backend.cluster {
+            keep_redirect_within(cluster, response.headers_mut());
+        }
         Ok(response)
+    }
+}
+
+async fn tunnel(downstream: OnUpgrade, upstream: OnUpgrade) -> Result<(u64, u64), BoxError> {
+    let (downstream, upstream) = tokio::try_join!(downstream, upstream)?;
+    Ok(tokio::io::copy_bidirectional(&mut TokioIo::new(downstream), &mut TokioIo::new(upstream)).await?)
+}
+
+/// A plain cluster does not know its prefix. Without it, a client would follow the
+/// redirect to another server and take its token along.
+fn keep_redirect_within(cluster: &str, headers: &mut HeaderMap) {
+    let location = headers.get(header::LOCATION).and_then(|location| location.to_str().ok());
+    let path = location.filter(|location| location.starts_with('/') && !location.starts_with("//"));
+    if let Some(Ok(prefixed)) = path.map(|path| format!("/clusters/{cluster}{path}").try_into()) {
+        headers.insert(header::LOCATION, prefixed);
     }
 }
 

@@ -65,14 +65,16 @@ impl Discovery {
         // The caller's own request is its authorization: a server authorizes before it says 404.
         let response = call.forward().await?;
         let may_be_absent = !matches!(document, Document::Core | Document::Groups | Document::OpenApiIndex);
-        let is_absent = may_be_absent && response.status() == StatusCode::NOT_FOUND;
-        if response.status() != StatusCode::OK && !is_absent {
+        let not_found = may_be_absent && response.status() == StatusCode::NOT_FOUND;
+        if response.status() != StatusCode::OK && !not_found {
             return Ok(response);
         }
         let (_, replicas) = found?;
         let (mut head, content) = response.into_parts();
         let own = Chunks::new(&head.headers, content).collect().await?;
         forget_representation(&mut head.headers);
+        // kcp 0.32 answers an empty 200 for the OpenAPI of a group that the workspace lacks.
+        let is_absent = not_found || may_be_absent && own.is_empty();
         let mut merged = match is_absent {
             true => Value::Null,
             false => Value::Object(

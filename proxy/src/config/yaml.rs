@@ -29,7 +29,8 @@ pub fn parse(bytes: &[u8], report: &mut Report) -> Option<Node> {
         // Reported with the other mistakes instead of ending the parse.
         duplicate_keys: DuplicateKeyPolicy::PassThrough,
     };
-    let (place, message) = match serde_saphyr::from_multiple_with_options::<Node>(&decode(bytes), options) {
+    let text = decode(bytes);
+    let (place, message) = match serde_saphyr::from_multiple_with_options::<Node>(&text, options) {
         Ok(mut documents) => match documents.get(1) {
             Some(second) => (place(second.referenced), "a second YAML document; keep one per file".into()),
             None if documents.is_empty() => {
@@ -38,9 +39,13 @@ pub fn parse(bytes: &[u8], report: &mut Report) -> Option<Node> {
             None => return documents.pop(),
         },
         Err(error) => {
-            let text = error.to_string();
-            let cause = text.rsplit_once(" at line ").map_or(text.as_str(), |(cause, _)| cause);
-            (error.location().map_or(Place::START, place), format!("not valid YAML: {cause}"))
+            let full = error.to_string();
+            let cause = full.rsplit_once(" at line ").map_or(full.as_str(), |(cause, _)| cause);
+            // Text pasted from a web page, and invisible in an editor.
+            let pasted = text.lines().position(|line| line.contains('\u{a0}'));
+            let hint =
+                pasted.map(|index| format!("; line {} has a no-break space", index + 1)).unwrap_or_default();
+            (error.location().map_or(Place::START, place), format!("not valid YAML: {cause}{hint}"))
         }
     };
     report.mistake_at(place, "", message);

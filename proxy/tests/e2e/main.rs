@@ -20,7 +20,7 @@ use harness::{Scene, Topology};
 use libtest_mimic::{Arguments, Trial};
 
 /// Scenarios mostly wait for servers.
-const THREADS: usize = 6;
+const THREADS: usize = 8;
 
 fn main() -> ExitCode {
     let runtime = tokio::runtime::Runtime::new().unwrap();
@@ -52,6 +52,7 @@ fn main() -> ExitCode {
     // The slowest first, so that they overlap with the rest.
     alone!(fake_connections: an_idle_watch_outlives_every_timeout);
     alone!(fake_outages: a_stale_tracker_fails_closed);
+    staged!([Topology::Kcp, Topology::PlainSource], watching: the_sources_bookmarks_move_the_cursor);
     staged!(everywhere, reading:
         kubectl_treats_a_replica_as_native,
         a_hidden_object_looks_missing,
@@ -74,6 +75,7 @@ fn main() -> ExitCode {
     );
     staged!(everywhere, identity: the_consumers_rbac_decides);
     staged!([Topology::PlainConsumer], identity: bad_tokens_do_not_disturb_writes);
+    staged!([Topology::PlainConsumer], routing: a_plain_clusters_redirects_stay_in_it);
     staged!([Topology::Kcp], routing: only_verified_paths_get_replicas, the_workspace_may_be_implied);
     staged!([Topology::Kcp], identity: a_sidecar_runs_as_its_user);
     staged!([Topology::Kcp], commands: check_names_what_is_missing);

@@ -107,6 +107,17 @@ pub async fn every_answer_is_stamped() {
     let lying = s.binding("dry", json!({"kcp.io/cluster": s.provider.name}));
     assert_stamped(&s.via.create(&format!("{BINDINGS}?dryRun=All"), lying).await, path);
 
+    // The server sends a bookmark just before a timeout. It names no workspace, and passes as it is.
+    let from = version(&s.via.read(BINDINGS).await);
+    let url = format!("{BINDINGS}?watch=1&allowWatchBookmarks=true&timeoutSeconds=5&resourceVersion={from}");
+    for accept in ["*/*", TABLE, METADATA] {
+        let watch = s.via.accept(accept).watch(&url).await;
+        s.via.patch(&one, json!({"metadata": {"labels": {"a": unique("b")}}})).await;
+        let events = watch.rest().await;
+        let bookmark = events.iter().find(|event| event["type"] == "BOOKMARK").expect("a bookmark");
+        assert_eq!(paths(&bookmark["object"]), [None]);
+    }
+
     // Nothing else changes: versions, paging and every other field are the server's.
     eventually!(s.via.read(&one).await["status"]["phase"] == "Bound");
     eventually!({

@@ -194,6 +194,27 @@ pub async fn tables_stay_tables(s: Scene) {
     assert_eq!(initial["columnDefinitions"], list["columnDefinitions"]);
 }
 
+/// Takes up to the minute between the server's own bookmarks.
+pub async fn the_sources_bookmarks_move_the_cursor(s: Scene) {
+    let from = version(&s.via.read(&s.all()).await);
+    let url = format!("{}&allowWatchBookmarks=true", s.watch_from(&from));
+    let mut watches = Vec::new();
+    for (accept, kind) in [("*/*", "Widget"), (METADATA, "PartialObjectMetadata"), (TABLE, "Table")] {
+        watches.push((s.via.accept(accept).watch(&url).await, kind));
+    }
+    s.paint(&s.hidden, "secret", "green").await;
+    for (mut watch, kind) in watches {
+        let event = watch.next().await;
+        assert_eq!((&event["type"], &event["object"]["kind"]), (&json!("BOOKMARK"), &json!(kind)), "{event}");
+        let moved = version(&event["object"]);
+        assert!(is_increasing(&[from.clone(), moved.clone()]));
+        assert_eq!(
+            s.via.watch(&format!("{}&timeoutSeconds=1", s.watch_from(&moved))).await.rest().await,
+            [Value::Null; 0]
+        );
+    }
+}
+
 pub async fn an_informer_converges(mut s: Scene) {
     let kubeconfig = Kubeconfig::read_from(s.kubectl().await.0).unwrap();
     let config =

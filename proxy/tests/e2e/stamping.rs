@@ -176,7 +176,10 @@ pub async fn mixed_streams_are_stamped_per_object() {
         found.sort();
         assert_eq!(found, [Some(s.consumer.path.as_str()), Some(&child.path)]);
     }
-    assert_stamped(&s.via.prefixed(&format!("{service}/{}", child.name)).read(BINDINGS).await, &child.path);
+    // kcp opens a single consumer only once its binding is bound.
+    let one = s.via.prefixed(&format!("{service}/{}", child.name));
+    eventually!(one.get(BINDINGS).await.code == 200);
+    assert_stamped(&one.read(BINDINGS).await, &child.path);
 
     let shard = s.via.at("*").user("masters").read(BINDINGS).await;
     let items = shard["items"].as_array().unwrap();

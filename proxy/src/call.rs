@@ -7,7 +7,7 @@ use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 
 use crate::{
-    api::{Request, Response, Status, body::BoxError, request::RequestInfo},
+    api::{Request, Response, Status, body::BoxError, query::escape, request::RequestInfo},
     auth::is_identity_header,
     workspace::Backend,
 };
@@ -62,8 +62,8 @@ impl Call {
             Some(downstream) => drop(tokio::spawn(tunnel(downstream, hyper::upgrade::on(&mut response)))),
             None => remove_hop_by_hop(response.headers_mut()),
         }
-        if let Some(cluster) = &self.backend.cluster {
-            keep_redirect_within(cluster, response.headers_mut());
+        if let Some(workspace) = &self.info.workspace {
+            keep_redirect_within(workspace, response.headers_mut());
         }
         Ok(response)
     }
@@ -74,12 +74,13 @@ async fn tunnel(downstream: OnUpgrade, upstream: OnUpgrade) -> Result<(u64, u64)
     Ok(tokio::io::copy_bidirectional(&mut TokioIo::new(downstream), &mut TokioIo::new(upstream)).await?)
 }
 
-/// A plain cluster does not know its prefix. Without it, a client would follow the
-/// redirect to another server and take its token along.
-fn keep_redirect_within(cluster: &str, headers: &mut HeaderMap) {
+/// Neither kcp nor a plain cluster puts the prefix in a redirect. Without it, a client would
+/// take its token to `defaultWorkspace`, which may be on another server.
+fn keep_redirect_within(workspace: &str, headers: &mut HeaderMap) {
     let location = headers.get(header::LOCATION).and_then(|location| location.to_str().ok());
-    let path = location.filter(|location| location.starts_with('/') && !location.starts_with("//"));
-    if let Some(Ok(prefixed)) = path.map(|path| format!("/clusters/{cluster}{path}").try_into()) {
+    let path = location
+        .filter(|path| path.starts_with('/') && !path.starts_with("//") && !path.starts_with("/clusters/"));
+    if let Some(Ok(prefixed)) = path.map(|path| format!("/clusters/{}{path}", escape(workspace)).try_into()) {
         headers.insert(header::LOCATION, prefixed);
     }
 }

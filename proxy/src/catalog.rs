@@ -3,7 +3,7 @@
 mod resource_type;
 
 use std::{
-    sync::{Arc, Mutex, PoisonError},
+    sync::{Arc, Mutex, PoisonError, atomic::AtomicBool},
     time::Duration,
 };
 
@@ -29,6 +29,8 @@ const MAX_CONFLICTS: u64 = 1_000;
 pub struct Replica {
     pub config: config::Replica,
     pub selector: Option<Selector>,
+    /// Set while the source is seen not to honour Exact lists.
+    pub degraded: AtomicBool,
     index: usize,
     last_served: Mutex<Option<Arc<ResourceType>>>,
     last_nudge: Mutex<Option<Instant>>,
@@ -63,6 +65,14 @@ impl SourceError {
     }
 }
 
+/// The replicas that one workspace has, out of a request's candidates.
+pub struct Granted {
+    pub consumer: Arc<Workspace>,
+    pub replicas: Vec<Arc<Replica>>,
+    /// For each replica that is left out because a conflict could not be ruled out.
+    pub unchecked: Vec<Status>,
+}
+
 pub struct Catalog {
     pub workspaces: Arc<Workspaces>,
     pub replicas: Vec<Arc<Replica>>,
@@ -84,6 +94,7 @@ impl Catalog {
                     .transpose()
                     .map_err(anyhow::Error::msg)?,
                 config: config.clone(),
+                degraded: AtomicBool::new(false),
                 index,
                 last_served: Mutex::default(),
                 last_nudge: Mutex::default(),
@@ -98,25 +109,28 @@ impl Catalog {
         })
     }
 
-    /// The consumer that `spelling` names and the candidates that it has, unless it has none.
+    /// `None` if the workspace that `spelling` names has none of the candidates.
     pub async fn replicas_of(
         &self,
         spelling: &str,
         candidates: &[usize],
         freshness: Freshness,
-    ) -> Result<Option<(Arc<Workspace>, Vec<Arc<Replica>>)>, Status> {
+    ) -> Result<Option<Granted>, Status> {
         let consumer = match self.workspaces.resolve(spelling).await {
             Err(LookupError::NotFound(_)) => return Ok(None),
             found => found?,
         };
-        let mut replicas = Vec::new();
+        let (mut replicas, mut unchecked) = (Vec::new(), Vec::new());
         for replica in candidates.iter().map(|&index| &self.replicas[index]) {
-            let granted = consumer.path.as_ref().is_ok_and(|path| replica.config.has_consumer(path));
-            if granted && !self.yields_in(replica, &consumer, freshness).await? {
-                replicas.push(replica.clone());
+            if consumer.path.as_ref().is_ok_and(|path| replica.config.has_consumer(path)) {
+                match self.yields_in(replica, &consumer, freshness).await {
+                    Ok(true) => {}
+                    Ok(false) => replicas.push(replica.clone()),
+                    Err(status) => unchecked.push(status),
+                }
             }
         }
-        Ok((!replicas.is_empty()).then_some((consumer, replicas)))
+        Ok((replicas.len() + unchecked.len() > 0).then_some(Granted { consumer, replicas, unchecked }))
     }
 
     /// Whether the consumer serves the type itself, and so keeps it.

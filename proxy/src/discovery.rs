@@ -13,7 +13,7 @@ use crate::{
     api::{Response, Status, accept, body, group_version_path, json_response, request::Document},
     cache::Cache,
     call::{Call, forget_representation},
-    catalog::{Catalog, Freshness, Replica, ResourceType, SourceError},
+    catalog::{Catalog, Freshness, Granted, Replica, ResourceType, SourceError},
     digest,
     rewrite::Malformed,
     upstream::{Chunks, Error},
@@ -44,7 +44,7 @@ impl Discovery {
     }
 
     pub async fn serve(
-        &self,
+        self: &Arc<Self>,
         mut call: Call,
         workspace: &str,
         document: &Document,
@@ -69,7 +69,7 @@ impl Discovery {
         if response.status() != StatusCode::OK && !not_found {
             return Ok(response);
         }
-        let (_, replicas) = found?;
+        let granted = found?;
         let (mut head, content) = response.into_parts();
         let own = Chunks::new(&head.headers, content).collect().await?;
         forget_representation(&mut head.headers);
@@ -82,7 +82,7 @@ impl Discovery {
             ),
         };
 
-        let outages = self.merge(&mut merged, document, replicas).await?;
+        let outages = self.merge(&mut merged, document, granted).await?;
         if merged.is_null() {
             return Ok(Response::from_parts(head, body::full(own)));
         }
@@ -111,16 +111,17 @@ impl Discovery {
 
     /// Merges into `own`, which is null where the consumer has no such document. Returns the outages to warn of.
     async fn merge(
-        &self,
+        self: &Arc<Self>,
         own: &mut Value,
         document: &Document,
-        replicas: Vec<Arc<Replica>>,
+        Granted { replicas, unchecked: mut outages, .. }: Granted,
     ) -> Result<Vec<Status>, Status> {
-        let (mut offers, mut outages) = (Vec::new(), Vec::new());
-        let sources = join_all(
-            replicas.iter().map(|replica| patiently(self.catalog.source(replica, Freshness::Cached))),
-        )
-        .await;
+        let mut offers = Vec::new();
+        let source = |replica: &Arc<Replica>| {
+            let (catalog, replica) = (self.catalog.clone(), replica.clone());
+            patiently(async move { catalog.source(&replica, Freshness::Cached).await })
+        };
+        let sources = join_all(replicas.iter().map(source)).await;
         for (replica, source) in replicas.into_iter().zip(sources) {
             match source {
                 Ok(source) => offers.push(Offer { replica, served: source.served, available: true }),
@@ -141,7 +142,7 @@ impl Discovery {
                 for offer in
                     offers.iter().filter(|offer| offer.available && offer.served.version(version).is_some())
                 {
-                    match patiently(self.extract(&offer.replica, version)).await {
+                    match patiently(self.clone().extract(offer.replica.clone(), version.clone())).await {
                         Ok(extract) => openapi::merge(own, &extract, &offer.replica.config, version),
                         Err(error) => outages.push(offer.replica.status(&error)),
                     }
@@ -166,12 +167,16 @@ impl Discovery {
         Ok(outages)
     }
 
-    async fn extract(&self, replica: &Replica, version: &str) -> Result<Arc<Value>, SourceError> {
+    async fn extract(
+        self: Arc<Self>,
+        replica: Arc<Replica>,
+        version: String,
+    ) -> Result<Arc<Value>, SourceError> {
         let load = async {
-            let workspace = self.catalog.source(replica, Freshness::Cached).await?.workspace;
-            let path = format!("/openapi/v3{}", group_version_path(&replica.config.group, version));
+            let workspace = self.catalog.source(&replica, Freshness::Cached).await?.workspace;
+            let path = format!("/openapi/v3{}", group_version_path(&replica.config.group, &version));
             match workspace.backend.own.get_json(&workspace.url(&path)).await {
-                Ok(document) => Ok(Arc::new(openapi::extract(&document, &replica.config, version))),
+                Ok(document) => Ok(Arc::new(openapi::extract(&document, &replica.config, &version))),
                 Err(error) => Err(SourceError::Unavailable(format!("cannot read its OpenAPI: {error}"))),
             }
         };
@@ -180,13 +185,18 @@ impl Discovery {
             let lifetime = if extract.is_ok() { OPENAPI_LIFETIME } else { Duration::ZERO };
             (extract, lifetime)
         };
-        self.extracts.get_or_load((replica.config.name.clone(), version.to_owned()), timed).await
+        self.extracts.get_or_load((replica.config.name.clone(), version.clone()), timed).await
     }
 }
 
-async fn patiently<T>(work: impl Future<Output = Result<T, SourceError>>) -> Result<T, SourceError> {
-    let late = |_| Err(SourceError::Unavailable(format!("no answer within {SOURCE_PATIENCE:?}")));
-    tokio::time::timeout(SOURCE_PATIENCE, work).await.unwrap_or_else(late)
+/// The work goes on in its own task, so that a slow source's answer is there for the next request.
+async fn patiently<T: Send + 'static>(
+    work: impl Future<Output = Result<T, SourceError>> + Send + 'static,
+) -> Result<T, SourceError> {
+    match tokio::time::timeout(SOURCE_PATIENCE, tokio::spawn(work)).await {
+        Ok(Ok(outcome)) => outcome,
+        _ => Err(SourceError::Unavailable(format!("no answer within {SOURCE_PATIENCE:?}"))),
+    }
 }
 
 /// The object at `key` in an object, made empty if it is anything else.

@@ -21,7 +21,7 @@ use crate::{
     },
     auth::{Attributes, Caller, Review, Reviews},
     call::Call,
-    catalog::{Catalog, Freshness, Replica},
+    catalog::{Catalog, Freshness, Granted, Replica},
 };
 
 pub struct Replicas {
@@ -46,12 +46,13 @@ impl Replicas {
         // Nothing about the replica, not even that it is in trouble, reaches a caller who is refused.
         let review = Review {
             backend: call.backend.clone(),
-            workspace: found.as_ref().map_or(workspace, |(consumer, _)| &consumer.name).to_owned(),
+            workspace: found.as_ref().map_or(workspace, |granted| &granted.consumer.name).to_owned(),
             caller: Caller::of(call.request.headers()),
             attributes: Attributes::of(&resource, &call.info.query),
         };
         self.reviews.authorize(&review).await?;
-        let (consumer, replicas) = found?;
+        let Granted { consumer, replicas, mut unchecked } = found?;
+        unchecked.pop().map_or(Ok(()), Err)?;
         let [replica] = &replicas[..] else {
             let message =
                 format!("several replicas claim this request in {consumer}; separate their consumers");

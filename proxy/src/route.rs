@@ -83,13 +83,14 @@ pub fn plan(
 fn action(config: &Config, info: &RequestInfo, workspace: Option<&str>) -> Result<Action, Status> {
     let addressed = info.service.as_ref().map_or(workspace, |service| service.cluster.as_deref());
     let single = addressed.filter(|workspace| is_workspace(workspace)).map(str::to_owned);
-    let candidates = |applies: &dyn Fn(&Replica) -> bool| {
-        let workspace =
-            single.clone().filter(|name| info.service.is_none() && !name.starts_with("system:"))?;
+    let could_have = |replica: &Replica, workspace: &str| {
         // A rooted path can verify as nothing but itself, so a mismatch needs no lookup.
-        let is_path =
-            is_rooted(&workspace) || config.clusters.iter().any(|cluster| cluster.path == workspace);
-        let possible = |replica: &Replica| applies(replica) && (!is_path || replica.has_consumer(&workspace));
+        let is_path = is_rooted(workspace) || config.clusters.iter().any(|cluster| cluster.path == workspace);
+        !workspace.starts_with("system:") && (!is_path || replica.has_consumer(workspace))
+    };
+    let candidates = |applies: &dyn Fn(&Replica) -> bool| {
+        let workspace = single.clone().filter(|_| info.service.is_none())?;
+        let possible = |replica: &Replica| applies(replica) && could_have(replica, &workspace);
         let indexes: Vec<usize> =
             (0..config.replicas.len()).filter(|&i| possible(&config.replicas[i])).collect();
         (!indexes.is_empty()).then_some((workspace, indexes))
@@ -122,7 +123,7 @@ fn action(config: &Config, info: &RequestInfo, workspace: Option<&str>) -> Resul
     }
     let changes_namespace = resource.is("", "namespaces") && !resource.verb.is_read();
     Ok(match single {
-        Some(workspace) if changes_namespace && !config.replicas.is_empty() => {
+        Some(workspace) if changes_namespace && config.replicas.iter().any(|r| could_have(r, &workspace)) => {
             Action::NamespaceWrite { workspace }
         }
         _ => Action::Pass,

@@ -37,7 +37,7 @@ struct App {
     door: Door,
     workspaces: Arc<Workspaces>,
     replicas: Arc<Replicas>,
-    discovery: Discovery,
+    discovery: Arc<Discovery>,
     metrics: metrics::Metrics,
     /// Set once upstream has answered.
     ready: AtomicBool,
@@ -101,7 +101,7 @@ impl App {
         let reviews = Reviews::new(Duration::from_secs(config.limits.review_seconds));
         let shutdown = CancellationToken::new();
         Ok(Self {
-            discovery: Discovery::new(catalog.clone()),
+            discovery: Arc::new(Discovery::new(catalog.clone())),
             replicas: Arc::new(Replicas { catalog, reviews, shutdown: shutdown.clone() }),
             metrics: metrics::Metrics::new(),
             ready: AtomicBool::new(false),

@@ -120,11 +120,17 @@ async fn replica_status(catalog: &Catalog, replica: &Replica) -> Value {
             json!({"type": "Ready", "status": "False", "reason": error.reason(), "message": error.to_string()})
         }
     };
+    let mut conditions = vec![condition];
+    if replica.degraded.load(Ordering::Relaxed) {
+        let message =
+            "the source cannot list at a past revision, so a namespace change ends watches with 410";
+        conditions.push(json!({"type": "Degraded", "status": "True", "reason": "ExactListsUnsupported", "message": message}));
+    }
     json!({
         "name": replica.config.name,
         "resource": replica.resource(),
         "source": replica.config.source.workspace,
-        "conditions": [condition],
+        "conditions": conditions,
         "conflicts": catalog.conflicts(replica),
     })
 }

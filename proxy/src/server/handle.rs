@@ -16,6 +16,7 @@ use crate::{
     replica::Cursor,
     route::{self, Action, Plan},
     stamp,
+    workspace::LookupError,
 };
 
 /// Kubernetes accepts 1 MiB.
@@ -115,8 +116,12 @@ async fn dispatch(app: &App, call: Call, action: Action) -> Result<Response, Sta
 async fn write_namespace(app: &App, call: Call, workspace: &str) -> Result<Response, Status> {
     let response = call.forward().await?;
     if response.status().is_success() {
-        let resolved = app.workspaces.resolve(workspace).await;
-        app.workspaces.trackers.mark_behind(resolved.as_ref().ok().map(|workspace| workspace.name.as_str()));
+        match app.workspaces.resolve(workspace).await {
+            Ok(written) => app.workspaces.trackers.mark_behind(Some(&written.name)),
+            Err(LookupError::Failed(..)) => app.workspaces.trackers.mark_behind(None),
+            // The proxy cannot be tracking a workspace that it may not read.
+            Err(_) => {}
+        }
     }
     Ok(response)
 }

@@ -16,7 +16,10 @@ use crate::{
 };
 
 const PATIENCE: Duration = Duration::from_secs(2);
-const MAX_REMEMBERED: usize = 10_000;
+/// After this many waits have run out, a response stops waiting for `IMPATIENCE`. Else a long
+/// list would wait once per chunk, until the server gave up on it.
+const MAX_LATE_WAITS: u32 = 3;
+const IMPATIENCE: Duration = Duration::from_secs(60);
 
 pub struct Paths {
     workspaces: Arc<Workspaces>,
@@ -24,13 +27,22 @@ pub struct Paths {
     single: Option<String>,
     /// The verified paths for the objects at hand.
     found: HashMap<String, String>,
-    /// Workspaces that have used up their wait in this response.
+    /// Workspaces that have used up their wait.
     slow: HashSet<String>,
+    late_waits: u32,
+    last_late: Instant,
 }
 
 impl Paths {
     pub fn new(workspaces: Arc<Workspaces>, single: Option<String>) -> Self {
-        Self { workspaces, single, found: HashMap::new(), slow: HashSet::new() }
+        Self {
+            workspaces,
+            single,
+            found: HashMap::new(),
+            slow: HashSet::new(),
+            late_waits: 0,
+            last_late: Instant::now(),
+        }
     }
 
     pub fn workspace_of<'a>(&'a self, item: &Item<'a>) -> Result<Option<Cow<'a, str>>, Malformed> {
@@ -79,8 +91,11 @@ impl Paths {
             }
         }
 
-        let deadline = Instant::now() + PATIENCE;
-        lookups.retain(|(spelling, _)| !self.slow.contains(spelling));
+        if self.last_late.elapsed() > IMPATIENCE {
+            (self.late_waits, self.slow) = (0, HashSet::new());
+        }
+        lookups.retain(|(spelling, _)| self.late_waits < MAX_LATE_WAITS && !self.slow.contains(spelling));
+        let (deadline, slow_before) = (Instant::now() + PATIENCE, self.slow.len());
         for (spelling, lookup) in lookups {
             match timeout_at(deadline, lookup).await {
                 Ok(Ok(Ok(workspace))) => {
@@ -91,11 +106,12 @@ impl Paths {
                     self.workspaces
                         .explain(&spelling, format!("its lookup took more than {PATIENCE:?}"))
                         .await;
-                    if self.slow.len() < MAX_REMEMBERED {
-                        self.slow.insert(spelling);
-                    }
+                    self.slow.insert(spelling);
                 }
             }
+        }
+        if self.slow.len() > slow_before {
+            (self.late_waits, self.last_late) = (self.late_waits + 1, Instant::now());
         }
     }
 }

@@ -1,6 +1,9 @@
 //! Stamps a watch, and repairs objects that had to pass unstamped.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::{BTreeMap, HashSet},
+    time::Duration,
+};
 
 use bytes::Bytes;
 use tokio::time::{Instant, sleep_until};
@@ -19,6 +22,7 @@ use crate::{
 const FIRST_RETRY: Duration = Duration::from_secs(1);
 const MAX_RETRY: Duration = Duration::from_secs(15);
 const MAX_HELD_BYTES: usize = 4 << 20;
+const MAX_OVERFLOWED: usize = 10_000;
 
 pub struct Stamper {
     paths: Paths,
@@ -28,8 +32,8 @@ pub struct Stamper {
     /// The objects that the client holds unstamped, by workspace and name.
     unstamped: BTreeMap<(String, String), Vec<u8>>,
     held_bytes: usize,
-    /// Some did not fit, so only a relist can repair them all.
-    overflowed: bool,
+    /// Workspaces whose objects did not fit, which only a relist can repair.
+    overflowed: HashSet<String>,
     /// Where the client would resume.
     position: Option<String>,
 }
@@ -44,7 +48,7 @@ impl Stamper {
             bookmarks,
             unstamped: BTreeMap::new(),
             held_bytes: 0,
-            overflowed: false,
+            overflowed: HashSet::new(),
             position: None,
         }
     }
@@ -52,7 +56,8 @@ impl Stamper {
     pub async fn run(mut self, mut reader: Reader<WatchSplitter>, writer: Writer) -> Result<(), BoxError> {
         let (mut pause, mut retry) = (FIRST_RETRY, Instant::now());
         loop {
-            if self.unstamped.is_empty() {
+            let is_due = !self.unstamped.is_empty() || !self.overflowed.is_empty();
+            if !is_due {
                 (pause, retry) = (FIRST_RETRY, Instant::now() + FIRST_RETRY);
             }
             tokio::select! {
@@ -60,9 +65,9 @@ impl Stamper {
                     Some(events) => writer.send(self.stamp(&events).await?).await?,
                     None => return Ok(()),
                 },
-                () = sleep_until(retry), if !self.unstamped.is_empty() => {
+                () = sleep_until(retry), if is_due => {
                     let repairs = self.repair().await?;
-                    if self.overflowed && !repairs.is_empty() {
+                    if self.overflowed.iter().any(|workspace| self.paths.knows(workspace)) {
                         let relist = Status::expired("workspace paths that were missing are known now; list again");
                         return Ok(writer.send(relist.to_event()).await?);
                     }
@@ -118,20 +123,19 @@ impl Stamper {
         if kind == EventType::Deleted || self.paths.knows(&key.0) {
             return Ok(());
         }
-        if self.held_bytes > MAX_HELD_BYTES {
-            self.overflowed = true;
-        } else {
+        if self.held_bytes <= MAX_HELD_BYTES {
             self.held_bytes += raw.len();
             self.unstamped.insert(key, raw.to_vec());
+        } else if self.overflowed.len() < MAX_OVERFLOWED {
+            self.overflowed.insert(key.0);
         }
         Ok(())
     }
 
     /// Sends each object whose path is now known again, under its own resourceVersion.
     async fn repair(&mut self) -> Result<Vec<u8>, Malformed> {
-        self.paths
-            .look_up_workspaces(self.unstamped.keys().map(|(workspace, _)| workspace.clone()).collect())
-            .await;
+        let waiting = self.unstamped.keys().map(|(workspace, _)| workspace).chain(&self.overflowed);
+        self.paths.look_up_workspaces(waiting.cloned().collect()).await;
         let known = self.unstamped.extract_if(.., |(workspace, _), _| self.paths.knows(workspace));
         let known: Vec<Vec<u8>> = known.map(|(_, raw)| raw).collect();
         let mut out = Vec::new();

@@ -1,5 +1,7 @@
 //! Upstream faults, from the scripted upstream.
 
+use std::time::Duration;
+
 use crate::{
     eventually,
     harness::{fake::*, *},
@@ -106,10 +108,58 @@ pub async fn a_compacted_position_is_caught_up() {
     short.event("BOOKMARK", object("", "", 90)).await;
     assert!(version(&watch.expect("ADDED new").await).starts_with("9000"));
 
-    // A source that answers an Exact list from another revision proves nothing.
-    fake.list(NEW_WIDGETS, list(&[object("new", "new", 4)], 95));
+    // Catching up replays events under the client's old view, which must not show what is hidden by now.
+    drop(short);
+    let _renewed = fake.feed("resourceVersion=90&timeoutSeconds=300").await;
+    fake.answer(NEW_WIDGETS, 410, status(410));
     namespaces.event("DELETED", object("", "new", 502)).await;
+    let short = fake.feed("resourceVersion=90&timeoutSeconds=4").await;
+    short.event("ADDED", object("new", "too-late", 91)).await;
     watch.expect_error(410).await;
+}
+
+pub async fn a_source_without_exact_lists_is_degraded() {
+    for (code, answer) in [(200, list(&[object("new", "new", 4)], 95)), (422, status(422))] {
+        let (fake, proxy, via) = scene(json!({})).await;
+        let (mut watch, _source) = watching(&fake, &via).await;
+        fake.answer(NEW_WIDGETS, code, answer);
+        fake.feed(NAMESPACES).await.event("ADDED", object("", "new", 501)).await;
+        watch.expect_error(410).await;
+        assert_eq!(proxy.status().await["replicas"][0]["conditions"][1]["type"], "Degraded");
+    }
+}
+
+pub async fn a_source_that_keeps_failing_ends_the_watch() {
+    let (fake, _proxy, via) = scene(json!({})).await;
+    let (mut watch, mut feed) = watching(&fake, &via).await;
+    // Each watch opens well, and fails a little later with nothing delivered.
+    let failing = async {
+        loop {
+            tokio::time::sleep(Duration::from_millis(1500)).await;
+            feed.event("ERROR", status(500)).await;
+            feed = fake.feed(SOURCE).await;
+        }
+    };
+    tokio::select! {
+        () = watch.expect_error(503) => {}
+        never = failing => never,
+    }
+}
+
+pub async fn discovery_survives_slow_and_failing_parts() {
+    let (fake, _proxy, via) = scene(json!({})).await;
+    // Together, more than a discovery request waits for.
+    fake.on("/clusters/provider/apis/example.io", |_| Some(Answer::Late(Duration::from_millis(1200))));
+    assert_eq!(via.read("/apis").await["groups"], json!([]));
+    eventually!(via.read("/apis").await["groups"][0]["name"] == "example.io");
+
+    // Whether this consumer has the type itself cannot be told.
+    fake.answer("/clusters/other/apis/example.io", 503, status(503));
+    let via = via.at("root:other");
+    let groups = via.get("/apis").await;
+    assert_eq!(groups.ok()["groups"], json!([]));
+    assert_has(groups.headers["warning"].to_str().unwrap(), "cannot read discovery");
+    via.get(WIDGETS).await.status(503);
 }
 
 pub async fn a_workspace_counts_only_while_it_exists() {
@@ -144,7 +194,7 @@ pub async fn idle_trackers_are_dropped() {
     }
     assert_eq!(fake.seen(NAMESPACES).len(), 2, "one list and one watch serve every read");
 
-    tokio::time::sleep(std::time::Duration::from_secs(2)).await;
+    tokio::time::sleep(Duration::from_secs(2)).await;
     assert!(!namespaces.is_closed(), "an open watch is use");
     assert_has(&via.at("root:other").get(WIDGETS).await.status(503), "limits.trackedWorkspaces");
     drop(watch);
@@ -208,33 +258,4 @@ pub async fn unanswered_reviews_spare_open_watches() {
     watch.expect("MODIFIED old").await;
     fake.answer(reviews, 401, status(401));
     watch.expect_error(401).await;
-}
-
-pub async fn slow_paths_are_repaired() {
-    let (fake, proxy, via) = Fake::scene(json!({})).await;
-    let binding = |cluster: &str, revision: u64| {
-        let annotations = json!({"kcp.io/cluster": cluster, "kcp.io/path": "root:stored"});
-        json!({"metadata": {"name": cluster, "resourceVersion": revision.to_string(), "annotations": annotations}})
-    };
-    let path = |object: &Value| object["metadata"]["annotations"]["kcp.io/path"].clone();
-    fake.on("/clusters/slow/", |_| Some(Answer::Silence));
-    fake.list(
-        BINDINGS,
-        list(&[binding("slow", 1), binding("quick", 2), binding("quick", 3), binding("../x", 4)], 10),
-    );
-    let via = via.at("*");
-    let paths: Value = via.read(BINDINGS).await["items"].as_array().unwrap().iter().map(path).collect();
-    assert_eq!(paths, json!([null, "root:quick", "root:quick", null]));
-    assert_eq!(fake.seen("/clusters/quick/").len(), 1, "lookups are shared");
-    assert_has(&proxy.status().await["unverifiedWorkspaces"].to_string(), "slow");
-
-    let mut watch = via.watch(&format!("{BINDINGS}?watch=1&allowWatchBookmarks=true")).await;
-    let feed = fake.feed(BINDINGS).await;
-    feed.send(event("ADDED", binding("slow", 11)) + &event("ADDED", binding("quick", 12))).await;
-    assert_eq!(path(&watch.expect("ADDED slow").await), Value::Null);
-    assert_eq!(path(&watch.expect("ADDED quick").await), "root:quick");
-    fake.forget("/clusters/slow/");
-    let repaired = watch.expect("MODIFIED slow").await;
-    assert_eq!((path(&repaired), version(&repaired)), (json!("root:slow"), "11".into()));
-    assert_eq!(version(&watch.next().await["object"]), "12", "a bookmark restores the position");
 }

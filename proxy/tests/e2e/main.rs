@@ -7,6 +7,7 @@ mod commands;
 mod fake_bodies;
 mod fake_connections;
 mod fake_outages;
+mod fake_stamping;
 mod harness;
 mod identity;
 mod reading;
@@ -51,7 +52,7 @@ fn main() -> ExitCode {
 
     // The slowest first, so that they overlap with the rest.
     alone!(fake_connections: an_idle_watch_outlives_every_timeout);
-    alone!(fake_outages: a_stale_tracker_fails_closed);
+    alone!(fake_outages: a_stale_tracker_fails_closed, a_source_that_keeps_failing_ends_the_watch);
     staged!([Topology::Kcp, Topology::PlainSource], watching: the_sources_bookmarks_move_the_cursor);
     staged!(everywhere, reading:
         kubectl_treats_a_replica_as_native,
@@ -75,7 +76,7 @@ fn main() -> ExitCode {
     );
     staged!(everywhere, identity: the_consumers_rbac_decides);
     staged!([Topology::PlainConsumer], identity: bad_tokens_do_not_disturb_writes);
-    staged!([Topology::PlainConsumer], routing: a_plain_clusters_redirects_stay_in_it);
+    staged!([Topology::Kcp, Topology::PlainConsumer], routing: redirects_stay_in_the_workspace);
     staged!([Topology::Kcp], routing: only_verified_paths_get_replicas, the_workspace_may_be_implied);
     staged!([Topology::Kcp], identity: a_sidecar_runs_as_its_user);
     staged!([Topology::Kcp], commands: check_names_what_is_missing);
@@ -110,8 +111,10 @@ fn main() -> ExitCode {
         a_source_outage_spares_other_apis,
         an_upstream_outage_is_explained,
         unanswered_reviews_spare_open_watches,
-        slow_paths_are_repaired,
+        a_source_without_exact_lists_is_degraded,
+        discovery_survives_slow_and_failing_parts,
     );
+    alone!(fake_stamping: slow_paths_are_repaired, hanging_lookups_do_not_add_up, too_many_to_repair_means_a_relist);
 
     let mut arguments = Arguments::from_args();
     arguments.test_threads.get_or_insert(THREADS);

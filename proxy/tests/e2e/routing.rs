@@ -141,11 +141,11 @@ pub async fn cluster_scoped_types_are_routed(mut s: Scene) {
     watch.expect("ADDED large").await;
 }
 
-pub async fn a_plain_clusters_redirects_stay_in_it(s: Scene) {
-    let redirect = s.via.get("/openapi/v3/apis/apps/v1?hash=stale").await;
+pub async fn redirects_stay_in_the_workspace(s: Scene) {
+    let redirect = s.via.get("/openapi/v3/api/v1?hash=stale").await;
     assert_eq!(redirect.code, 301);
     let document = s.via.prefixed("").get(redirect.headers["location"].to_str().unwrap()).await;
-    assert!(document.code == 200 && document.text().contains("io.k8s.api.apps.v1.Deployment"));
+    assert!(document.code == 200 && document.text().contains("io.k8s.api.core.v1.ConfigMap"));
 }
 
 pub async fn only_verified_paths_get_replicas(mut s: Scene) {

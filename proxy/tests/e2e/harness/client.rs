@@ -194,7 +194,7 @@ impl Watch {
     /// The next line as JSON; `None` at a clean end; `Err` if aborted.
     pub async fn try_next(&mut self) -> Result<Option<Value>, hyper::Error> {
         loop {
-            if let Some(end) = self.buffer.iter().position(|byte| *byte == b'\n') {
+            if let Some(end) = memchr::memchr(b'\n', &self.buffer) {
                 let line: Vec<u8> = self.buffer.drain(..=end).collect();
                 return Ok(Some(serde_json::from_slice(&line).unwrap()));
             }

@@ -47,6 +47,8 @@ pub enum Answer {
     Stream,
     GzipStream,
     Silence,
+    /// The default answer, this late.
+    Late(std::time::Duration),
 }
 
 /// The sending end of a streamed answer. Dropping it ends the body cleanly.
@@ -251,16 +253,20 @@ async fn respond(
         body,
         showed_certificate,
     };
-    let answer = {
+    let mut answer = {
         let mut state = state.lock().unwrap();
         state.seen.push(seen.clone());
         let mut scripts = state.scripts.iter().rev().filter(|(part, _)| target.contains(part));
         scripts.find_map(|(_, script)| script(&seen)).unwrap_or_else(|| by_default(&target))
     };
+    if let Answer::Late(delay) = answer {
+        tokio::time::sleep(delay).await;
+        answer = by_default(&target);
+    }
     let response = Response::builder().header("content-type", "application/json");
     let response = match answer {
         Answer::Json(code, value) => return Ok(response.status(code).body(full(value.to_string())).unwrap()),
-        Answer::Silence => return std::future::pending().await,
+        Answer::Silence | Answer::Late(_) => return std::future::pending().await,
         Answer::Stream => response,
         Answer::GzipStream => response.header("content-encoding", "gzip"),
     };

@@ -1,0 +1,387 @@
+//! The loop of one open watch: does the I/O that `merge` calls for.
+
+use std::{sync::atomic::Ordering, time::Duration};
+
+use bytes::Bytes;
+use http::StatusCode;
+use tokio::time::{Instant, sleep, sleep_until};
+
+use crate::{
+    api::{
+        Status,
+        body::{Stalled, Writer},
+    },
+    replica::{
+        merge::{Batch, Emit, Merge},
+        options::Start,
+        present::namespace_of,
+        read::Read,
+    },
+    rewrite::{Edit, Event, EventType, Item, ListMeta, ListPart, ListSplitter, Malformed, WatchSplitter},
+    upstream::{Error, Reader},
+    workspace::Loss,
+};
+
+/// The source's watch is renewed this often, which also replaces one that has gone silent.
+pub const RENEW_SECONDS: u64 = 300;
+/// The server sends a bookmark two seconds before a timeout, so a short watch fetches one.
+const CATCH_UP_SECONDS: u64 = 4;
+/// How long past its timeout a watch may take to end by itself.
+pub const GRACE: Duration = Duration::from_secs(3);
+/// How long the source may fail before the client is told.
+const OUTAGE_TOLERANCE: Duration = Duration::from_secs(30);
+const HEALTHY_WATCH: Duration = Duration::from_secs(1);
+pub const TICK: Duration = Duration::from_secs(10);
+/// With more changed namespaces than this, one list of all is cheaper than one for each.
+const MAX_SEPARATE_LISTS: usize = 8;
+
+/// What the source was asked before the client got its 200.
+pub enum Opening {
+    Listed(Reader<ListSplitter>),
+    Resumed(Merge, Reader<WatchSplitter>),
+}
+
+pub enum Stop {
+    /// Ends the watch with an ERROR event.
+    Tell(Status),
+    /// Retried if the client has lost nothing; else the response is aborted.
+    Source(Error),
+    Stalled,
+}
+
+impl Stop {
+    fn relist(why: &str) -> Self {
+        Self::Tell(Status::expired(format!("{why}; list again")))
+    }
+}
+
+impl From<Error> for Stop {
+    fn from(error: Error) -> Self {
+        Self::Source(error)
+    }
+}
+
+impl From<Malformed> for Stop {
+    fn from(malformed: Malformed) -> Self {
+        Self::Source(malformed.into())
+    }
+}
+
+impl From<Stalled> for Stop {
+    fn from(_: Stalled) -> Self {
+        Self::Stalled
+    }
+}
+
+impl From<Loss> for Stop {
+    fn from(loss: Loss) -> Self {
+        Self::Tell(match loss {
+            Loss::Gone(_) => Status::expired(loss.to_string()),
+            Loss::Unavailable(_) => loss.into(),
+        })
+    }
+}
+
+/// A quiet source's revision can be compacted under a healthy watch, and then cannot be
+/// listed. The watch is moved up to the present once before the client is sent a 410.
+#[derive(Clone, Copy, PartialEq)]
+enum CatchUp {
+    Untried,
+    Until(u64),
+    Tried,
+}
+
+struct SourceWatch {
+    events: Reader<WatchSplitter>,
+    opened: Instant,
+    overdue: Instant,
+}
+
+impl SourceWatch {
+    fn new(events: Reader<WatchSplitter>, seconds: u64) -> Self {
+        let opened = Instant::now();
+        Self { events, opened, overdue: opened + Duration::from_secs(seconds) + GRACE }
+    }
+}
+
+pub struct Session<'w> {
+    read: Read,
+    writer: &'w Writer,
+    merge: Merge,
+    source: Option<SourceWatch>,
+    /// Since when the source has been failing. An event ends that, or a watch that stays open.
+    outage: Option<Instant>,
+    catch_up: CatchUp,
+    deadline: Option<Instant>,
+    next_tick: Instant,
+}
+
+impl<'w> Session<'w> {
+    pub fn new(read: Read, writer: &'w Writer, deadline: Option<Instant>) -> Self {
+        Self {
+            merge: Merge { view: read.view.clone(), source: 0 },
+            read,
+            writer,
+            source: None,
+            outage: None,
+            catch_up: CatchUp::Untried,
+            deadline,
+            next_tick: Instant::now() + TICK,
+        }
+    }
+
+    pub async fn run(mut self, opening: Opening) -> Result<(), Stop> {
+        match opening {
+            Opening::Listed(list) => self.send_initial_events(list).await?,
+            Opening::Resumed(merge, events) => {
+                (self.merge, self.source) = (merge, Some(SourceWatch::new(events, RENEW_SECONDS)))
+            }
+        }
+        while self.deadline.is_none_or(|deadline| Instant::now() < deadline) {
+            match self.step().await {
+                Err(Stop::Source(error)) => self.back_off(error).await?,
+                outcome => outcome?,
+            }
+        }
+        self.send_bookmark(false).await
+    }
+
+    /// Handles one thing: a namespace change if there is one, else whatever comes next.
+    async fn step(&mut self) -> Result<(), Stop> {
+        self.read.source_state.current()?;
+        let namespaces = self.read.consumer_state.current()?;
+        if !matches!(self.catch_up, CatchUp::Until(_))
+            && let Some(batch) = self.merge.observe(namespaces)
+        {
+            return self.send_change(batch).await;
+        }
+        let Some(source) = &mut self.source else {
+            let seconds =
+                if matches!(self.catch_up, CatchUp::Until(_)) { CATCH_UP_SECONDS } else { RENEW_SECONDS };
+            self.source =
+                Some(SourceWatch::new(self.read.watch_source(self.merge.source, seconds).await?, seconds));
+            return Ok(());
+        };
+        let next = tokio::select! {
+            next = source.events.wait() => next,
+            () = sleep_until(source.overdue) => Ok(None),
+            () = self.read.consumer_state.changed() => return Ok(()),
+            () = self.read.source_state.changed() => return Ok(()),
+            () = until(self.deadline) => return Ok(()),
+            // Keeps the position ahead of compaction on servers whose bookmarks stand still.
+            () = sleep_until(self.next_tick) => {
+                self.next_tick = Instant::now() + TICK;
+                self.outage = self.outage.filter(|_| source.opened.elapsed() < TICK);
+                if self.read.replica.nudge_is_due() {
+                    tokio::spawn(self.read.source_revision());
+                }
+                return Ok(());
+            }
+        };
+        let lasted = source.opened.elapsed();
+        let ended = match next {
+            Ok(Some(events)) => match self.relay(&events).await {
+                Ok(()) => return Ok(()),
+                failed => failed,
+            },
+            Ok(None) if lasted > HEALTHY_WATCH => Ok(()),
+            Ok(None) => Err(Error::Broken("the source ended the watch at once".into()).into()),
+            Err(error) => Err(error.into()),
+        };
+        self.source = None;
+        if ended.is_ok() || lasted > TICK {
+            self.outage = None;
+        }
+        if ended.is_ok() && matches!(self.catch_up, CatchUp::Until(_)) {
+            self.catch_up = CatchUp::Tried;
+        }
+        ended
+    }
+
+    async fn back_off(&mut self, error: Error) -> Result<(), Stop> {
+        let lasted = self.outage.get_or_insert_with(Instant::now).elapsed();
+        match &error {
+            Error::Malformed(malformed) if *malformed != Malformed::Cut => Err(Stop::Source(error)),
+            _ if error.code() == Some(404) => {
+                Err(Stop::relist("the replica's source no longer serves the type"))
+            }
+            _ if lasted > OUTAGE_TOLERANCE || matches!(error.code(), Some(400 | 403 | 410 | 422)) => {
+                Err(Stop::Tell(self.read.status(error)))
+            }
+            _ => {
+                sleep(lasted.clamp(Duration::from_millis(50), Duration::from_secs(2))).await;
+                Ok(())
+            }
+        }
+    }
+
+    async fn relay(&mut self, events: &[Bytes]) -> Result<(), Stop> {
+        let mut out = Vec::new();
+        let outcome = events.iter().try_for_each(|raw| self.translate(raw, &mut out));
+        // The position already counts the events before a failure.
+        self.writer.send(out).await?;
+        if matches!(self.catch_up, CatchUp::Until(revision) if self.merge.source >= revision) {
+            self.catch_up = CatchUp::Tried;
+        }
+        outcome
+    }
+
+    fn translate(&mut self, raw: &[u8], out: &mut Vec<u8>) -> Result<(), Stop> {
+        let Event { kind, object } = Event::parse(raw)?;
+        if kind == EventType::Error {
+            return Err(Error::refusal(StatusCode::INTERNAL_SERVER_ERROR, object).into());
+        }
+        self.outage = None;
+        let item = Item::parse(self.read.events.unwrap(object)?, self.read.is_table())?;
+        let cursor = self.merge.advance(item.revision()?);
+        if kind == EventType::Bookmark {
+            self.write_bookmark(false, out);
+            return Ok(());
+        }
+        let namespace = namespace_of(&item, &self.merge.view.scope)?;
+        if !self.merge.view.shows(namespace.as_deref()) {
+            return Ok(());
+        }
+        // While catching up, the client's view is known to be old. Such an event can be
+        // neither shown nor left out.
+        if matches!(self.catch_up, CatchUp::Until(_))
+            && !self.merge.view.with(self.read.consumer_state.current()?).shows(namespace.as_deref())
+        {
+            return Err(Stop::relist("a namespace was removed, and the source has compacted that moment"));
+        }
+        Ok(self.write_event(Emit { kind, item, cursor }, false, out)?)
+    }
+
+    async fn send_initial_events(&mut self, list: Reader<ListSplitter>) -> Result<(), Stop> {
+        let watch_list = self.read.options.start == Start::WatchList;
+        let mut batch = Batch::initial(self.read.view.clone(), watch_list);
+        let revision = self.feed(&mut batch, list).await?;
+        self.read.source_state.current()?;
+        self.finish(batch, revision, watch_list).await
+    }
+
+    async fn send_change(&mut self, mut batch: Batch<Bytes>) -> Result<(), Stop> {
+        let revision = self.merge.source;
+        let changed = batch.namespaces();
+        let lists = if changed.len() > MAX_SEPARATE_LISTS {
+            vec![None]
+        } else {
+            changed.into_iter().map(Some).collect()
+        };
+        let listed = async {
+            for namespace in lists {
+                let list = self.read.list_source(namespace.as_deref(), Some(revision)).await?;
+                if self.feed(&mut batch, list).await? != revision {
+                    return Ok(false);
+                }
+            }
+            Ok(true)
+        };
+        let exact = match listed.await {
+            Err(Stop::Source(error)) if matches!(error.code(), Some(400 | 422)) => Ok(false),
+            exact => exact,
+        };
+        if let Ok(exact) = exact {
+            self.read.replica.degraded.store(!exact, Ordering::Relaxed);
+        }
+        match exact {
+            Ok(true) => {
+                (self.catch_up, self.outage) = (CatchUp::Untried, None);
+                self.finish(batch, revision, false).await
+            }
+            Ok(false) => {
+                Err(Stop::relist("a namespace changed, and the source cannot list at a past revision"))
+            }
+            Err(Stop::Source(_)) if batch.has_begun() => {
+                Err(Stop::relist("the source failed while a namespace change was sent"))
+            }
+            Err(Stop::Source(error)) if error.code() == Some(410) && self.catch_up == CatchUp::Untried => {
+                self.catch_up = CatchUp::Until(self.read.source_revision().await?);
+                self.source = None;
+                Ok(())
+            }
+            Err(stop) => Err(stop),
+        }
+    }
+
+    /// Streams a list through a batch, and returns the list's revision.
+    async fn feed(&mut self, batch: &mut Batch<Bytes>, mut list: Reader<ListSplitter>) -> Result<u64, Stop> {
+        let mut meta = None;
+        while let Some(parts) = list.next().await? {
+            let mut out = Vec::new();
+            for part in parts {
+                match part {
+                    ListPart::Field(key, raw) if key == "metadata" => meta = Some(ListMeta::parse(&raw)?),
+                    ListPart::Field(key, raw) if key == "columnDefinitions" => {
+                        self.read.events.learn_columns(&raw)
+                    }
+                    ListPart::Item(raw) => {
+                        let item = Item::parse(&raw, self.read.is_table())?;
+                        let namespace = namespace_of(&item, &self.merge.view.scope)?;
+                        if let Some(emit) = batch.push(namespace.as_deref(), item.revision()?, raw.clone()) {
+                            self.write_listed(emit, &mut out)?;
+                        }
+                    }
+                    _ => {}
+                }
+            }
+            self.writer.send(out).await?;
+        }
+        Ok(ListMeta::whole(meta)?)
+    }
+
+    async fn finish(&mut self, batch: Batch<Bytes>, revision: u64, watch_list: bool) -> Result<(), Stop> {
+        let (merge, last) = batch.finish(revision);
+        self.merge = merge;
+        // With no event to carry the new cursor, a bookmark does.
+        let needs_bookmark = watch_list || last.is_none();
+        if let Some(last) = last {
+            let mut out = Vec::new();
+            self.write_listed(last, &mut out)?;
+            self.writer.send(out).await?;
+        }
+        if needs_bookmark { self.send_bookmark(watch_list).await } else { Ok(()) }
+    }
+
+    async fn send_bookmark(&mut self, ends_initial_events: bool) -> Result<(), Stop> {
+        let mut out = Vec::new();
+        self.write_bookmark(ends_initial_events, &mut out);
+        Ok(self.writer.send(out).await?)
+    }
+
+    fn write_bookmark(&mut self, ends_initial_events: bool, out: &mut Vec<u8>) {
+        if self.read.options.bookmarks {
+            self.read.events.bookmark(&self.merge.cursor().to_string(), ends_initial_events, out);
+        }
+    }
+
+    /// A listed object is DELETED only because it is now hidden, so its content is left out.
+    fn write_listed(
+        &mut self,
+        Emit { kind, item, cursor }: Emit<Bytes>,
+        out: &mut Vec<u8>,
+    ) -> Result<(), Malformed> {
+        let item = Item::parse(&item, self.read.is_table())?;
+        self.write_event(Emit { kind, item, cursor }, kind == EventType::Deleted, out)
+    }
+
+    fn write_event(
+        &mut self,
+        emit: Emit<Item<'_>>,
+        tombstone: bool,
+        out: &mut Vec<u8>,
+    ) -> Result<(), Malformed> {
+        let edit = Edit { tombstone, type_meta: Some(self.read.events.type_meta()), ..Edit::default() };
+        let mut edited = Vec::new();
+        self.read.presenter.write(&emit.item, emit.cursor, edit, &mut edited)?;
+        self.read.events.event(emit.kind, &edited, &emit.cursor.to_string(), out);
+        Ok(())
+    }
+}
+
+pub async fn until(deadline: Option<Instant>) {
+    match deadline {
+        Some(deadline) => sleep_until(deadline).await,
+        None => std::future::pending().await,
+    }
+}

@@ -15,6 +15,7 @@ use crate::{
     api::{Status, labels::Selector, qualified_resource},
     cache::Cache,
     config::{self, Namespaced},
+    log::warn_once,
     workspace::{LookupError, Workspace, Workspaces},
 };
 
@@ -179,6 +180,9 @@ impl Catalog {
         }
         let load = async {
             let source = self.discover(replica).await;
+            if let Err(error) = &source {
+                warn_once(&replica.status(error).message);
+            }
             if !matches!(source, Err(SourceError::Unavailable(_))) {
                 let served = source.as_ref().ok().map(|source| source.served.clone());
                 *replica.last_served.lock().unwrap_or_else(PoisonError::into_inner) = served;

@@ -10,7 +10,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use clap::{Args, Parser, Subcommand};
+use clap::{ArgGroup, Args, Parser, Subcommand};
 use tracing_subscriber::{EnvFilter, filter::LevelFilter};
 
 use crate::{
@@ -53,9 +53,10 @@ enum Command {
 }
 
 #[derive(Args)]
+#[command(group(ArgGroup::new("upstream").args(["config", "kubeconfig"]).required(true).multiple(true)))]
 struct ConfigArgs {
     /// The config file, YAML or JSON
-    #[arg(short, long, value_name = "FILE", required_unless_present = "kubeconfig")]
+    #[arg(short, long, value_name = "FILE")]
     config: Option<PathBuf>,
     /// kcp's address and the proxy's own identity; replaces upstream.kubeconfig
     #[arg(long, value_name = "FILE")]
@@ -74,7 +75,9 @@ struct ConfigArgs {
 /// Runs the `vwproxy` command with the process's arguments.
 pub fn main() -> ExitCode {
     let command = Cli::parse().command;
-    let filter = EnvFilter::builder().with_default_directive(LevelFilter::INFO.into()).from_env_lossy();
+    // The other commands print their findings themselves.
+    let level = if matches!(command, Command::Serve(_)) { LevelFilter::INFO } else { LevelFilter::OFF };
+    let filter = EnvFilter::builder().with_default_directive(level.into()).from_env_lossy();
     let logs = tracing_subscriber::fmt().with_env_filter(filter).with_target(false);
     logs.with_writer(std::io::stderr).with_ansi(std::io::stderr().is_terminal()).init();
     // Fails only if a provider is installed already.

@@ -10,7 +10,7 @@ mod yaml;
 use std::path::{Path, PathBuf};
 
 pub use file::{Config, Limits, Mode, Namespaced, Replica, Tls, schema};
-pub use pattern::is_literal;
+pub use pattern::{is_literal, matches};
 pub use report::Report;
 
 /// Flags that replace the file's values.

@@ -61,8 +61,8 @@ pub async fn run(config: Config, backends: Backends) -> anyhow::Result<()> {
     let door = match config.mode {
         Mode::Gateway => Door::Gateway,
         Mode::Sidecar => {
-            let own_workspace = backends.kcp.as_ref().and_then(|kcp| kcp.context_workspace.as_deref());
-            let workspace = config.default_workspace.as_deref().or(own_workspace);
+            let workspace =
+                backends.sidecar_workspace(&config).inspect_err(|why| tracing::warn!("{why}")).ok();
             Door::sidecar(&state::write_sidecar_kubeconfig(&config, &identity, address, workspace)?)
         }
     };

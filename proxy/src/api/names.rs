@@ -31,6 +31,12 @@ pub fn is_workspace(text: &str) -> bool {
     text.len() <= 2048 && text.split(':').all(is_dns_label)
 }
 
+/// Whether kcp could know this workspace: `team` is a slip for `root:team`, since generated names have 16 characters.
+pub fn could_be_in_kcp(workspace: &str) -> bool {
+    is_rooted(workspace)
+        || workspace.split(':').next().is_some_and(|name| name == "system" || name.len() == 16)
+}
+
 /// A path that kcp resolves from the top. Other paths start at an arbitrary cluster name.
 pub fn is_rooted(path: &str) -> bool {
     path == "root" || path.starts_with("root:") || path.starts_with("user:")

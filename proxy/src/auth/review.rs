@@ -134,7 +134,9 @@ impl Review {
         let Attributes { verb, group, resource, subresource, namespace, name, .. } = &self.attributes;
         let named = if name.is_empty() { String::new() } else { format!(" {name:?}") };
         let cause = match refusal {
-            Some(refusal) => format!("the workspace refused to review your access: {refusal}"),
+            Some(refusal) => format!(
+                "you need the verb access on / in this workspace, and with --as the right to impersonate ({refusal})"
+            ),
             None => {
                 let what = if subresource.is_empty() {
                     resource.clone()

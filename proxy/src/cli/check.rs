@@ -12,10 +12,9 @@ use serde_json::Value;
 
 use super::print;
 use crate::{
-    api::qualified_resource,
     auth::{self, Attributes},
     catalog::{Catalog, Freshness, Replica},
-    config::{Loaded, Mode, Report, is_literal},
+    config::{Loaded, Mode, Report, is_literal, matches},
     workspace::{Backend, Backends, LookupError, Workspace, Workspaces},
 };
 
@@ -33,6 +32,9 @@ pub async fn run(Loaded { config, report }: Loaded, backends: Backends) -> Resul
     }
     if let Some(kcp) = &workspaces.backends.kcp {
         check.backend(kcp, "upstream.kubeconfig", config.mode).await;
+    }
+    if let (Mode::Sidecar, Err(why)) = (config.mode, workspaces.backends.sidecar_workspace(&config)) {
+        check.warn("mode", why);
     }
     // Behind a server that fails, everything else would fail for the same reason.
     if check.problems == 0 {
@@ -55,6 +57,10 @@ pub async fn run(Loaded { config, report }: Loaded, backends: Backends) -> Resul
         if check.problems == 1 { "1 problem".into() } else { format!("{} problems", check.problems) }
     );
     Ok(())
+}
+
+fn on(group: &str, resource: &str) -> Attributes {
+    Attributes { group: group.into(), resource: resource.into(), ..Attributes::default() }
 }
 
 struct Check<'a> {
@@ -82,18 +88,18 @@ impl Check<'_> {
 
     async fn replica(&mut self, replica: &Replica, key: &str, existing: &[String]) {
         let config = &replica.config;
-        let (before, source_key) = (self.problems, format!("{key}.source.workspace"));
-        if let Some(source) = self.open(&config.source.workspace, &source_key).await {
-            self.needs(&source, &source_key, &config.group, &config.resource, READ).await;
-        }
-        let mut namespaced = true;
-        match self.catalog.source(replica, Freshness::Cached).await {
-            Ok(source) => namespaced = source.served.namespaced,
-            Err(error) if self.problems == before => self.problem(key, error),
-            Err(_follows_from_the_above) => {}
-        }
+        let before = self.problems;
+        let namespaced = self.source(replica, key).await;
 
         let key = format!("{key}.consumers.paths");
+        for (index, pattern) in config.consumers.paths.iter().enumerate() {
+            if !is_literal(pattern) && !existing.iter().any(|path| matches(pattern, path)) {
+                self.warn(
+                    &format!("{key}[{index}]"),
+                    format!("no workspace was found that matches {pattern}"),
+                );
+            }
+        }
         let named = config.consumers.paths.iter().filter(|path| is_literal(path));
         let paths: BTreeSet<&String> =
             named.chain(existing).filter(|path| config.has_consumer(path)).collect();
@@ -105,7 +111,7 @@ impl Check<'_> {
             }
             let Some(consumer) = self.open(path, &key).await else { continue };
             if namespaced {
-                self.needs(&consumer, &key, "", "namespaces", &READ[1..]).await;
+                self.needs(&consumer, &key, on("", "namespaces"), &READ[1..]).await;
             }
             match (&consumer.path, self.catalog.yields_in(replica, &consumer, Freshness::Cached).await) {
                 (Err(refutation), _) => self.warn(&key, format!("{path} gets no replica: {refutation}")),
@@ -136,49 +142,60 @@ impl Check<'_> {
         }
     }
 
+    /// Returns whether the type is, or may be, namespaced.
+    async fn source(&mut self, replica: &Replica, key: &str) -> bool {
+        let config = &replica.config;
+        let source_key = format!("{key}.source.workspace");
+        let Some(workspace) = self.open(&config.source.workspace, &source_key).await else { return true };
+        // The type comes first: the fix for a misspelt one is not to grant it.
+        let source = match self.catalog.source(replica, Freshness::Cached).await {
+            Ok(source) => source,
+            Err(error) => {
+                self.problem(&format!("{key}.resource"), error);
+                return true;
+            }
+        };
+        for namespace in config.namespaces.clone().unwrap_or(vec![String::new()]) {
+            self.needs(
+                &workspace,
+                &source_key,
+                Attributes { namespace, ..on(&config.group, &config.resource) },
+                READ,
+            )
+            .await;
+        }
+        source.served.namespaced
+    }
+
     /// Resolves a workspace and checks the rights that tracking it takes.
     async fn open(&mut self, path: &str, key: &str) -> Option<Arc<Workspace>> {
         let workspace =
             self.catalog.workspaces.resolve(path).await.map_err(|error| self.problem(key, error)).ok()?;
         if workspace.backend.is_kcp() {
-            self.needs(&workspace, key, "core.kcp.io", "logicalclusters", READ).await;
+            self.needs(&workspace, key, on("core.kcp.io", "logicalclusters"), READ).await;
         }
         Some(workspace)
     }
 
-    async fn needs(
-        &mut self,
-        workspace: &Workspace,
-        key: &str,
-        group: &str,
-        resource: &str,
-        verbs: &[&'static str],
-    ) {
+    async fn needs(&mut self, workspace: &Workspace, key: &str, what: Attributes, verbs: &[&'static str]) {
+        let (backend, Attributes { group, resource, namespace, .. }) = (&workspace.backend, &what);
+        let place = match namespace.as_str() {
+            "" => workspace.to_string(),
+            _ => format!("the namespace {namespace} of {workspace}"),
+        };
         let mut missing = Vec::new();
         for &verb in verbs {
-            let attributes =
-                Attributes { verb, group: group.into(), resource: resource.into(), ..Attributes::default() };
-            let backend = &workspace.backend;
+            let attributes = Attributes { verb, ..what.clone() };
             match auth::allowed(&backend.own, backend, &workspace.name, HeaderMap::new(), &attributes).await {
                 Ok(true) => {}
                 Ok(false) => missing.push(verb),
-                Err(error) => {
-                    return self.problem(
-                        key,
-                        format!(
-                            "cannot review access to {} in {workspace}: {error}",
-                            qualified_resource(group, resource)
-                        ),
-                    );
-                }
+                Err(error) => return self.problem(key, format!("cannot review access in {place}: {error}")),
             }
         }
         if !missing.is_empty() {
-            let rule = format!(
-                "{{apiGroups: [{group:?}], resources: [{resource}], verbs: [{}]}}",
-                missing.join(", ")
-            );
-            self.problem(key, format!("in {workspace}, vwproxy lacks the RBAC rule {rule}"));
+            let verbs = missing.join(", ");
+            let rule = format!("{{apiGroups: [{group:?}], resources: [{resource}], verbs: [{verbs}]}}");
+            self.problem(key, format!("in {place}, vwproxy lacks the RBAC rule {rule}"));
         }
     }
 

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
 use crate::{
-    api::names::is_workspace,
+    api::names::{could_be_in_kcp, is_workspace},
     config::{Config, Mode},
     server::state,
     upstream,
@@ -27,11 +27,18 @@ pub struct Wanted {
 
 impl Wanted {
     pub async fn render(&self, config: &Config) -> Result<String> {
-        ensure!(
-            is_workspace(&self.workspace),
-            "--workspace: {:?} is not a path such as root:team",
-            self.workspace
-        );
+        let workspace = &self.workspace;
+        ensure!(is_workspace(workspace), "--workspace: {workspace:?} is not a path such as root:team");
+        if !config.clusters.iter().any(|cluster| cluster.path == *workspace) {
+            ensure!(
+                config.upstream.is_some(),
+                "--workspace: {workspace} is not among clusters, and there is no upstream"
+            );
+            ensure!(
+                could_be_in_kcp(workspace),
+                "--workspace: {workspace} must start at root or user:, as in root:{workspace}"
+            );
+        }
         let server = self.server(config)?;
         let user = match (config.mode, &self.from) {
             (Mode::Sidecar, from) => {

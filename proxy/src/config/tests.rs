@@ -103,6 +103,7 @@ fn wrong_meanings_are_named() {
     for (text, expected) in [
         (String::new(), "1:1: the file is empty"),
         ("mode: gateway".into(), "nothing to proxy"),
+        (format!("{SAMPLE}defaultWorkspace: team"), "as in root:team"),
         ("a: [1\nb: 2".into(), "not valid YAML"),
         ("kind:\u{a0}ProxyConfig\nmode: gateway".into(), "line 1 has a no-break space"),
         (format!("{SAMPLE}---\nmode: sidecar"), "15:1: a second YAML document"),

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use super::{Config, Mode, Namespaced, Replica, pattern, report::Report};
 use crate::api::{
     labels::Selector,
-    names::{is_dns_label, is_dns_subdomain, is_rooted, is_workspace},
+    names::{could_be_in_kcp, is_dns_label, is_dns_subdomain, is_rooted, is_workspace},
     qualified_resource,
 };
 
@@ -28,7 +28,7 @@ pub fn validate(config: &Config, report: &mut Report) {
     if let Some(workspace) = &config.default_workspace {
         if !is_workspace(workspace) {
             report.mistake("defaultWorkspace", format!("{workspace:?} is not a path: use {PATH_SYNTAX}"));
-        } else if config.upstream.is_none() {
+        } else if config.upstream.is_none() || !could_be_in_kcp(workspace) {
             reachable(config, workspace, "defaultWorkspace", report);
         }
     }

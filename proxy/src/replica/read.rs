@@ -22,6 +22,7 @@ use crate::{
     },
     catalog::{Catalog, Freshness, Replica, SourceError},
     digest,
+    log::warn_once,
     rewrite::{Edit, EventWriter, Item, ListMeta, ListPart, ListSplitter, TypeMeta, WatchSplitter},
     upstream::{Chunks, Error, Reader},
     workspace::{Follower, Workspace},
@@ -222,8 +223,9 @@ impl Read {
 
     /// The source's current revision. Asking also moves an idle type's bookmarks up to it.
     pub fn source_revision(&self) -> impl Future<Output = Result<u64, Error>> + use<> {
-        let (client, target) =
-            (self.source.backend.own.clone(), format!("{}?limit=1", self.collection(None)));
+        // Within the request's namespace, since the proxy's rights may end there.
+        let target = format!("{}?limit=1", self.collection(self.resource.namespace.as_deref()));
+        let client = self.source.backend.own.clone();
         async move {
             let accept = Format::Metadata { version: "v1" }.accept(Verb::List);
             let mut reader = Reader::<ListSplitter>::new(client.get(&target, accept).await?);
@@ -256,11 +258,10 @@ impl Read {
                 format!("replica {:?}: {error}", self.replica.config.name),
             ),
             _ => {
-                tracing::warn!(
-                    replica = self.replica.config.name,
-                    "cannot read the source: {:?}",
-                    error.to_string()
-                );
+                warn_once(&format!(
+                    "replica {:?}: cannot read its source: {error}",
+                    self.replica.config.name
+                ));
                 // The source's own words may name objects that the caller cannot see.
                 let cause = match error.code() {
                     Some(401 | 403) => {

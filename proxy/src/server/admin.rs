@@ -52,6 +52,9 @@ pub async fn await_upstream(app: Arc<App>) {
     let needed = backends.iter().filter(|backend| backend.is_kcp() || backends.kcp.is_none());
     select_all(needed.map(|backend| Box::pin(await_answer(backend)))).await;
     app.ready.store(true, Ordering::Relaxed);
+    // So that a replica that cannot work is in the log before anyone asks for it.
+    let catalog = &app.replicas.catalog;
+    join_all(catalog.replicas.iter().map(|replica| catalog.source(replica, Freshness::Cached))).await;
 }
 
 async fn await_answer(backend: &Backend) {

@@ -13,6 +13,7 @@ use crate::{
     },
     auth::Caller,
     call::{self, Call},
+    log::warn_once,
     replica::Cursor,
     route::{self, Action, Plan},
     stamp,
@@ -30,6 +31,9 @@ pub async fn handle(app: &App, request: Request, peer: IpAddr) -> Response {
     };
     let mut response = outcome.unwrap_or_else(|status| {
         tracing::debug!(route, code = status.code.as_u16(), "{:?}", status.message);
+        if status.code.is_server_error() {
+            warn_once(&status.message);
+        }
         status.into_response()
     });
     app.metrics.count(route, response.status());

@@ -14,7 +14,7 @@ pub struct Backend {
     /// The path of a plain cluster; `None` for kcp.
     pub cluster: Option<String>,
     /// The workspace in the kubeconfig's server URL.
-    pub context_workspace: Option<String>,
+    context_workspace: Option<String>,
     /// The proxy's own identity.
     pub own: Arc<Client>,
     /// A gateway's has no credentials at all; a sidecar's has its user's.
@@ -56,6 +56,14 @@ impl Backends {
 
     pub fn iter(&self) -> impl Iterator<Item = &Arc<Backend>> {
         self.kcp.iter().chain(&self.plain)
+    }
+
+    /// Where a sidecar's kubeconfig starts.
+    pub fn sidecar_workspace<'a>(&'a self, config: &'a Config) -> Result<&'a str, &'static str> {
+        let from_kubeconfig = self.kcp.as_ref().and_then(|kcp| kcp.context_workspace.as_deref());
+        config.default_workspace.as_deref().or(from_kubeconfig).ok_or(
+            "the sidecar's kubeconfig names no workspace; set defaultWorkspace, unless the application adds /clusters/ itself",
+        )
     }
 
     /// The server that answers for `workspace`.

@@ -20,11 +20,18 @@ pub async fn check_names_what_is_missing(mut s: Scene) {
 
     Space::workspace(&s.consumer.path, "child").await;
     let replica = &mut s.proxy.setup.config["replicas"][0];
-    replica["consumers"]["paths"] = json!([s.consumer.path, format!("{}:**", s.consumer.path)]);
-    assert_has(&check(&s).await.ok(), "in 2 workspaces");
+    replica["consumers"]["paths"] =
+        json!([s.consumer.path, format!("{}:**", s.consumer.path), "root:tenatns:*"]);
+    let report = s.proxy.setup.run("check --config proxy.json --mode sidecar").await.ok();
+    assert_has(&report, "in 2 workspaces");
+    assert_has(&report, "consumers.paths[2]: no workspace was found that matches root:tenatns:*");
+    assert_lacks(&report, "paths[1]");
 
-    s.reconfigure(json!({"resource": "wigdets"})).await;
-    assert_has(&check(&s).await.failed(), "does not serve wigdets");
+    s.reconfigure(json!({"group": "exmaple.io"})).await;
+    let report = check(&s).await.failed();
+    assert_has(&report, "replicas[0].resource: its source does not serve widgets.exmaple.io");
+    assert_lacks(&report, "RBAC");
+    eventually!(s.proxy.process.log().contains("WARN replica \"widgets\": its source does not serve"));
     s.reconfigure(json!({"group": "", "resource": "secrets", "labelSelector": "a", "shadow": true})).await;
     let report = check(&s).await.failed();
     assert_has(&report, "error: proxy.json:");
@@ -37,7 +44,15 @@ pub async fn check_names_what_is_missing(mut s: Scene) {
         "vwproxy needs get, list and watch on secrets",
     );
 
+    s.via.get("/api/v1/secrets").await.status(503);
+    assert_eq!(s.proxy.process.log().matches("cannot read its source").count(), 1, "a fault is logged once");
+
     let kcp = servers::kcp().await;
+    s.proxy.setup.write("kcp", kcp.kubeconfig("", json!({"token": "vwproxy-token"})));
+    assert_has(
+        &s.proxy.setup.run("check --config proxy.json --mode sidecar").await.failed(),
+        "set defaultWorkspace",
+    );
     for (token, expected) in
         [("alice-token", "`get` on logicalclusters"), ("wrong", "does not accept these credentials")]
     {
@@ -92,6 +107,7 @@ pub async fn mistakes_exit_with_1() {
     assert_has(&setup.run("serve --config proxy.json").await.failed(), "cannot listen on");
     for (flags, expected) in [
         ("--workspace Root", "is not a path"),
+        ("--workspace consumer", "as in root:consumer"),
         ("--workspace root --server x:1", "is not a URL"),
         ("--workspace root --from kcp", "has no token"),
     ] {

@@ -43,10 +43,9 @@ pub async fn core_types_share_named_namespaces_or_shadow(mut s: Scene) {
     let (trust, label) = (unique("trust"), unique("shared"));
     let maps = |namespace: &str| format!("/api/v1/namespaces/{namespace}/configmaps");
     let map = |name: &str, label: &str| json!({"metadata": {"name": name, "labels": {label: ""}}, "data": {"k": name}});
-    s.provider
-        .grant("vwproxy", None, json!({"apiGroups": [""], "resources": ["configmaps"], "verbs": READ}))
-        .await;
+    let read_maps = json!({"apiGroups": [""], "resources": ["configmaps"], "verbs": READ});
     s.provider.add_namespace(&trust).await;
+    s.provider.grant("vwproxy", Some(&trust), read_maps.clone()).await;
     s.provider.admin.create(&maps(&trust), map("bundle", &label)).await;
     s.provider.admin.create(&maps(&trust), map("private", "other")).await;
     s.consumer.admin.create(&maps(&s.both), map("local", &label)).await;
@@ -61,7 +60,12 @@ pub async fn core_types_share_named_namespaces_or_shadow(mut s: Scene) {
     s.reconfigure(json!({"group": "", "resource": "configmaps", "labelSelector": label})).await;
     assert_eq!(s.via.names(&all).await, ["local"], "the consumer's own type wins");
 
+    // The proxy needs no right outside the namespaces that it shares.
     s.reconfigure(json!({"namespaces": [trust]})).await;
+    s.proxy.setup.run("check --config proxy.json").await.ok();
+    s.via
+        .watch(&format!("{}?watch=1&sendInitialEvents=false&resourceVersionMatch=NotOlderThan", maps(&trust)))
+        .await;
     let mut watch = s.via.watch(&format!("{}?watch=1", maps(&trust))).await;
     s.via.get(&format!("{}/bundle", maps(&trust))).await.status(404);
     s.via.create("/api/v1/namespaces", json!({"metadata": {"name": trust}})).await;
@@ -73,6 +77,7 @@ pub async fn core_types_share_named_namespaces_or_shadow(mut s: Scene) {
     s.via.create(&maps(&s.both), map("new", "x")).await;
     assert_has(&verbs(&s).await, "create");
 
+    s.provider.grant("vwproxy", None, read_maps).await;
     s.reconfigure(json!({"namespaces": null, "shadow": true})).await;
     assert_eq!(s.via.names(&all).await, ["bundle"]);
     s.via.send("POST", &maps(&s.both), &map("newer", "x")).await.status(405);

@@ -147,7 +147,12 @@ pub async fn a_source_that_keeps_failing_ends_the_watch() {
 }
 
 pub async fn discovery_survives_slow_and_failing_parts() {
-    let (fake, _proxy, via) = scene(json!({})).await;
+    // The source is down at the start, so that only discovery requests can learn of the type.
+    let fake = Fake::start("h2").await;
+    fake.answer("/clusters/provider/apis/example.io", 502, status(502));
+    let proxy = fake.setup(json!({})).start().await;
+    eventually!(proxy.process.log().contains("its source is unavailable"));
+    let via = proxy.client().at("root:consumer").user("alice");
     // Together, more than a discovery request waits for.
     fake.on("/clusters/provider/apis/example.io", |_| Some(Answer::Late(Duration::from_millis(1200))));
     assert_eq!(via.read("/apis").await["groups"], json!([]));

@@ -19,6 +19,9 @@ pub enum Error {
     /// The server did not get the request.
     #[error("{0}")]
     Unreachable(String),
+    /// Nor here, but another connection may work at once: this one was closing.
+    #[error("{0}")]
+    TurnedAway(String),
     /// The server may have acted on the request.
     #[error("{0}")]
     Broken(String),
@@ -51,7 +54,7 @@ impl Error {
 impl From<Error> for Status {
     fn from(error: Error) -> Self {
         match error {
-            Error::Unreachable(_) => Self::unavailable(format!("vwproxy {error}")),
+            Error::Unreachable(_) | Error::TurnedAway(_) => Self::unavailable(format!("vwproxy {error}")),
             Error::Refused { code, message } => Self::new(code, message),
             _ => Self::new(StatusCode::BAD_GATEWAY, format!("vwproxy: {error}")),
         }

@@ -21,7 +21,8 @@ use crate::{
 
 /// Bodies up to this size are kept, so that their request can be sent again.
 const REPLAY_BYTES: u64 = 256 << 10;
-const ATTEMPTS: usize = 4;
+/// A server closes the connection on each bad token, and a burst of them takes several in a row.
+const ATTEMPTS: usize = 16;
 /// For a small answer as a whole.
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(10);
 /// Just over the API server's own limit.
@@ -80,9 +81,9 @@ impl Client {
             let outcome =
                 self.pool.send(Request::from_parts(head.clone(), body::full(content.clone())), offer).await;
             let safe = match &outcome {
-                Err(Error::Unreachable(_)) => true,
-                Err(_) => repeatable,
-                Ok(_) => false,
+                Err(Error::TurnedAway(_)) => true,
+                Err(Error::Broken(_)) => repeatable && attempt < 3,
+                _ => false,
             };
             // Retries are for a connection that was closing, not for a server that is slow.
             if !safe || attempt == ATTEMPTS || started.elapsed() > Duration::from_secs(2) {

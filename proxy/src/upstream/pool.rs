@@ -151,7 +151,10 @@ impl Pool {
             reason => reason == Some(h2::Reason::REFUSED_STREAM),
         });
         if unprocessed || error.take_message().is_some() {
-            return self.unreachable(error.error());
+            return Error::TurnedAway(format!(
+                "was turned away by {}, which closed the connection",
+                self.dialer.authority
+            ));
         }
         Error::Broken(format!(
             "the connection to {} broke: {}",

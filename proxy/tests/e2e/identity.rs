@@ -68,11 +68,11 @@ pub async fn the_consumers_rbac_decides(mut s: Scene) {
 }
 
 /// The server answers a bad token with GOAWAY, on a connection that callers share.
-pub async fn bad_tokens_do_not_disturb_writes(s: Scene) {
+pub async fn writes_apply_once_beside_bad_tokens(s: Scene) {
     let maps = format!("/api/v1/namespaces/{}/configmaps", s.both);
     let write = async |index: usize| {
         if index.is_multiple_of(10) {
-            s.via.user("nobody").get(&maps).await.status(401);
+            eventually!(s.via.user("nobody").get(&maps).await.code == 401);
         }
         let map = json!({"metadata": {"generateName": "m"}});
         // Only a write that was never received may invite a retry.

@@ -75,7 +75,7 @@ fn main() -> ExitCode {
         cluster_scoped_types_are_routed,
     );
     staged!(everywhere, identity: the_consumers_rbac_decides);
-    staged!([Topology::PlainConsumer], identity: bad_tokens_do_not_disturb_writes);
+    staged!([Topology::PlainConsumer], identity: writes_apply_once_beside_bad_tokens);
     staged!([Topology::Kcp, Topology::PlainConsumer], routing: redirects_stay_in_the_workspace);
     staged!([Topology::Kcp], routing: only_verified_paths_get_replicas, the_workspace_may_be_implied);
     staged!([Topology::Kcp], identity: a_sidecar_runs_as_its_user);

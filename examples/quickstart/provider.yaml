@@ -24,14 +24,14 @@ spec:
 # The proxy reads the source as itself.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
-metadata: {name: read-instancetypes}
+metadata: {name: instancetypes-reader}
 rules:
   - {apiGroups: [cloud.example.com], resources: [instancetypes], verbs: [get, list, watch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata: {name: vwproxy-reads-instancetypes}
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: read-instancetypes}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: instancetypes-reader}
 subjects:
   - {apiGroup: rbac.authorization.k8s.io, kind: User, name: vwproxy}
 ---

@@ -1,11 +1,11 @@
 //! Starts a replica's watch, and ends it for reasons outside its own stream.
 
-mod session;
+mod driver;
 
 use std::sync::Arc;
 
+use driver::{Driver, GRACE, Opening, RENEW_SECONDS, Stop, TICK, until};
 use http::StatusCode;
-use session::{GRACE, Opening, RENEW_SECONDS, Session, Stop, TICK, until};
 use tokio::time::{Instant, sleep};
 
 use super::{Replicas, merge::Merge, options::Start, read::Read};
@@ -29,10 +29,10 @@ pub async fn serve(replicas: Arc<Replicas>, mut read: Read, review: Review) -> R
     Ok(json_response(body::streamed(async move |writer| {
         let deadline = read.options.timeout.map(|timeout| Instant::now() + timeout);
         let (replica, consumer) = (read.replica.clone(), read.consumer.clone());
-        let session = Session::new(read, &writer, deadline);
-        // The session sends whole events only, so it may be dropped at any point.
+        let driver = Driver::new(read, &writer, deadline);
+        // The driver sends whole events only, so it may be dropped at any point.
         let outcome = tokio::select! {
-            outcome = session.run(opening) => outcome,
+            outcome = driver.run(opening) => outcome,
             status = replicas.reviews.revoked(&review) => Err(Stop::Tell(status)),
             status = displaced(&replicas, &replica, &consumer) => Err(Stop::Tell(status)),
             () = until(deadline.map(|deadline| deadline + GRACE)) => Ok(()),

@@ -104,7 +104,7 @@ impl SourceWatch {
     }
 }
 
-pub struct Session<'w> {
+pub struct Driver<'w> {
     read: Read,
     writer: &'w Writer,
     merge: Merge,
@@ -116,7 +116,7 @@ pub struct Session<'w> {
     next_tick: Instant,
 }
 
-impl<'w> Session<'w> {
+impl<'w> Driver<'w> {
     pub fn new(read: Read, writer: &'w Writer, deadline: Option<Instant>) -> Self {
         Self {
             merge: Merge { view: read.view.clone(), source: 0 },

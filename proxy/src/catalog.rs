@@ -3,7 +3,7 @@
 mod resource_type;
 
 use std::{
-    sync::{Arc, Mutex, PoisonError, atomic::AtomicBool},
+    sync::{Arc, Mutex, atomic::AtomicBool},
     time::Duration,
 };
 
@@ -16,6 +16,7 @@ use crate::{
     cache::Cache,
     config::{self, Namespaced},
     log::warn_once,
+    sync::lock,
     workspace::{LookupError, Workspace, Workspaces},
 };
 
@@ -185,7 +186,7 @@ impl Catalog {
             }
             if !matches!(source, Err(SourceError::Unavailable(_))) {
                 let served = source.as_ref().ok().map(|source| source.served.clone());
-                *replica.last_served.lock().unwrap_or_else(PoisonError::into_inner) = served;
+                *lock(&replica.last_served) = served;
             }
             let lifetime = if source.is_ok() { DISCOVERY_LIFETIME } else { FAILURE_LIFETIME };
             (source, lifetime)
@@ -225,12 +226,12 @@ impl Replica {
 
     /// The type as the source last described it, for discovery during an outage.
     pub fn last_served(&self) -> Option<Arc<ResourceType>> {
-        self.last_served.lock().unwrap_or_else(PoisonError::into_inner).clone()
+        lock(&self.last_served).clone()
     }
 
     /// True for about one caller a minute, however many watches are open.
     pub fn nudge_is_due(&self) -> bool {
-        let mut last = self.last_nudge.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut last = lock(&self.last_nudge);
         let due = last.is_none_or(|last| last.elapsed() > NUDGE_INTERVAL);
         if due {
             *last = Some(Instant::now());

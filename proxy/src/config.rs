@@ -12,6 +12,7 @@ use std::path::{Path, PathBuf};
 pub use file::{Config, Limits, Mode, Namespaced, Replica, Tls, schema};
 pub use pattern::{is_literal, matches};
 pub use report::Report;
+pub use validate::why_unreachable;
 
 /// Flags that replace the file's values.
 #[derive(Clone, Debug, Default)]

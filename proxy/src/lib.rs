@@ -15,6 +15,7 @@ mod rewrite;
 mod route;
 mod server;
 mod stamp;
+mod sync;
 mod upstream;
 mod workspace;
 

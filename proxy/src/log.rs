@@ -2,9 +2,11 @@
 
 use std::{
     collections::HashSet,
-    sync::{Mutex, PoisonError},
+    sync::Mutex,
     time::{Duration, Instant},
 };
+
+use crate::sync::lock;
 
 const WINDOW: Duration = Duration::from_secs(60);
 const MAX_PER_WINDOW: usize = 100;
@@ -13,7 +15,7 @@ static SAID: Mutex<Option<(Instant, HashSet<String>)>> = Mutex::new(None);
 
 /// Logs `message` unless it was logged within the minute. Text from users and servers stays on one line.
 pub fn warn_once(message: &str) {
-    let mut said = SAID.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut said = lock(&SAID);
     said.take_if(|(since, _)| since.elapsed() > WINDOW);
     let (_, messages) = said.get_or_insert_with(|| (Instant::now(), HashSet::new()));
     if messages.len() < MAX_PER_WINDOW && messages.insert(message.to_owned()) {

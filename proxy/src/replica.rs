@@ -52,7 +52,9 @@ impl Replicas {
         };
         self.reviews.authorize(&review).await?;
         let Granted { consumer, replicas, mut unchecked } = found?;
-        unchecked.pop().map_or(Ok(()), Err)?;
+        if let Some(status) = unchecked.pop() {
+            return Err(status);
+        }
         let [replica] = &replicas[..] else {
             let message =
                 format!("several replicas claim this request in {consumer}; separate their consumers");

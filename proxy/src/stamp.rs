@@ -60,7 +60,7 @@ pub async fn serve(
                 api_version: api_version(&resource.group, &resource.version),
                 kind: "APIBinding".into(),
             };
-            let stamper = watch::Stamper::new(paths, EventWriter::new(format, type_meta), format, bookmarks);
+            let stamper = watch::Stamper::new(paths, EventWriter::new(format, type_meta), bookmarks);
             body::streamed(async move |writer| {
                 shutdown.run_until_cancelled(stamper.run(Reader::new(chunks), writer)).await.unwrap_or(Ok(()))
             })
@@ -88,16 +88,12 @@ async fn single(raw: &[u8], mut paths: Paths) -> Result<Vec<u8>, Malformed> {
 
 async fn list(mut reader: Reader<ListSplitter>, mut paths: Paths, writer: Writer) -> Result<(), BoxError> {
     let mut list = ListWriter::default();
-    let mut in_rows = false;
     while let Some(parts) = reader.next().await? {
         // The whole chunk is parsed first, so that its lookups run side by side.
         let mut items = Vec::with_capacity(parts.len());
         for part in &parts {
-            if let ListPart::Open(key) = part {
-                in_rows = key == "rows";
-            }
             items.push(match part {
-                ListPart::Item(raw) => Item::parse_optional(raw, in_rows)?,
+                ListPart::Item { raw, is_row } => Item::parse_optional(raw, *is_row)?,
                 _ => None,
             });
         }
@@ -105,7 +101,7 @@ async fn list(mut reader: Reader<ListSplitter>, mut paths: Paths, writer: Writer
         for (part, item) in parts.iter().zip(&items) {
             match (part, item) {
                 (_, Some(item)) => write_stamped(item, paths.of(item)?, list.entry())?,
-                (ListPart::Item(raw), None) => list.entry().extend_from_slice(raw),
+                (ListPart::Item { raw, .. }, None) => list.entry().extend_from_slice(raw),
                 (ListPart::Field(key, raw), None) => list.field(key, raw),
                 (ListPart::Open(key), None) => list.open(key),
                 (ListPart::Close, None) => list.close(),

@@ -61,7 +61,6 @@ impl Status {
             404 => "NotFound",
             405 => "MethodNotAllowed",
             406 => "NotAcceptable",
-            408 | 504 => "Timeout",
             410 => "Expired",
             422 => "Invalid",
             503 => "ServiceUnavailable",

@@ -80,8 +80,10 @@ impl Check<'_> {
             }
             Err(error) => return self.problem(key, error),
         }
-        let as_application = backend.callers.get_json::<Value>(&backend.url("root", "/api")).await;
-        if mode == Mode::Sidecar && as_application.is_err_and(|error| error.code() == Some(401)) {
+        if mode == Mode::Sidecar
+            && let Err(error) = backend.callers.get_json::<Value>(&backend.url("root", "/api")).await
+            && error.code() == Some(401)
+        {
             self.problem("sidecar.kubeconfig", format!("{server} does not accept these credentials"));
         }
     }

@@ -2,12 +2,12 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use serde_json::{Value, json};
 
 use crate::{
     api::names::{could_be_in_kcp, is_workspace},
-    config::{Config, Mode},
+    config::{Config, Mode, why_unreachable},
     server::state,
     upstream,
 };
@@ -29,15 +29,8 @@ impl Wanted {
     pub async fn render(&self, config: &Config) -> Result<String> {
         let workspace = &self.workspace;
         ensure!(is_workspace(workspace), "--workspace: {workspace:?} is not a path such as root:team");
-        if !config.clusters.iter().any(|cluster| cluster.path == *workspace) {
-            ensure!(
-                config.upstream.is_some(),
-                "--workspace: {workspace} is not among clusters, and there is no upstream"
-            );
-            ensure!(
-                could_be_in_kcp(workspace),
-                "--workspace: {workspace} must start at root or user:, as in root:{workspace}"
-            );
+        if let Some(mistake) = why_unreachable(config, workspace, could_be_in_kcp(workspace)) {
+            bail!("--workspace: {mistake}");
         }
         let server = self.server(config)?;
         let user = match (config.mode, &self.from) {
@@ -65,7 +58,7 @@ impl Wanted {
             url.scheme_str() == Some("https") && url.query().is_none() && !url.path().contains("/clusters/")
         });
         let Some(host) = url.as_ref().and_then(|url| url.host()) else {
-            anyhow::bail!(
+            bail!(
                 "--server: {server:?} is not a URL such as https://proxy.example.com:8443, without /clusters/"
             );
         };

@@ -4,6 +4,7 @@
 //! its place, so that the rest of the file still deserializes and gets checked.
 
 use serde_json::{Map, Value};
+use serde_saphyr::Spanned;
 
 use super::{
     file,
@@ -20,7 +21,7 @@ fn walk(node: &Node, schema: &Value, key: &str, report: &mut Report) -> Option<V
     let here = place(node.referenced);
     report.locate(key, here);
     let mistake = match (type_of(schema), &node.value) {
-        ("object", Content::Map(_)) => return Some(walk_map(node, schema, key, report)),
+        ("object", Content::Map(entries)) => return Some(walk_map(entries, schema, key, report)),
         ("array", Content::List(items)) => {
             let schema = &schema["items"];
             let items = items.iter().enumerate().map(|(index, item)| {
@@ -40,11 +41,7 @@ fn walk(node: &Node, schema: &Value, key: &str, report: &mut Report) -> Option<V
     None
 }
 
-fn walk_map(node: &Node, schema: &Value, key: &str, report: &mut Report) -> Value {
-    let entries = match &node.value {
-        Content::Map(entries) => entries.as_slice(),
-        _ => &[],
-    };
+fn walk_map(entries: &[(Spanned<String>, Node)], schema: &Value, key: &str, report: &mut Report) -> Value {
     let child = |name: &str| if key.is_empty() { name.to_owned() } else { format!("{key}.{name}") };
     let properties = &schema["properties"];
     let valid: Vec<&str> =

@@ -28,8 +28,8 @@ pub fn validate(config: &Config, report: &mut Report) {
     if let Some(workspace) = &config.default_workspace {
         if !is_workspace(workspace) {
             report.mistake("defaultWorkspace", format!("{workspace:?} is not a path: use {PATH_SYNTAX}"));
-        } else if config.upstream.is_none() || !could_be_in_kcp(workspace) {
-            reachable(config, workspace, "defaultWorkspace", report);
+        } else {
+            reachable(config, workspace, could_be_in_kcp(workspace), "defaultWorkspace", report);
         }
     }
     for (index, replica) in config.replicas.iter().enumerate() {
@@ -137,7 +137,7 @@ fn workspaces(config: &Config, replica: &Replica, key: &str, report: &mut Report
     let source = &replica.source.workspace;
     let source_key = format!("{key}.source.workspace");
     if is_workspace(source) {
-        reachable(config, source, &source_key, report);
+        reachable(config, source, is_rooted(source), &source_key, report);
     } else {
         report.mistake(&source_key, format!("{source:?} is not a path: use {PATH_SYNTAX}"));
     }
@@ -154,23 +154,29 @@ fn workspaces(config: &Config, replica: &Replica, key: &str, report: &mut Report
             } else if field == "paths" && pattern == source {
                 report.mistake(&key, "a source is never its own consumer");
             } else {
-                reachable(config, pattern, &key, report);
+                reachable(config, pattern, is_rooted(pattern) || pattern.starts_with('*'), &key, report);
             }
         }
     }
 }
 
 /// Reports a path or pattern that can match no workspace.
-fn reachable(config: &Config, pattern: &str, key: &str, report: &mut Report) {
+fn reachable(config: &Config, pattern: &str, fits_kcp: bool, key: &str, report: &mut Report) {
     let unread = |index| !report.was_read(&format!("clusters[{index}].path"));
     let unsure = !report.was_read("upstream") || (0..=config.clusters.len()).any(unread);
-    if unsure || config.clusters.iter().any(|cluster| pattern::matches(pattern, &cluster.path)) {
-        return;
+    if !unsure && let Some(mistake) = why_unreachable(config, pattern, fits_kcp) {
+        report.mistake(key, mistake);
     }
-    if config.upstream.is_none() {
-        report.mistake(key, format!("{pattern} is not among clusters, and there is no upstream"));
-    } else if !is_rooted(pattern) && !pattern.starts_with('*') {
-        report.mistake(key, format!("{pattern} must start at root or user:, as in root:{pattern}"));
+}
+
+/// Why no server has a workspace at `pattern`. `fits_kcp` says whether kcp could have one.
+pub fn why_unreachable(config: &Config, pattern: &str, fits_kcp: bool) -> Option<String> {
+    if config.clusters.iter().any(|cluster| pattern::matches(pattern, &cluster.path)) {
+        None
+    } else if config.upstream.is_none() {
+        Some(format!("{pattern} is not among clusters, and there is no upstream"))
+    } else {
+        (!fits_kcp).then(|| format!("{pattern} must start at root or user:, as in root:{pattern}"))
     }
 }
 

@@ -64,7 +64,9 @@ fn resources(own: &mut Value, version: &str, offer: &Offer) {
     let is_same = |entry: &Value| {
         entry["name"].as_str().and_then(|name| name.split('/').next()) == Some(&config.resource)
     };
-    if let Some(served) = make_room(entries, is_same, offer).then_some(served).flatten() {
+    if make_room(entries, is_same, offer)
+        && let Some(served) = served
+    {
         entries.push(read_only(&served.resource, &VERBS));
         entries.extend(served.status.iter().map(|status| read_only(status, &["get"])));
     }
@@ -93,9 +95,8 @@ fn aggregated(own: &mut Value, offer: &Offer) {
     for version in versions.iter_mut().filter(|version| version.is_object()) {
         let served = offer.served.version(version["version"].as_str().unwrap_or_default());
         let entries = array_at(version, "resources");
-        if let Some(served) = make_room(entries, |entry| entry["resource"] == config.resource, offer)
-            .then_some(served)
-            .flatten()
+        if make_room(entries, |entry| entry["resource"] == config.resource, offer)
+            && let Some(served) = served
         {
             entries.push(aggregated_resource(served, offer));
             // Clients drop a stale version whole, so one working resource keeps it current.

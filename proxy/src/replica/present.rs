@@ -81,8 +81,8 @@ impl ListFilter {
                     self.writer.open(&key);
                     self.has_items = true;
                 }
-                ListPart::Item(raw) => {
-                    let item = Item::parse(&raw, self.writer.in_rows())?;
+                ListPart::Item { raw, is_row } => {
+                    let item = Item::parse(&raw, is_row)?;
                     let namespace = namespace_of(&item, &self.view.scope)?;
                     if self.view.shows(namespace.as_deref()) {
                         let cursor = self.view.object_cursor(item.revision()?, namespace.as_deref());

@@ -129,7 +129,7 @@ impl Read {
     }
 
     fn present(&mut self, raw: &[u8]) -> Result<Option<Vec<u8>>, Error> {
-        let item = Item::parse(self.events.unwrap(raw)?, self.is_table())?;
+        let item = Item::parse(self.events.unwrap(raw)?, self.events.is_table())?;
         let (namespace, labels) = (item.namespace()?, item.labels()?);
         let selected = self
             .replica
@@ -195,10 +195,6 @@ impl Read {
             view.ok_or_else(|| expired("the namespaces or the replica's config have changed since"))?,
             cursor,
         ))
-    }
-
-    pub fn is_table(&self) -> bool {
-        matches!(self.options.format, Format::Table { .. })
     }
 
     /// Unpaged: a continue token would name hidden objects, and the body streams anyway.

@@ -98,6 +98,10 @@ impl EventWriter {
         Self { format, type_meta, columns: Columns::Unknown }
     }
 
+    pub fn is_table(&self) -> bool {
+        matches!(self.format, Format::Table { .. })
+    }
+
     pub fn type_meta(&self) -> &TypeMeta {
         &self.type_meta
     }
@@ -110,7 +114,7 @@ impl EventWriter {
 
     /// The object or row inside a single answer or an event's object.
     pub fn unwrap<'a>(&mut self, raw: &'a [u8]) -> Result<&'a [u8], Malformed> {
-        if !matches!(self.format, Format::Table { .. }) {
+        if !self.is_table() {
             return Ok(raw);
         }
         let table = Table::parse(raw)?;
@@ -120,7 +124,7 @@ impl EventWriter {
 
     /// The reverse of `unwrap`.
     pub fn wrap(&mut self, item: &[u8], resource_version: &str, out: &mut Vec<u8>) {
-        if !matches!(self.format, Format::Table { .. }) {
+        if !self.is_table() {
             return out.extend_from_slice(item);
         }
         let mut table = ObjectWriter::new(out);
@@ -157,7 +161,7 @@ impl EventWriter {
         if ends_initial_events {
             item["metadata"]["annotations"] = json!({"k8s.io/initial-events-end": "true"});
         }
-        if matches!(self.format, Format::Table { .. }) {
+        if self.is_table() {
             item = json!({"cells": [], "object": item});
         }
         self.event(EventType::Bookmark, item.to_string().as_bytes(), resource_version, out);

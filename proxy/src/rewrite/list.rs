@@ -31,12 +31,11 @@ pub struct ListWriter {
     out: Vec<u8>,
     /// Whether the innermost open object or array has no entry yet.
     empty: bool,
-    rows: bool,
 }
 
 impl Default for ListWriter {
     fn default() -> Self {
-        Self { out: b"{".to_vec(), empty: true, rows: false }
+        Self { out: b"{".to_vec(), empty: true }
     }
 }
 
@@ -51,12 +50,6 @@ impl ListWriter {
     pub fn open(&mut self, key: &str) {
         self.field(key, b"[");
         self.empty = true;
-        self.rows = key == "rows";
-    }
-
-    /// Whether the open array holds Table rows.
-    pub fn in_rows(&self) -> bool {
-        self.rows
     }
 
     /// Starts an entry; the caller appends it.

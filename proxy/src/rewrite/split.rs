@@ -44,7 +44,10 @@ pub enum ListPart {
     Field(String, Bytes),
     /// The start of `items` or `rows`. A null there counts as an empty array.
     Open(String),
-    Item(Bytes),
+    Item {
+        raw: Bytes,
+        is_row: bool,
+    },
     Close,
 }
 
@@ -132,7 +135,7 @@ impl ListSplitter {
                 return Ok(Expect::Colon);
             }
             Expect::FirstItem | Expect::Item => {
-                parts.push(ListPart::Item(value));
+                parts.push(ListPart::Item { raw: value, is_row: self.key == "rows" });
                 return Ok(Expect::AfterItem);
             }
             _ if !holds_items => {

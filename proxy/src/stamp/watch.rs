@@ -12,7 +12,6 @@ use super::{Paths, write_stamped};
 use crate::{
     api::{
         Status,
-        accept::Format,
         body::{BoxError, Writer},
     },
     rewrite::{Event, EventType, EventWriter, Item, Malformed, WatchSplitter},
@@ -27,7 +26,6 @@ const MAX_OVERFLOWED: usize = 10_000;
 pub struct Stamper {
     paths: Paths,
     events: EventWriter,
-    is_table: bool,
     bookmarks: bool,
     /// The objects that the client holds unstamped, by workspace and name.
     unstamped: BTreeMap<(String, String), Vec<u8>>,
@@ -39,12 +37,10 @@ pub struct Stamper {
 }
 
 impl Stamper {
-    pub fn new(paths: Paths, events: EventWriter, format: Format, bookmarks: bool) -> Self {
-        let is_table = matches!(format, Format::Table { .. });
+    pub fn new(paths: Paths, events: EventWriter, bookmarks: bool) -> Self {
         Self {
             paths,
             events,
-            is_table,
             bookmarks,
             unstamped: BTreeMap::new(),
             held_bytes: 0,
@@ -84,7 +80,8 @@ impl Stamper {
         for raw in events {
             let Event { kind, object } = Event::parse(raw)?;
             let inner = if kind == EventType::Error { None } else { Some(self.events.unwrap(object)?) };
-            let item = inner.map(|inner| Item::parse_optional(inner, self.is_table)).transpose()?.flatten();
+            let item =
+                inner.map(|inner| Item::parse_optional(inner, self.events.is_table())).transpose()?.flatten();
             parsed.push((kind, inner.zip(item)));
         }
         let bindings = parsed.iter().filter(|(kind, _)| *kind != EventType::Bookmark);
@@ -141,7 +138,7 @@ impl Stamper {
         let mut out = Vec::new();
         for raw in &known {
             self.held_bytes -= raw.len();
-            self.write(EventType::Modified, &Item::parse(raw, self.is_table)?, &mut out)?;
+            self.write(EventType::Modified, &Item::parse(raw, self.events.is_table())?, &mut out)?;
         }
         // Those versions are old ones; a bookmark moves the client back to where it was.
         if let Some(position) = self.position.as_ref().filter(|_| self.bookmarks && !known.is_empty()) {

@@ -3,7 +3,7 @@
 use std::{
     future::ready,
     path::{Path, PathBuf},
-    sync::{Mutex, PoisonError},
+    sync::Mutex,
     time::{Duration, Instant},
 };
 
@@ -17,9 +17,12 @@ use kube_client::{
 use tower::{Layer, Service, ServiceExt, util::BoxCloneSyncService};
 
 use super::Error;
-use crate::api::{
-    Request,
-    body::{self, BoxError},
+use crate::{
+    api::{
+        Request,
+        body::{self, BoxError},
+    },
+    sync::lock,
 };
 
 const TOKEN_FILE_INTERVAL: Duration = Duration::from_secs(5);
@@ -73,7 +76,7 @@ impl Credentials {
         match &self.token {
             Token::None => Ok(None),
             Token::File { path, last } => {
-                let mut last = last.lock().unwrap_or_else(PoisonError::into_inner);
+                let mut last = lock(last);
                 if last.1.elapsed() > TOKEN_FILE_INTERVAL {
                     // A file that is being replaced keeps its last good token.
                     *last = (read_token(path).unwrap_or_else(|_| last.0.clone()), Instant::now());

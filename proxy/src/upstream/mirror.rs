@@ -203,7 +203,7 @@ impl Shared {
         while let Some(parts) = reader.next().await? {
             for part in parts {
                 match part {
-                    ListPart::Item(raw) => snapshot.insert(&Item::parse(&raw, false)?.name()?),
+                    ListPart::Item { raw, .. } => snapshot.insert(&Item::parse(&raw, false)?.name()?),
                     ListPart::Field(key, raw) if key == "metadata" => meta = Some(ListMeta::parse(&raw)?),
                     _ => {}
                 }

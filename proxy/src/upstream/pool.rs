@@ -4,7 +4,7 @@
 //! server's stream limit and block everything else. This one counts streams.
 
 use std::{
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex},
     time::Duration,
 };
 
@@ -21,9 +21,12 @@ use super::{
     dial::{Dialer, Offer, Stream},
     with_causes,
 };
-use crate::api::{
-    Body, Request, Response,
-    body::{self, BoxError},
+use crate::{
+    api::{
+        Body, Request, Response,
+        body::{self, BoxError},
+    },
+    sync::lock,
 };
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -210,8 +213,4 @@ async fn keep_when_idle(
 
 fn cause(error: &hyper::Error) -> Option<&h2::Error> {
     std::error::Error::source(error)?.downcast_ref()
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

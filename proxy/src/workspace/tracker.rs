@@ -1,7 +1,7 @@
 //! Watches a workspace's existence and namespaces, from its first use until it is idle.
 
 use std::{
-    sync::{Arc, Mutex, OnceLock, PoisonError, Weak},
+    sync::{Arc, Mutex, OnceLock, Weak},
     time::Duration,
 };
 
@@ -13,6 +13,7 @@ use super::{LOGICAL_CLUSTERS, Workspace};
 use crate::{
     api::{Status, snapshot::Snapshot},
     config::Limits,
+    sync::lock,
     upstream::{
         Error,
         mirror::{Mirror, State},
@@ -164,10 +165,9 @@ async fn sweep(trackers: Weak<Trackers>, idle: Duration) {
     loop {
         tokio::time::sleep(idle / 4).await;
         let Some(trackers) = trackers.upgrade() else { return };
-        trackers.by_name.retain(|_, tracker| {
-            Arc::strong_count(tracker) > 1
-                || tracker.last_used.lock().unwrap_or_else(PoisonError::into_inner).elapsed() < idle
-        });
+        trackers
+            .by_name
+            .retain(|_, tracker| Arc::strong_count(tracker) > 1 || lock(&tracker.last_used).elapsed() < idle);
     }
 }
 
@@ -248,7 +248,7 @@ impl Follower {
 
 impl Drop for Follower {
     fn drop(&mut self) {
-        *self.tracker.last_used.lock().unwrap_or_else(PoisonError::into_inner) = Instant::now();
+        *lock(&self.tracker.last_used) = Instant::now();
     }
 }
 

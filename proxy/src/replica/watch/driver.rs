@@ -232,7 +232,7 @@ impl<'w> Driver<'w> {
             return Err(Error::refusal(StatusCode::INTERNAL_SERVER_ERROR, object).into());
         }
         self.outage = None;
-        let item = Item::parse(self.read.events.unwrap(object)?, self.read.is_table())?;
+        let item = Item::parse(self.read.events.unwrap(object)?, self.read.events.is_table())?;
         let cursor = self.merge.advance(item.revision()?);
         if kind == EventType::Bookmark {
             self.write_bookmark(false, out);
@@ -315,8 +315,8 @@ impl<'w> Driver<'w> {
                     ListPart::Field(key, raw) if key == "columnDefinitions" => {
                         self.read.events.learn_columns(&raw)
                     }
-                    ListPart::Item(raw) => {
-                        let item = Item::parse(&raw, self.read.is_table())?;
+                    ListPart::Item { raw, .. } => {
+                        let item = Item::parse(&raw, self.read.events.is_table())?;
                         let namespace = namespace_of(&item, &self.merge.view.scope)?;
                         if let Some(emit) = batch.push(namespace.as_deref(), item.revision()?, raw.clone()) {
                             self.write_listed(emit, &mut out)?;
@@ -361,7 +361,7 @@ impl<'w> Driver<'w> {
         Emit { kind, item, cursor }: Emit<Bytes>,
         out: &mut Vec<u8>,
     ) -> Result<(), Malformed> {
-        let item = Item::parse(&item, self.read.is_table())?;
+        let item = Item::parse(&item, self.read.events.is_table())?;
         self.write_event(Emit { kind, item, cursor }, kind == EventType::Deleted, out)
     }
 

@@ -11,6 +11,8 @@ use http_body::Frame;
 use http_body_util::{BodyExt, Empty, Full, combinators::UnsyncBoxBody};
 use tokio::sync::mpsc;
 
+use crate::log::warn_once;
+
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 pub type Body = UnsyncBoxBody<Bytes, BoxError>;
 
@@ -42,7 +44,7 @@ where
             () = sender.closed() => {}
             outcome = work => match outcome {
                 Ok(()) => drop(sender.send(Piece::End).await),
-                Err(error) => tracing::warn!("response aborted: {error}"),
+                Err(error) => warn_once(&format!("response aborted: {error}")),
             },
         }
     });

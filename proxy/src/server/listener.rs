@@ -24,7 +24,10 @@ use super::{
     App,
     handle::{MAX_HEADER_BYTES, handle},
 };
-use crate::api::{Status, body};
+use crate::{
+    api::{Status, body},
+    log::warn_once,
+};
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_CONNECTIONS: usize = 65_536;
@@ -61,7 +64,7 @@ pub async fn accept(
             Ok((tcp, peer)) => return (tcp, peer, slot),
             Err(error) => {
                 // Usually out of file descriptors, which takes time to pass.
-                tracing::warn!("cannot accept a connection: {error}");
+                warn_once(&format!("cannot accept a connection: {error}"));
                 tokio::time::sleep(Duration::from_millis(250)).await;
             }
         }

@@ -1,7 +1,8 @@
 # What vwproxy's own identity needs. Apply it once per shard, in system:admin, where it
 # holds for every workspace. On a plain cluster, apply it as it is.
 #
-# Also grant get, list and watch on each replica's type in its source workspace.
+# Also grant get, list and watch on each replica's type in its source workspace,
+# or, for source.endpointSlice, on apiexports/content in the export's workspace.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -18,10 +19,29 @@ rules:
   - apiGroups: [""]
     resources: [namespaces]
     verbs: [list, watch]
-  # Only for `vwproxy check`, to find the workspaces that a pattern matches.
+  # consumers.boundTo, and finding virtual resources.
+  - apiGroups: [apis.kcp.io]
+    resources: [apibindings]
+    verbs: [list, watch]
+  - apiGroups: [apis.kcp.io]
+    resources: [apiexports]
+    verbs: [get]
+  # consumers.types. `vwproxy check` lists, to find the workspaces that match.
   - apiGroups: [tenancy.kcp.io]
     resources: [workspaces]
+    verbs: [get, list]
+  # Matching published endpoint URLs to their shards.
+  - apiGroups: [core.kcp.io]
+    resources: [shards]
     verbs: [list]
+  # source.endpointSlice, under the names of every release.
+  - apiGroups: [cache.kcp.io]
+    resources:
+      - cachedresources
+      - cachedresourceendpointslices
+      - clustercachedresources
+      - clustercachedresourceendpointslices
+    verbs: [get]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

@@ -2,13 +2,20 @@
 
 use std::sync::Arc;
 
-use http::{HeaderMap, HeaderName, HeaderValue, StatusCode, header};
+use http::{HeaderMap, HeaderName, HeaderValue, StatusCode, header, uri::Authority};
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 
 use crate::{
-    api::{Request, Response, Status, body::BoxError, query::escape, request::RequestInfo},
-    auth::is_identity_header,
+    api::{
+        Request, Response, Status,
+        accept::Format,
+        body::{self, BoxError},
+        query::escape,
+        request::{RequestInfo, Verb},
+    },
+    auth::{Attributes, Caller, Review, is_identity_header},
+    upstream::Chunks,
     workspace::Backend,
 };
 
@@ -18,22 +25,57 @@ pub struct Call {
     pub backend: Arc<Backend>,
     /// The raw upstream path and query.
     pub target: String,
+    /// The proxy, as the caller reaches it.
+    pub host: Option<Authority>,
+}
+
+/// A successful answer in JSON, whose headers no longer describe its bytes.
+pub struct Rewritable {
+    pub head: http::response::Parts,
+    pub chunks: Chunks,
+    pub format: Format,
 }
 
 impl Call {
     /// Keeps the raw path and query, apart from adding or removing the workspace's prefix.
-    pub fn new(request: Request, info: RequestInfo, workspace: Option<&str>, backend: Arc<Backend>) -> Self {
+    pub fn new(
+        request: Request,
+        info: RequestInfo,
+        workspace: Option<&str>,
+        backend: Arc<Backend>,
+        host: Option<Authority>,
+    ) -> Self {
         let raw = request.uri().path_and_query().map_or("/", |target| target.as_str());
         let target = match (workspace, &info.workspace) {
             (Some(workspace), None) => backend.url(workspace, raw),
-            (_, Some(_)) if !backend.is_kcp() => {
+            _ if info.shard.is_some() || info.workspace.is_some() && !backend.is_kcp() => {
                 let rest = &raw[info.prefix_len..];
                 let slash = ["/", "%2F", "%2f"].into_iter().find_map(|slash| rest.strip_prefix(slash));
                 format!("/{}", slash.unwrap_or(rest))
             }
             _ => raw.to_owned(),
         };
-        Self { request, info, backend, target }
+        Self { request, info, backend, target, host }
+    }
+
+    /// The same read, to be made again.
+    pub fn repeat(&self) -> Self {
+        let mut request = Request::new(body::empty());
+        (*request.method_mut(), *request.headers_mut()) =
+            (self.request.method().clone(), self.request.headers().clone());
+        Self {
+            request,
+            info: self.info.clone(),
+            backend: self.backend.clone(),
+            target: self.target.clone(),
+            host: None,
+        }
+    }
+
+    /// The question whether this caller may do something in `workspace`.
+    pub fn review(&self, workspace: &str, attributes: Attributes) -> Review {
+        let caller = Caller::of(self.request.headers());
+        Review { backend: self.backend.clone(), workspace: workspace.to_owned(), caller, attributes }
     }
 
     pub fn is_upgrade(&self) -> bool {
@@ -54,6 +96,29 @@ impl Call {
         }
     }
 
+    /// Forwards a request whose answer has `what` in it. The inner `Err` is an answer with no objects, which passes.
+    pub async fn forward_for_rewriting(
+        mut self,
+        verb: Verb,
+        what: &str,
+    ) -> Result<Result<Rewritable, Response>, Status> {
+        if self.is_upgrade() {
+            let message =
+                format!("vwproxy cannot rewrite {what} on an upgraded connection; use a plain request");
+            return Err(Status::bad_request(message));
+        }
+        let format = Format::negotiate(self.request.headers(), verb)?;
+        self.expect_json(format.accept(verb));
+        let response = self.forward().await?;
+        if !matches!(response.status(), StatusCode::OK | StatusCode::CREATED | StatusCode::ACCEPTED) {
+            return Ok(Err(response));
+        }
+        let (mut head, content) = response.into_parts();
+        let chunks = Chunks::new(&head.headers, content);
+        forget_representation(&mut head.headers);
+        Ok(Ok(Rewritable { head, chunks, format }))
+    }
+
     /// Sends the request with the caller's own credentials, and returns the answer as it is.
     pub async fn forward(mut self) -> Result<Response, Status> {
         let downstream = self.is_upgrade().then(|| hyper::upgrade::on(&mut self.request));
@@ -62,8 +127,10 @@ impl Call {
             Some(downstream) => drop(tokio::spawn(tunnel(downstream, hyper::upgrade::on(&mut response)))),
             None => remove_hop_by_hop(response.headers_mut()),
         }
-        if let Some(workspace) = &self.info.workspace {
-            keep_redirect_within(workspace, response.headers_mut());
+        match (&self.info.workspace, &self.info.shard) {
+            (Some(workspace), _) => keep_redirect_within("clusters", workspace, response.headers_mut()),
+            (_, Some(shard)) => keep_redirect_within("shards", shard, response.headers_mut()),
+            _ => {}
         }
         Ok(response)
     }
@@ -76,13 +143,19 @@ async fn tunnel(downstream: OnUpgrade, upstream: OnUpgrade) -> Result<(u64, u64)
 
 /// Neither kcp nor a plain cluster puts the prefix in a redirect. Without it, a client would
 /// take its token to `defaultWorkspace`, which may be on another server.
-fn keep_redirect_within(workspace: &str, headers: &mut HeaderMap) {
+fn keep_redirect_within(kind: &str, name: &str, headers: &mut HeaderMap) {
     let location = headers.get(header::LOCATION).and_then(|location| location.to_str().ok());
     let path = location
         .filter(|path| path.starts_with('/') && !path.starts_with("//") && !path.starts_with("/clusters/"));
-    if let Some(Ok(prefixed)) = path.map(|path| format!("/clusters/{}{path}", escape(workspace)).try_into()) {
+    if let Some(Ok(prefixed)) = path.map(|path| format!("/{kind}/{}{path}", escape(name)).try_into()) {
         headers.insert(header::LOCATION, prefixed);
     }
+}
+
+/// The host and port that a request was sent to.
+pub fn host_of(request: &Request) -> Option<Authority> {
+    let from_header = || Authority::try_from(request.headers().get(header::HOST)?.as_bytes()).ok();
+    request.uri().authority().cloned().or_else(from_header).filter(|host| !host.as_str().contains('@'))
 }
 
 /// Removes what must not travel on from a caller.

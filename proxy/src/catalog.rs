@@ -1,84 +1,87 @@
-//! Which replicas a workspace has, and what their sources serve.
+//! Which replicas a workspace has, and where each is read from.
 
+mod bond;
+mod origin;
+mod replication;
 mod resource_type;
+mod source;
+mod virtuals;
 
 use std::{
-    sync::{Arc, Mutex, atomic::AtomicBool},
+    sync::{Arc, Mutex},
     time::Duration,
 };
 
+pub use bond::Bond;
 use http::StatusCode;
+pub use origin::{History, Origin};
 pub use resource_type::{ResourceType, Version};
-use tokio::time::Instant;
+pub use source::{Source, SourceError};
+pub use virtuals::{Serving, VirtualResource, Virtuals};
 
 use crate::{
-    api::{Status, labels::Selector, qualified_resource},
+    api::{Status, labels::Selector, names::is_built_in, qualified_resource},
+    auth::{Review, Reviews},
     cache::Cache,
-    config::{self, Namespaced},
-    log::warn_once,
+    config::{self, BoundTo},
     sync::lock,
-    workspace::{LookupError, Workspace, Workspaces},
+    workspace::{Export, LookupError, Workspace, Workspaces},
 };
 
 /// How soon a type that is installed, changed or removed is noticed.
 const DISCOVERY_LIFETIME: Duration = Duration::from_secs(5);
 const FAILURE_LIFETIME: Duration = Duration::from_millis(500);
-const CONFLICT_LIFETIME: Duration = Duration::from_secs(3600);
-const NUDGE_INTERVAL: Duration = Duration::from_secs(55);
-const MAX_OWN_TYPES: u64 = 100_000;
-const MAX_CONFLICTS: u64 = 1_000;
+/// How long `/status` remembers what a request came across.
+const SIGHTING_LIFETIME: Duration = Duration::from_secs(3600);
+const MAX_PER_WORKSPACE: u64 = 100_000;
+const MAX_SIGHTINGS: u64 = 1_000;
 
 pub struct Replica {
     pub config: config::Replica,
     pub selector: Option<Selector>,
-    /// Set while the source is seen not to honour Exact lists.
-    pub degraded: AtomicBool,
+    pub history: Arc<History>,
     index: usize,
     last_served: Mutex<Option<Arc<ResourceType>>>,
-    last_nudge: Mutex<Option<Instant>>,
-}
-
-#[derive(Clone)]
-pub struct Source {
-    pub workspace: Arc<Workspace>,
-    pub served: Arc<ResourceType>,
-}
-
-#[derive(Clone, Debug, thiserror::Error)]
-pub enum SourceError {
-    #[error("its source is unavailable: {0}")]
-    Unavailable(String),
-    #[error("its source does not serve {0}; check group and resource, or install the type there")]
-    TypeNotFound(String),
-    #[error("{0} is namespaced, and the replica says namespaced: reject")]
-    NotClusterScoped(String),
-    #[error("{0} is cluster-scoped, and the replica has namespaces")]
-    NotNamespaced(String),
-}
-
-impl SourceError {
-    pub fn reason(&self) -> &'static str {
-        match self {
-            Self::Unavailable(_) => "SourceUnavailable",
-            Self::TypeNotFound(_) => "ResourceNotFound",
-            Self::NotClusterScoped(_) => "ResourceNotClusterScoped",
-            Self::NotNamespaced(_) => "ResourceNotNamespaced",
-        }
-    }
 }
 
 /// The replicas that one workspace has, out of a request's candidates.
 pub struct Granted {
     pub consumer: Arc<Workspace>,
-    pub replicas: Vec<Arc<Replica>>,
-    /// For each replica that is left out because a conflict could not be ruled out.
+    pub replicas: Vec<Grant>,
+    /// For each replica that is left out because it could not be ruled in.
     pub unchecked: Vec<Status>,
+    /// For each replica that only lacks a binding.
+    pub awaited: Vec<Bond>,
+}
+
+pub struct Grant {
+    pub replica: Arc<Replica>,
+    /// Set with `boundTo`.
+    pub bond: Option<Bond>,
+}
+
+pub enum Standing {
+    Granted(Option<Bond>),
+    /// The consumer serves the type itself, and keeps it.
+    Conflict,
+    Unbound(Bond),
+    NoConsumer,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Freshness {
+    Cached,
+    /// For a refusal that an old answer must not cause.
+    Now,
 }
 
 pub struct Catalog {
     pub workspaces: Arc<Workspaces>,
+    pub reviews: Reviews,
     pub replicas: Vec<Arc<Replica>>,
     sources: Cache<usize, Result<Source, SourceError>>,
+    /// By replica and the endpoint's URL.
+    endpoints: Cache<(usize, String), Result<replication::Dialect, SourceError>>,
     /// By replica and consumer name.
     own_types: Cache<(usize, String), Result<bool, Status>>,
     /// By replica and consumer path, for `/status`.
@@ -86,65 +89,114 @@ pub struct Catalog {
 }
 
 impl Catalog {
-    pub fn new(replicas: &[config::Replica], workspaces: Arc<Workspaces>) -> anyhow::Result<Self> {
+    pub fn new(config: &config::Config, workspaces: Arc<Workspaces>) -> anyhow::Result<Self> {
         let replica = |(index, config): (usize, &config::Replica)| {
+            let selector = config.label_selector.as_deref().map(str::parse).transpose();
             Ok(Arc::new(Replica {
-                selector: config
-                    .label_selector
-                    .as_deref()
-                    .map(str::parse)
-                    .transpose()
-                    .map_err(anyhow::Error::msg)?,
+                selector: selector.map_err(anyhow::Error::msg)?,
                 config: config.clone(),
-                degraded: AtomicBool::new(false),
+                history: Arc::default(),
                 index,
                 last_served: Mutex::default(),
-                last_nudge: Mutex::default(),
             }))
         };
         Ok(Self {
             workspaces,
-            replicas: replicas.iter().enumerate().map(replica).collect::<anyhow::Result<_>>()?,
-            sources: Cache::new(replicas.len() as u64),
-            own_types: Cache::new(MAX_OWN_TYPES),
-            conflicts: Cache::new(MAX_CONFLICTS),
+            reviews: Reviews::new(Duration::from_secs(config.limits.review_seconds)),
+            replicas: config.replicas.iter().enumerate().map(replica).collect::<anyhow::Result<_>>()?,
+            sources: Cache::new(config.replicas.len() as u64),
+            endpoints: Cache::new(MAX_PER_WORKSPACE),
+            own_types: Cache::new(MAX_PER_WORKSPACE),
+            conflicts: Cache::new(MAX_SIGHTINGS),
         })
     }
 
-    /// `None` if the workspace that `spelling` names has none of the candidates.
+    /// `None` if the review's workspace does not exist. Afterwards the review names it by its cluster name.
     pub async fn replicas_of(
         &self,
-        spelling: &str,
+        review: &mut Review,
         candidates: &[usize],
         freshness: Freshness,
     ) -> Result<Option<Granted>, Status> {
-        let consumer = match self.workspaces.resolve(spelling).await {
+        let consumer = match self.workspaces.resolve(&review.workspace).await {
             Err(LookupError::NotFound(_)) => return Ok(None),
             found => found?,
         };
-        let (mut replicas, mut unchecked) = (Vec::new(), Vec::new());
+        review.workspace.clone_from(&consumer.name);
+        let mut granted =
+            Granted { consumer, replicas: Vec::new(), unchecked: Vec::new(), awaited: Vec::new() };
         for replica in candidates.iter().map(|&index| &self.replicas[index]) {
-            if consumer.path.as_ref().is_ok_and(|path| replica.config.has_consumer(path)) {
-                match self.yields_in(replica, &consumer, freshness).await {
-                    Ok(true) => {}
-                    Ok(false) => replicas.push(replica.clone()),
-                    Err(status) => unchecked.push(status),
+            match self.standing(replica, &granted.consumer, Some(review), freshness).await {
+                Ok(Standing::Granted(bond)) => {
+                    granted.replicas.push(Grant { replica: replica.clone(), bond })
                 }
+                Ok(Standing::Unbound(bond)) => granted.awaited.push(bond),
+                Ok(Standing::Conflict | Standing::NoConsumer) => {}
+                Err(status) => granted.unchecked.push(status),
             }
         }
-        Ok((replicas.len() + unchecked.len() > 0).then_some(Granted { consumer, replicas, unchecked }))
+        Ok(Some(granted))
     }
 
-    /// Whether the consumer serves the type itself, and so keeps it.
-    pub async fn yields_in(
+    /// Whether the workspace has the replica. No tracker starts for a caller who fails `review`.
+    pub async fn standing(
+        &self,
+        replica: &Replica,
+        consumer: &Arc<Workspace>,
+        review: Option<&Review>,
+        freshness: Freshness,
+    ) -> Result<Standing, Status> {
+        let config = &replica.config;
+        if !consumer.path.as_ref().is_ok_and(|path| config.has_consumer(path)) {
+            return Ok(Standing::NoConsumer);
+        }
+        if let Some(types) = &config.consumers.types
+            && self.workspaces.type_of(consumer).await?.is_none_or(|found| !types.contains(&found))
+        {
+            return Ok(Standing::NoConsumer);
+        }
+        let mut bond = None;
+        if let Some(bound_to) = &config.consumers.bound_to {
+            let Some(export) = self.export(bound_to).await?.filter(|_| consumer.backend.is_kcp()) else {
+                return Ok(Standing::NoConsumer);
+            };
+            if let Some(review) = review {
+                self.reviews.authorize(review).await?;
+            }
+            let mut bindings = self.workspaces.trackers.follow_bindings(consumer).await?;
+            // The binding may be newer than its event. Requests for the workspace's own types do not pay to find out.
+            let is_own = is_built_in(&config.group) || bindings.is_unbound(&config.group, &config.resource);
+            if bindings.current()?.to(&export).is_none() && !is_own {
+                bindings.refresh().await?;
+            }
+            let bond = bond.insert(Bond::to_export(bindings, export));
+            if let Some(binding) = bond.binding()?
+                && binding.resource(&config.group, &config.resource).is_some()
+            {
+                self.conflicts.remove(&(replica.index, consumer.to_string())).await;
+                return Ok(Standing::Granted(Some(bond.clone())));
+            }
+            if !bond.holds()? {
+                return Ok(Standing::Unbound(bond.clone()));
+            }
+        }
+        let yields = config.yields() && self.serves_itself(replica, consumer, freshness).await?;
+        Ok(if yields { Standing::Conflict } else { Standing::Granted(bond) })
+    }
+
+    async fn export(&self, BoundTo { workspace, export }: &BoundTo) -> Result<Option<Export>, Status> {
+        match self.workspaces.resolve(workspace).await {
+            Err(LookupError::NotFound(_)) => Ok(None),
+            found => Ok(Some(Export { cluster: found?.name.clone(), name: export.clone() })),
+        }
+    }
+
+    async fn serves_itself(
         &self,
         replica: &Replica,
         consumer: &Workspace,
         freshness: Freshness,
     ) -> Result<bool, Status> {
-        if !replica.config.yields() {
-            return Ok(false);
-        }
         let key = (replica.index, consumer.name.clone());
         // A stale "yes" leaves the request with the consumer, which takes nothing away.
         if freshness == Freshness::Now && self.own_types.get(&key).await != Some(Ok(true)) {
@@ -152,10 +204,10 @@ impl Catalog {
         }
         let load = async {
             let conflict = (replica.index, consumer.to_string());
-            match ResourceType::discover(consumer, &replica.config).await {
+            match ResourceType::discover(consumer, &replica.config.group, &replica.config.resource).await {
                 Ok(own) => {
                     match own {
-                        Some(_) => self.conflicts.insert(conflict, (), CONFLICT_LIFETIME).await,
+                        Some(_) => self.conflicts.insert(conflict, (), SIGHTING_LIFETIME).await,
                         None => self.conflicts.remove(&conflict).await,
                     }
                     (Ok(own.is_some()), DISCOVERY_LIFETIME)
@@ -174,49 +226,13 @@ impl Catalog {
         let all = self.conflicts.entries().into_iter();
         all.filter(|((index, _), ())| *index == replica.index).map(|((_, path), ())| path).collect()
     }
-
-    pub async fn source(&self, replica: &Replica, freshness: Freshness) -> Result<Source, SourceError> {
-        if freshness == Freshness::Now {
-            self.sources.remove(&replica.index).await;
-        }
-        let load = async {
-            let source = self.discover(replica).await;
-            if let Err(error) = &source {
-                warn_once(&replica.status(error).message);
-            }
-            if !matches!(source, Err(SourceError::Unavailable(_))) {
-                let served = source.as_ref().ok().map(|source| source.served.clone());
-                *lock(&replica.last_served) = served;
-            }
-            let lifetime = if source.is_ok() { DISCOVERY_LIFETIME } else { FAILURE_LIFETIME };
-            (source, lifetime)
-        };
-        self.sources.get_or_load(replica.index, load).await
-    }
-
-    async fn discover(&self, replica: &Replica) -> Result<Source, SourceError> {
-        let config = &replica.config;
-        let workspace = self.workspaces.resolve(&config.source.workspace).await;
-        let workspace = workspace.map_err(|error| SourceError::Unavailable(error.to_string()))?;
-        let served = ResourceType::discover(&workspace, config).await;
-        match served.map_err(|error| SourceError::Unavailable(error.to_string()))? {
-            None => Err(SourceError::TypeNotFound(replica.resource())),
-            Some(served) if served.namespaced && config.namespaced == Namespaced::Reject => {
-                Err(SourceError::NotClusterScoped(replica.resource()))
-            }
-            Some(served) if !served.namespaced && config.namespaces.is_some() => {
-                Err(SourceError::NotNamespaced(replica.resource()))
-            }
-            Some(served) => Ok(Source { workspace, served: Arc::new(served) }),
-        }
-    }
 }
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum Freshness {
-    Cached,
-    /// For a refusal that an old answer must not cause.
-    Now,
+impl Granted {
+    /// Whether the request is the workspace's own to answer.
+    pub fn is_empty(&self) -> bool {
+        self.replicas.is_empty() && self.unchecked.is_empty()
+    }
 }
 
 impl Replica {
@@ -227,16 +243,6 @@ impl Replica {
     /// The type as the source last described it, for discovery during an outage.
     pub fn last_served(&self) -> Option<Arc<ResourceType>> {
         lock(&self.last_served).clone()
-    }
-
-    /// True for about one caller a minute, however many watches are open.
-    pub fn nudge_is_due(&self) -> bool {
-        let mut last = lock(&self.last_nudge);
-        let due = last.is_none_or(|last| last.elapsed() > NUDGE_INTERVAL);
-        if due {
-            *last = Some(Instant::now());
-        }
-        due
     }
 
     pub fn status(&self, error: &SourceError) -> Status {

@@ -2,6 +2,7 @@
 
 mod check;
 mod kubeconfig;
+mod status;
 
 use std::{
     io::{IsTerminal, Read, Write},
@@ -48,6 +49,8 @@ enum Command {
         #[command(flatten)]
         wanted: kubeconfig::Wanted,
     },
+    /// Show a running proxy's upstreams, replicas with their conditions, workspaces and watches
+    Status(status::Wanted),
     /// Print the JSON Schema of the config file
     Schema,
 }
@@ -116,6 +119,7 @@ impl Command {
                 ensure!(report.is_clean(), "{report}");
                 print(&wanted.render(&config).await?)
             }
+            Self::Status(wanted) => print(&wanted.render().await?),
             Self::Schema => print(&format!("{:#}\n", config::schema())),
         }
     }

@@ -9,7 +9,7 @@ mod yaml;
 
 use std::path::{Path, PathBuf};
 
-pub use file::{Config, Limits, Mode, Namespaced, Replica, Tls, schema};
+pub use file::{BoundTo, Config, EndpointSlice, Limits, Mode, Namespaced, Replica, Tls, schema};
 pub use pattern::{is_literal, matches};
 pub use report::Report;
 pub use validate::why_unreachable;

@@ -11,6 +11,7 @@ use serde_json::Value;
 
 use crate::{
     api::{Response, Status, accept, body, group_version_path, json_response, request::Document},
+    auth::Attributes,
     cache::Cache,
     call::{Call, forget_representation},
     catalog::{Catalog, Freshness, Granted, Replica, ResourceType, SourceError},
@@ -50,9 +51,9 @@ impl Discovery {
         document: &Document,
         candidates: &[usize],
     ) -> Result<Response, Status> {
-        let Some(found) =
-            self.catalog.replicas_of(workspace, candidates, Freshness::Cached).await.transpose()
-        else {
+        let mut review = call.review(workspace, Attributes::entry());
+        let found = self.catalog.replicas_of(&mut review, candidates, Freshness::Cached).await.transpose();
+        let Some(found) = found.filter(|found| !found.as_ref().is_ok_and(Granted::is_empty)) else {
             return call.forward().await;
         };
         let known_etag = call.request.headers().get(header::IF_NONE_MATCH).cloned();
@@ -116,6 +117,7 @@ impl Discovery {
         document: &Document,
         Granted { replicas, unchecked: mut outages, .. }: Granted,
     ) -> Result<Vec<Status>, Status> {
+        let replicas: Vec<Arc<Replica>> = replicas.into_iter().map(|grant| grant.replica).collect();
         let mut offers = Vec::new();
         let source = |replica: &Arc<Replica>| {
             let (catalog, replica) = (self.catalog.clone(), replica.clone());

@@ -9,6 +9,7 @@ mod cli;
 mod config;
 mod digest;
 mod discovery;
+mod endpoints;
 mod log;
 mod replica;
 mod rewrite;

@@ -1,6 +1,8 @@
-//! Serves a provider's objects in a consumer.
+//! Serves a provider's objects in a consumer: rerouted to a replica's source, or filtered in place.
 
 mod cursor;
+mod in_place;
+mod ledger;
 mod merge;
 mod options;
 mod present;
@@ -10,23 +12,25 @@ mod watch;
 use std::sync::Arc;
 
 pub use cursor::Cursor;
+use futures_util::future::select_all;
 use http::StatusCode;
+use options::Options;
 use read::Read;
 use tokio_util::sync::CancellationToken;
 
 use crate::{
     api::{
-        Response, Status,
+        Response, Status, body,
         request::{Resource, Verb},
     },
-    auth::{Attributes, Caller, Review, Reviews},
+    auth::{Attributes, Review},
     call::Call,
-    catalog::{Catalog, Freshness, Granted, Replica},
+    catalog::{Bond, Catalog, Freshness, Grant, Granted, Virtuals},
 };
 
 pub struct Replicas {
     pub catalog: Arc<Catalog>,
-    pub reviews: Reviews,
+    pub virtuals: Virtuals,
     pub shutdown: CancellationToken,
 }
 
@@ -40,30 +44,58 @@ impl Replicas {
         candidates: &[usize],
     ) -> Result<Response, Status> {
         let freshness = if resource.verb.is_read() { Freshness::Cached } else { Freshness::Now };
-        let Some(found) = self.catalog.replicas_of(workspace, candidates, freshness).await.transpose() else {
-            return call.forward().await;
+        let mut review = call.review(workspace, Attributes::of(&resource, &call.info.query));
+        let found = match self.catalog.replicas_of(&mut review, candidates, freshness).await.transpose() {
+            None => return call.forward().await,
+            Some(Ok(granted)) if granted.is_empty() => {
+                return self.leave(call, workspace, resource, granted.awaited).await;
+            }
+            Some(found) => found,
         };
         // Nothing about the replica, not even that it is in trouble, reaches a caller who is refused.
-        let review = Review {
-            backend: call.backend.clone(),
-            workspace: found.as_ref().map_or(workspace, |granted| &granted.consumer.name).to_owned(),
-            caller: Caller::of(call.request.headers()),
-            attributes: Attributes::of(&resource, &call.info.query),
-        };
-        self.reviews.authorize(&review).await?;
-        let Granted { consumer, replicas, mut unchecked } = found?;
+        self.catalog.reviews.authorize(&review).await?;
+        let Granted { consumer, replicas, mut unchecked, .. } = found?;
         if let Some(status) = unchecked.pop() {
             return Err(status);
         }
-        let [replica] = &replicas[..] else {
+        let Ok([grant]) = <[Grant; 1]>::try_from(replicas) else {
             let message =
                 format!("several replicas claim this request in {consumer}; separate their consumers");
             return Err(Status::new(StatusCode::INTERNAL_SERVER_ERROR, message));
         };
-        refuse_all_but_reads(replica, &resource, call.is_upgrade())?;
+        let about =
+            format!("{} is the read-only replica {:?}", grant.replica.resource(), grant.replica.config.name);
+        refuse_all_but_reads(&about, &resource, call.is_upgrade())?;
 
-        let options = options::Options::parse(&resource, &call.info.query, call.request.headers())?;
-        let read = Read::open(&self.catalog, replica.clone(), consumer, resource, options).await?;
+        let options = Options::parse(&resource, &call.info.query, call.request.headers())?;
+        self.answer(Read::of_replica(&self.catalog, grant, consumer, resource, options).await?, review).await
+    }
+
+    /// Leaves a request to the workspace. A watch is cut when a binding gives the type to a
+    /// replica, so that its client comes back for that.
+    async fn leave(
+        self: &Arc<Self>,
+        call: Call,
+        workspace: &str,
+        resource: Resource,
+        awaited: Vec<Bond>,
+    ) -> Result<Response, Status> {
+        let is_watch = resource.verb == Verb::Watch;
+        let response = match call.backend.is_kcp() && resource.may_be_virtual() {
+            true => self.serve_in_place(call, workspace, resource).await?,
+            false => call.forward().await?,
+        };
+        if !is_watch || awaited.is_empty() || response.status() != StatusCode::OK {
+            return Ok(response);
+        }
+        let formed = select_all(awaited.into_iter().map(|bond| Box::pin(bond.formed())));
+        Ok(response.map(|content| body::aborted_by(content, async { drop(formed.await) })))
+    }
+
+    async fn answer(self: &Arc<Self>, mut read: Read, review: Review) -> Result<Response, Status> {
+        if let Some(mistake) = read.options.mistake.take() {
+            return Ok(read.refuse(mistake).await);
+        }
         match read.resource.verb {
             Verb::Watch => watch::serve(self.clone(), read, review).await,
             Verb::List => read.list().await,
@@ -72,8 +104,7 @@ impl Replicas {
     }
 }
 
-fn refuse_all_but_reads(replica: &Replica, resource: &Resource, is_upgrade: bool) -> Result<(), Status> {
-    let about = format!("{} is the read-only replica {:?}", replica.resource(), replica.config.name);
+fn refuse_all_but_reads(about: &str, resource: &Resource, is_upgrade: bool) -> Result<(), Status> {
     let refusal = if resource.ambiguous {
         Status::bad_request("the path has an empty, . or .. segment")
     } else if !resource.verb.is_read() {
@@ -87,7 +118,9 @@ fn refuse_all_but_reads(replica: &Replica, resource: &Resource, is_upgrade: bool
         .as_deref()
         .is_some_and(|name| name != "status" || resource.verb != Verb::Get)
     {
-        Status::new(StatusCode::NOT_FOUND, format!("{about}, which has no subresource but status"))
+        // As a server answers for a subresource that a type lacks.
+        let name = resource.name.as_deref().unwrap_or_default();
+        return Err(Status::object_not_found(&resource.group, &resource.resource, name));
     } else if is_upgrade {
         Status::bad_request(format!(
             "{about}, which cannot be read over an upgraded connection; use a plain GET"

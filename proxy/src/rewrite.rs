@@ -3,6 +3,7 @@
 //! `split` cuts a stream into whole objects. Only an object's `metadata` is then rebuilt;
 //! all its other bytes are copied.
 
+mod endpoints;
 mod event;
 mod fields;
 mod list;
@@ -10,6 +11,7 @@ mod object;
 mod scan;
 mod split;
 
+pub use endpoints::Endpoints;
 pub use event::{Event, EventType, EventWriter, Table};
 pub use fields::Fields;
 pub use list::{ListMeta, ListWriter};

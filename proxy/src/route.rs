@@ -7,7 +7,7 @@ use crate::{
     api::{
         Status,
         names::{is_rooted, is_workspace},
-        request::{Document, RequestInfo, Resource, Target},
+        request::{Document, RequestInfo, Resource, Target, Verb},
     },
     config::{Config, Replica},
 };
@@ -39,6 +39,15 @@ pub enum Action {
         workspace: Option<String>,
         resource: Resource,
     },
+    /// Passes, unless the workspace turns out to serve the type virtually.
+    InPlace {
+        workspace: String,
+        resource: Resource,
+    },
+    /// The answer may hold URLs of an APIExport's virtual workspace.
+    Endpoints {
+        verb: Verb,
+    },
     /// Passes, and the workspace's next replica read must see its effect.
     NamespaceWrite {
         workspace: String,
@@ -48,7 +57,8 @@ pub enum Action {
 impl Action {
     pub fn label(&self) -> &'static str {
         match self {
-            Self::Pass | Self::NamespaceWrite { .. } => "pass",
+            Self::Pass | Self::InPlace { .. } | Self::NamespaceWrite { .. } => "pass",
+            Self::Endpoints { .. } => "endpoints",
             Self::Replica { .. } => "replica",
             Self::Discovery { .. } => "discovery",
             Self::Stamp { .. } => "stamp",
@@ -121,10 +131,17 @@ fn action(config: &Config, info: &RequestInfo, workspace: Option<&str>) -> Resul
     if let Some((workspace, candidates)) = candidates(&|replica| claims(replica, resource)) {
         return Ok(Action::Replica { workspace, resource: resource.clone(), candidates });
     }
+    let is_kcp =
+        config.upstream.is_some() && config.clusters.iter().all(|plain| Some(&*plain.path) != workspace);
+    if is_kcp && ["apiexports", "apiexportendpointslices"].iter().any(|name| resource.is("apis.kcp.io", name))
+    {
+        return Ok(Action::Endpoints { verb: resource.verb });
+    }
     let changes_namespace = resource.is("", "namespaces") && !resource.verb.is_read();
-    Ok(match single {
-        Some(workspace) if changes_namespace && config.replicas.iter().any(|r| could_have(r, &workspace)) => {
-            Action::NamespaceWrite { workspace }
+    Ok(match single.filter(|workspace| !workspace.starts_with("system:")) {
+        Some(workspace) if changes_namespace => Action::NamespaceWrite { workspace },
+        Some(workspace) if is_kcp && info.service.is_none() && resource.may_be_virtual() => {
+            Action::InPlace { workspace, resource: resource.clone() }
         }
         _ => Action::Pass,
     })

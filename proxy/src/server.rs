@@ -4,7 +4,10 @@ mod admin;
 mod handle;
 mod listener;
 mod metrics;
+#[cfg(test)]
+mod model;
 pub mod state;
+mod status;
 
 use std::{
     net::SocketAddr,
@@ -20,15 +23,15 @@ use tokio::{
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use crate::{
-    auth::{Door, Reviews},
-    catalog::Catalog,
+    auth::Door,
+    catalog::{Catalog, Virtuals},
     config::{Config, Mode},
     discovery::Discovery,
     replica::Replicas,
     workspace::{Backends, Workspaces},
 };
 
-const DEFAULT_ADMIN: &str = "127.0.0.1:9090";
+pub const DEFAULT_ADMIN: &str = "127.0.0.1:9090";
 /// How long requests may finish after a signal.
 const DRAIN: Duration = Duration::from_secs(5);
 
@@ -97,12 +100,12 @@ pub async fn run(config: Config, backends: Backends) -> anyhow::Result<()> {
 impl App {
     fn new(config: Config, backends: Backends, door: Door) -> anyhow::Result<Self> {
         let workspaces = Arc::new(Workspaces::new(backends, config.limits));
-        let catalog = Arc::new(Catalog::new(&config.replicas, workspaces.clone())?);
-        let reviews = Reviews::new(Duration::from_secs(config.limits.review_seconds));
+        let catalog = Arc::new(Catalog::new(&config, workspaces.clone())?);
+        let virtuals = Virtuals::new(workspaces.clone());
         let shutdown = CancellationToken::new();
         Ok(Self {
             discovery: Arc::new(Discovery::new(catalog.clone())),
-            replicas: Arc::new(Replicas { catalog, reviews, shutdown: shutdown.clone() }),
+            replicas: Arc::new(Replicas { catalog, virtuals, shutdown: shutdown.clone() }),
             metrics: metrics::Metrics::new(),
             ready: AtomicBool::new(false),
             config,

@@ -5,23 +5,20 @@ mod watch;
 
 use std::sync::Arc;
 
-use http::StatusCode;
 use paths::Paths;
 use tokio_util::sync::CancellationToken;
 
 use crate::{
     api::{
-        PATH_ANNOTATION, Response, Status,
-        accept::Format,
-        api_version,
+        PATH_ANNOTATION, Response, Status, api_version,
         body::{self, BoxError, Writer},
         request::{Resource, Verb},
     },
-    call::{Call, forget_representation},
+    call::{Call, Rewritable},
     rewrite::{
         Edit, EventWriter, Fields, Item, ListPart, ListSplitter, ListWriter, Malformed, Table, TypeMeta,
     },
-    upstream::{Chunks, Error, Reader},
+    upstream::{Error, Reader},
     workspace::Workspaces,
 };
 
@@ -29,27 +26,17 @@ use crate::{
 pub async fn serve(
     workspaces: Arc<Workspaces>,
     shutdown: CancellationToken,
-    mut call: Call,
+    call: Call,
     workspace: Option<String>,
     resource: Resource,
 ) -> Result<Response, Status> {
-    if call.is_upgrade() {
-        return Err(Status::bad_request(
-            "vwproxy cannot stamp APIBindings on an upgraded connection; use a plain request",
-        ));
-    }
-    let format = Format::negotiate(call.request.headers(), resource.verb)?;
     let bookmarks = call.info.query.flag("allowWatchBookmarks") == Some(true);
-    call.expect_json(format.accept(resource.verb));
-
     // Paths are looked up only for what the caller's own credentials have read.
-    let response = call.forward().await?;
-    if !matches!(response.status(), StatusCode::OK | StatusCode::CREATED | StatusCode::ACCEPTED) {
-        return Ok(response);
-    }
-    let (mut head, content) = response.into_parts();
-    let chunks = Chunks::new(&head.headers, content);
-    forget_representation(&mut head.headers);
+    let Rewritable { head, chunks, format } =
+        match call.forward_for_rewriting(resource.verb, "APIBindings").await? {
+            Ok(answer) => answer,
+            Err(refusal) => return Ok(refusal),
+        };
     let paths = Paths::new(workspaces, workspace);
     let content = match resource.verb {
         Verb::List | Verb::DeleteCollection => {
@@ -99,12 +86,9 @@ async fn list(mut reader: Reader<ListSplitter>, mut paths: Paths, writer: Writer
         }
         paths.look_up(items.iter().flatten()).await?;
         for (part, item) in parts.iter().zip(&items) {
-            match (part, item) {
-                (_, Some(item)) => write_stamped(item, paths.of(item)?, list.entry())?,
-                (ListPart::Item { raw, .. }, None) => list.entry().extend_from_slice(raw),
-                (ListPart::Field(key, raw), None) => list.field(key, raw),
-                (ListPart::Open(key), None) => list.open(key),
-                (ListPart::Close, None) => list.close(),
+            match item {
+                Some(item) => write_stamped(item, paths.of(item)?, list.entry())?,
+                None => list.copy(part),
             }
         }
         writer.send(list.take()).await?;

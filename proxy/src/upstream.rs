@@ -9,6 +9,8 @@ mod pool;
 mod reader;
 
 pub use client::Client;
+#[cfg(test)]
+pub use client::InMemory;
 use http::StatusCode;
 pub use reader::{Chunks, Reader};
 

@@ -1,14 +1,21 @@
-//! Workspaces: where they live, what they are called, and which namespaces they have.
+//! Workspaces: where they live, what they are called, and what is in them.
 
 mod backend;
+mod bindings;
 mod directory;
+mod follower;
+mod index;
+mod shards;
 mod tracker;
 
 use std::sync::Arc;
 
 pub use backend::{Backend, Backends};
+pub use bindings::{Binding, Bindings, BoundResource, Export};
 pub use directory::{LookupError, Workspaces};
-pub use tracker::{Follower, Loss};
+pub use follower::{Follower, Loss};
+use index::Index;
+pub use shards::Shards;
 
 const LOGICAL_CLUSTERS: &str = "/apis/core.kcp.io/v1alpha1/logicalclusters";
 

@@ -8,8 +8,9 @@ use std::{
 
 use bytes::Bytes;
 use http_body::Frame;
-use http_body_util::{BodyExt, Empty, Full, combinators::UnsyncBoxBody};
-use tokio::sync::mpsc;
+use http_body_util::{BodyExt, Empty, Full, StreamBody, combinators::UnsyncBoxBody};
+use tokio::sync::mpsc::{self, error::SendTimeoutError};
+use tokio_util::sync::CancellationToken;
 
 use crate::log::warn_once;
 
@@ -18,6 +19,18 @@ pub type Body = UnsyncBoxBody<Bytes, BoxError>;
 
 /// How long a client may leave a rewritten response unread.
 const STALL_TIMEOUT: Duration = Duration::from_secs(60);
+
+tokio::task_local! {
+    /// Drops the HTTP/1 connection or the HTTP/2 stream that is being served. hyper does not
+    /// poll a body whose client has stopped reading, so the body cannot abort it by itself.
+    static HANG_UP: CancellationToken;
+}
+
+/// Runs a connection or a stream so that a body written for it can cut it off.
+pub async fn until_stalled(serving: impl Future<Output = ()>) {
+    let hang_up = CancellationToken::new();
+    HANG_UP.scope(hang_up.clone(), hang_up.run_until_cancelled(serving)).await;
+}
 
 pub fn empty() -> Body {
     Empty::new().map_err(|never| match never {}).boxed_unsync()
@@ -37,7 +50,7 @@ where
     E: std::fmt::Display + Send,
 {
     let (sender, receiver) = mpsc::channel(1);
-    let work = write(Writer(sender.clone()));
+    let work = write(Writer { sender: sender.clone(), hang_up: HANG_UP.try_with(Clone::clone).ok() });
     tokio::spawn(async move {
         tokio::select! {
             biased;
@@ -51,7 +64,10 @@ where
     Streamed { receiver, ended: false }.boxed_unsync()
 }
 
-pub struct Writer(mpsc::Sender<Piece>);
+pub struct Writer {
+    sender: mpsc::Sender<Piece>,
+    hang_up: Option<CancellationToken>,
+}
 
 #[derive(Clone, Copy, Debug, thiserror::Error)]
 #[error("the client stopped reading")]
@@ -64,7 +80,13 @@ impl Writer {
         if bytes.is_empty() {
             return Ok(());
         }
-        self.0.send_timeout(Piece::Data(bytes), STALL_TIMEOUT).await.map_err(|_| Stalled)
+        match self.sender.send_timeout(Piece::Data(bytes), STALL_TIMEOUT).await {
+            Err(SendTimeoutError::Timeout(_)) => {
+                self.hang_up.as_ref().inspect(|hang_up| hang_up.cancel());
+                Err(Stalled)
+            }
+            sent => sent.map_err(|_| Stalled),
+        }
     }
 }
 
@@ -98,6 +120,19 @@ impl http_body::Body for Streamed {
             None => Some(Err("the response was aborted".into())),
         })
     }
+}
+
+/// `body`, until `trigger` aborts it wherever it stands.
+pub fn aborted_by(mut body: Body, trigger: impl Future<Output = ()> + Send + 'static) -> Body {
+    let mut trigger = Some(Box::pin(trigger));
+    let frames = futures_util::stream::poll_fn(move |cx| {
+        trigger.take_if(|trigger| trigger.as_mut().poll(cx).is_ready());
+        match trigger {
+            Some(_) => http_body::Body::poll_frame(Pin::new(&mut body), cx),
+            None => Poll::Ready(Some(Err("the response was aborted".into()))),
+        }
+    });
+    StreamBody::new(frames).boxed_unsync()
 }
 
 /// Keeps `guard` alive for as long as `body` is.

@@ -41,3 +41,22 @@ pub fn could_be_in_kcp(workspace: &str) -> bool {
 pub fn is_rooted(path: &str) -> bool {
     path == "root" || path.starts_with("root:") || path.starts_with("user:")
 }
+
+/// A group that every kcp workspace has from kcp itself, so that nothing in it is a namespaced virtual resource.
+pub fn is_built_in(group: &str) -> bool {
+    const KUBERNETES: [&str; 9] = [
+        "admissionregistration",
+        "apiextensions",
+        "authentication",
+        "authorization",
+        "certificates",
+        "coordination",
+        "events",
+        "flowcontrol.apiserver",
+        "rbac.authorization",
+    ];
+    const KCP: [&str; 5] = ["apis", "cache", "core", "tenancy", "topology"];
+    group.is_empty()
+        || group.strip_suffix(".k8s.io").is_some_and(|name| KUBERNETES.contains(&name))
+        || group.strip_suffix(".kcp.io").is_some_and(|name| KCP.contains(&name))
+}

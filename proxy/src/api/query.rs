@@ -50,6 +50,18 @@ impl Query {
         Some(value != "0" && !value.replace('ſ', "s").eq_ignore_ascii_case("false"))
     }
 
+    /// The first value of each of these keys.
+    pub fn only(&self, keys: &[&str]) -> Self {
+        keys.iter()
+            .filter_map(|key| Some((key, self.first(key)?)))
+            .fold(Self::default(), |only, (key, value)| only.with(key, value))
+    }
+
+    pub fn and(mut self, other: &Self) -> Self {
+        self.0.extend_from_slice(&other.0);
+        self
+    }
+
     pub fn with(mut self, key: &str, value: impl Display) -> Self {
         self.0.push((key.to_owned(), value.to_string()));
         self

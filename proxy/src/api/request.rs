@@ -1,16 +1,19 @@
 //! A request's meaning, worked out once and the way kcp and the API server do it.
 
-use http::{Method, Uri};
+use http::{Method, StatusCode, Uri};
 
 use super::{
-    Status,
-    query::{Query, selected_name, unescape},
+    Status, group_version_path,
+    names::is_built_in,
+    query::{Query, escape, selected_name, unescape},
 };
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct RequestInfo {
     /// The `<x>` of a leading `/clusters/<x>`.
     pub workspace: Option<String>,
+    /// The `<x>` of a leading `/shards/<x>`, which rewritten endpoint URLs have.
+    pub shard: Option<String>,
     /// Where the rest begins in the raw path.
     pub prefix_len: usize,
     /// Set under `/services/`.
@@ -19,13 +22,13 @@ pub struct RequestInfo {
     pub query: Query,
 }
 
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Service {
     /// The logical cluster, or `*`, that the virtual workspace is asked about.
     pub cluster: Option<String>,
 }
 
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Target {
     Resource(Resource),
     Discovery(Document),
@@ -88,23 +91,36 @@ impl RequestInfo {
         })?;
         let query = Query::parse(uri.query().unwrap_or_default());
 
-        let (workspace, rest) = match path.strip_prefix("/clusters/") {
-            Some(rest) => {
-                let (workspace, rest) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
-                (Some(workspace.to_owned()), rest)
+        let prefixed = |prefix: &str| {
+            let rest = path.strip_prefix(prefix)?;
+            let (name, rest) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
+            Some((name.to_owned(), rest))
+        };
+        let (workspace, shard, rest) = match (prefixed("/clusters/"), prefixed("/shards/")) {
+            (Some((workspace, rest)), _) => (Some(workspace), None, rest),
+            (_, Some((shard, rest))) if is_export_service(rest) => (None, Some(shard), rest),
+            (_, Some(_)) => {
+                let message = "under /shards/<name>, vwproxy serves /services/apiexport/ only";
+                return Err(Status::new(StatusCode::NOT_FOUND, message));
             }
-            None => (None, path.as_str()),
+            (None, None) => (None, None, path.as_str()),
         };
         let segments: Vec<&str> = rest.trim_matches('/').split('/').collect();
         let (service, segments) = split_service(&segments);
         Ok(Self {
-            prefix_len: if workspace.is_some() { third_slash(raw) } else { 0 },
+            prefix_len: if workspace.is_some() || shard.is_some() { third_slash(raw) } else { 0 },
             target: Target::parse(method, segments, &query),
             workspace,
+            shard,
             service,
             query,
         })
     }
+}
+
+/// Whether `path` is in an APIExport's virtual workspace, however a server resolves dots.
+pub fn is_export_service(path: &str) -> bool {
+    path.starts_with("/services/apiexport/") && !path.split('/').any(|segment| matches!(segment, "." | ".."))
 }
 
 /// The server decodes before it splits, so `%2F` counts.
@@ -194,6 +210,18 @@ impl Resource {
 
     pub fn is(&self, group: &str, resource: &str) -> bool {
         self.resource == resource && self.group == group
+    }
+
+    /// Whether this could be a read of namespaced objects that kcp serves from elsewhere.
+    pub fn may_be_virtual(&self) -> bool {
+        let names_cluster_scoped = self.verb == Verb::Get && self.namespace.is_none();
+        self.verb.is_read() && !names_cluster_scoped && !is_built_in(&self.group)
+    }
+
+    /// The raw path of the type's objects in `namespace`, or everywhere.
+    pub fn collection(&self, namespace: Option<&str>) -> String {
+        let namespace = namespace.map(|name| format!("/namespaces/{}", escape(name))).unwrap_or_default();
+        format!("{}{namespace}/{}", group_version_path(&self.group, &self.version), escape(&self.resource))
     }
 
     /// The name that authorization sees.

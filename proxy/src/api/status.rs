@@ -63,6 +63,7 @@ impl Status {
             406 => "NotAcceptable",
             410 => "Expired",
             422 => "Invalid",
+            429 => "TooManyRequests",
             503 => "ServiceUnavailable",
             _ => "InternalError",
         }

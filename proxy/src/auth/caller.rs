@@ -53,7 +53,7 @@ impl Door {
 /// A request's credential and impersonation, as a review must repeat them.
 #[derive(Clone)]
 pub struct Caller {
-    pub(super) headers: HeaderMap,
+    pub headers: HeaderMap,
 }
 
 impl Caller {

@@ -35,6 +35,12 @@ pub struct Attributes {
 }
 
 impl Attributes {
+    /// What anyone may do who may enter a workspace.
+    pub fn entry() -> Self {
+        let (group, resource) = ("authorization.k8s.io".into(), "selfsubjectaccessreviews".into());
+        Self { verb: "create", group, resource, ..Self::default() }
+    }
+
     pub fn of(resource: &Resource, query: &Query) -> Self {
         Self {
             verb: resource.verb.as_str(),

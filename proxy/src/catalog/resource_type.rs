@@ -4,7 +4,6 @@ use serde_json::Value;
 
 use crate::{
     api::{group_version_path, query::escape},
-    config,
     upstream::Error,
     workspace::Workspace,
 };
@@ -26,8 +25,7 @@ pub struct Version {
 
 impl ResourceType {
     /// Uses the unaggregated documents, which kcp and plain clusters both have.
-    pub async fn discover(workspace: &Workspace, replica: &config::Replica) -> Result<Option<Self>, Error> {
-        let config::Replica { group, resource, .. } = replica;
+    pub async fn discover(workspace: &Workspace, group: &str, resource: &str) -> Result<Option<Self>, Error> {
         let read =
             async |path: String| match workspace.backend.own.get_json::<Value>(&workspace.url(&path)).await {
                 Err(error) if error.code() == Some(404) => Ok(Value::Null),
@@ -58,6 +56,12 @@ impl ResourceType {
         // Anything but a plain "false" filters.
         let namespaced = versions.iter().any(|version| version.resource["namespaced"] != false);
         Ok((!versions.is_empty()).then_some(Self { namespaced, versions }))
+    }
+
+    /// The type in one version alone.
+    pub fn only(mut self, name: &str) -> Option<Self> {
+        self.versions.retain(|version| version.name == name);
+        (!self.versions.is_empty()).then_some(self)
     }
 
     pub fn version(&self, name: &str) -> Option<&Version> {

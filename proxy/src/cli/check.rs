@@ -1,10 +1,8 @@
 //! The online half of `vwproxy check`.
 
-use std::{
-    collections::{BTreeSet, VecDeque},
-    fmt::Display,
-    sync::Arc,
-};
+mod replica;
+
+use std::{collections::VecDeque, fmt::Display, sync::Arc};
 
 use anyhow::{Result, ensure};
 use http::HeaderMap;
@@ -13,9 +11,9 @@ use serde_json::Value;
 use super::print;
 use crate::{
     auth::{self, Attributes},
-    catalog::{Catalog, Freshness, Replica},
-    config::{Loaded, Mode, Report, is_literal, matches},
-    workspace::{Backend, Backends, LookupError, Workspace, Workspaces},
+    catalog::Catalog,
+    config::{Loaded, Mode, Report, is_literal},
+    workspace::{Backend, Backends, Shards, Workspace, Workspaces},
 };
 
 /// How many workspaces are visited to find those that a pattern matches.
@@ -24,7 +22,7 @@ const READ: &[&str] = &["get", "list", "watch"];
 
 pub async fn run(Loaded { config, report }: Loaded, backends: Backends) -> Result<()> {
     let workspaces = Arc::new(Workspaces::new(backends, config.limits));
-    let catalog = Catalog::new(&config.replicas, workspaces.clone())?;
+    let catalog = Catalog::new(&config, workspaces.clone())?;
     let mut check = Check { catalog: &catalog, report, lines: Vec::new(), problems: 0 };
 
     for (index, backend) in workspaces.backends.plain.iter().enumerate() {
@@ -38,13 +36,12 @@ pub async fn run(Loaded { config, report }: Loaded, backends: Backends) -> Resul
     }
     // Behind a server that fails, everything else would fail for the same reason.
     if check.problems == 0 {
-        if workspaces.backends.kcp.is_some() {
-            check.open("root", "upstream.kubeconfig").await;
+        if let Some(shards) = &workspaces.shards {
+            check.kcp(shards).await;
         }
-        let has_patterns = config
-            .replicas
-            .iter()
-            .any(|replica| !replica.consumers.paths.iter().all(|path| is_literal(path)));
+        let has_patterns = config.replicas.iter().any(|replica| {
+            replica.consumers.paths.as_ref().is_none_or(|paths| !paths.iter().all(|path| is_literal(path)))
+        });
         let existing = if has_patterns { check.walk().await } else { Vec::new() };
         for (index, replica) in catalog.replicas.iter().enumerate() {
             check.replica(replica, &format!("replicas[{index}]"), &existing).await;
@@ -61,6 +58,29 @@ pub async fn run(Loaded { config, report }: Loaded, backends: Backends) -> Resul
 
 fn on(group: &str, resource: &str) -> Attributes {
     Attributes { group: group.into(), resource: resource.into(), ..Attributes::default() }
+}
+
+/// The RBAC rule that the proxy lacks for these verbs.
+async fn lack(workspace: &Workspace, what: Attributes, verbs: &[&'static str]) -> Option<String> {
+    let (backend, Attributes { group, resource, subresource, namespace, .. }) = (&workspace.backend, &what);
+    let place = match namespace.as_str() {
+        "" => workspace.to_string(),
+        _ => format!("the namespace {namespace} of {workspace}"),
+    };
+    let mut missing = Vec::new();
+    for &verb in verbs {
+        let attributes = Attributes { verb, ..what.clone() };
+        match auth::allowed(&backend.own, backend, &workspace.name, HeaderMap::new(), &attributes).await {
+            Ok(true) => {}
+            Ok(false) => missing.push(verb),
+            Err(error) => return Some(format!("cannot review access in {place}: {error}")),
+        }
+    }
+    let resource =
+        if subresource.is_empty() { resource.clone() } else { format!("{resource}/{subresource}") };
+    let rule =
+        format!("{{apiGroups: [{group:?}], resources: [{resource}], verbs: [{}]}}", missing.join(", "));
+    (!missing.is_empty()).then(|| format!("in {place}, vwproxy lacks the RBAC rule {rule}"))
 }
 
 struct Check<'a> {
@@ -88,85 +108,54 @@ impl Check<'_> {
         }
     }
 
-    async fn replica(&mut self, replica: &Replica, key: &str, existing: &[String]) {
-        let config = &replica.config;
-        let before = self.problems;
-        let namespaced = self.source(replica, key).await;
-
-        let key = format!("{key}.consumers.paths");
-        for (index, pattern) in config.consumers.paths.iter().enumerate() {
-            if !is_literal(pattern) && !existing.iter().any(|path| matches(pattern, path)) {
-                self.warn(
-                    &format!("{key}[{index}]"),
-                    format!("no workspace was found that matches {pattern}"),
-                );
+    /// What works with no config needs rights too, but a proxy that lacks them still serves.
+    async fn kcp(&mut self, shards: &Arc<Shards>) {
+        let key = "upstream.kubeconfig";
+        let Some(root) = self.open("root", key).await else { return };
+        let has_admin = self.catalog.workspaces.backends.shard_admin.is_some();
+        let mut wanted =
+            vec![(on("apis.kcp.io", "apiexports"), &READ[..1], "virtual resources can only be guessed")];
+        if !has_admin {
+            wanted.extend([
+                (on("apis.kcp.io", "apibindings"), &READ[1..], "virtual resources can only be guessed"),
+                (on("", "namespaces"), &READ[1..], "namespaced virtual resources get 503"),
+                (
+                    on("core.kcp.io", "shards"),
+                    &READ[1..2],
+                    "endpoint URLs on other hosts lead around the proxy",
+                ),
+            ]);
+        }
+        for (what, verbs, loss) in wanted {
+            if let Some(lack) = lack(&root, what, verbs).await {
+                self.warn(key, format!("{lack}, so {loss}"));
             }
         }
-        let named = config.consumers.paths.iter().filter(|path| is_literal(path));
-        let paths: BTreeSet<&String> =
-            named.chain(existing).filter(|path| config.has_consumer(path)).collect();
-        let mut served = 0;
-        for path in paths {
-            if let Err(error @ LookupError::NotFound(_)) = self.catalog.workspaces.resolve(path).await {
-                self.warn(&key, error);
-                continue;
-            }
-            let Some(consumer) = self.open(path, &key).await else { continue };
-            if namespaced {
-                self.needs(&consumer, &key, on("", "namespaces"), &READ[1..]).await;
-            }
-            match (&consumer.path, self.catalog.yields_in(replica, &consumer, Freshness::Cached).await) {
-                (Err(refutation), _) => self.warn(&key, format!("{path} gets no replica: {refutation}")),
-                (_, Ok(false)) => served += 1,
-                (_, Ok(true)) => {
-                    let conflict = format!(
-                        "conflict: {path} serves {} itself, and its own wins; set namespaces or shadow",
-                        replica.resource()
-                    );
-                    // Any tenant can cause one under a pattern, which should not fail the operator's check.
-                    if config.consumers.paths.contains(path) {
-                        self.problem(&key, conflict)
-                    } else {
-                        self.warn(&key, conflict)
-                    }
-                }
-                (_, Err(status)) => self.problem(&key, status),
-            }
+        if !has_admin {
+            let how =
+                if shards.upstream_is_indexed().await { "its wildcard" } else { "watches of their own" };
+            return self.ok(format!("upstream's workspaces are followed by {how}"));
         }
-        if self.problems == before {
-            let plural = if served == 1 { "" } else { "s" };
-            self.ok(format!(
-                "replica {}: {} from {}, in {served} workspace{plural}",
-                config.name,
-                replica.resource(),
-                config.source.workspace
-            ));
-        }
-    }
-
-    /// Returns whether the type is, or may be, namespaced.
-    async fn source(&mut self, replica: &Replica, key: &str) -> bool {
-        let config = &replica.config;
-        let source_key = format!("{key}.source.workspace");
-        let Some(workspace) = self.open(&config.source.workspace, &source_key).await else { return true };
-        // The type comes first: the fix for a misspelt one is not to grant it.
-        let source = match self.catalog.source(replica, Freshness::Cached).await {
-            Ok(source) => source,
-            Err(error) => {
-                self.problem(&format!("{key}.resource"), error);
-                return true;
+        let key = "upstream.shards.kubeconfig";
+        let all = match shards.all().await {
+            Ok(all) if all.is_empty() => {
+                return self.problem(key, "its server has no Shards; name the root shard");
             }
+            Ok(all) => all,
+            Err(error) => return self.problem(key, format!("cannot list Shards in root: {error}")),
         };
-        for namespace in config.namespaces.clone().unwrap_or(vec![String::new()]) {
-            self.needs(
-                &workspace,
-                &source_key,
-                Attributes { namespace, ..on(&config.group, &config.resource) },
-                READ,
-            )
-            .await;
+        for shard in all.iter() {
+            match shard.index.probe().await {
+                Ok(()) => self.ok(format!("shard {} answers at {}", shard.name, shard.base_url)),
+                Err(error) if matches!(error.code(), Some(401 | 403)) => {
+                    self.problem(
+                        key,
+                        format!("shard {} does not take this user for one in system:masters", shard.name),
+                    );
+                }
+                Err(error) => self.problem(key, format!("shard {}: {error}", shard.name)),
+            }
         }
-        source.served.namespaced
     }
 
     /// Resolves a workspace and checks the rights that tracking it takes.
@@ -179,26 +168,15 @@ impl Check<'_> {
         Some(workspace)
     }
 
-    async fn needs(&mut self, workspace: &Workspace, key: &str, what: Attributes, verbs: &[&'static str]) {
-        let (backend, Attributes { group, resource, namespace, .. }) = (&workspace.backend, &what);
-        let place = match namespace.as_str() {
-            "" => workspace.to_string(),
-            _ => format!("the namespace {namespace} of {workspace}"),
-        };
-        let mut missing = Vec::new();
-        for &verb in verbs {
-            let attributes = Attributes { verb, ..what.clone() };
-            match auth::allowed(&backend.own, backend, &workspace.name, HeaderMap::new(), &attributes).await {
-                Ok(true) => {}
-                Ok(false) => missing.push(verb),
-                Err(error) => return self.problem(key, format!("cannot review access in {place}: {error}")),
-            }
-        }
-        if !missing.is_empty() {
-            let verbs = missing.join(", ");
-            let rule = format!("{{apiGroups: [{group:?}], resources: [{resource}], verbs: [{verbs}]}}");
-            self.problem(key, format!("in {place}, vwproxy lacks the RBAC rule {rule}"));
-        }
+    /// Returns whether the proxy has the rights.
+    async fn needs(
+        &mut self,
+        workspace: &Workspace,
+        key: &str,
+        what: Attributes,
+        verbs: &[&'static str],
+    ) -> bool {
+        lack(workspace, what, verbs).await.map(|lack| self.problem(key, lack)).is_none()
     }
 
     /// The paths of existing workspaces, from the top down.

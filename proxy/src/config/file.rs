@@ -87,6 +87,20 @@ pub struct Upstream {
     pub kubeconfig: PathBuf,
     /// Default: the kubeconfig's current context.
     pub context: Option<String>,
+    pub shards: Option<Shards>,
+}
+
+/// Follow all workspaces with one watch per shard and type, instead of watches for each workspace.
+#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Shards {
+    /// The root shard's address, the shards' CA, and a user in system:masters whom every shard accepts.
+    pub kubeconfig: PathBuf,
+    /// Default: the kubeconfig's current context.
+    pub context: Option<String>,
+    /// Must be false: requests go to upstream, which has to reach every workspace.
+    #[serde(default)]
+    pub route: bool,
 }
 
 /// Whom the application runs as in sidecar mode. Default: the proxy's own identity.
@@ -136,11 +150,22 @@ pub struct Replica {
     pub consumers: Consumers,
 }
 
+/// Exactly one of the two keys.
 #[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct Source {
     /// The path of the workspace that holds the objects.
+    pub workspace: Option<String>,
+    pub endpoint_slice: Option<EndpointSlice>,
+}
+
+/// Read through kcp's replication, by a CachedResourceEndpointSlice. Needs consumers.boundTo.
+#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct EndpointSlice {
+    /// The path of the workspace that holds the slice.
     pub workspace: String,
+    pub name: String,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, JsonSchema)]
@@ -151,13 +176,27 @@ pub enum Namespaced {
     Reject,
 }
 
-/// The workspaces that get the replica. In a path, * is one segment and ** is one or more.
+/// The workspaces that get the replica: those that match every key given. Needs paths, types or boundTo.
 #[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct Consumers {
-    pub paths: Vec<String>,
+    /// In a path, * is one segment and ** is one or more.
+    pub paths: Option<Vec<String>>,
+    /// Workspace types, such as root:universal. A type that extends one does not match it.
+    pub types: Option<Vec<String>>,
+    pub bound_to: Option<BoundTo>,
+    /// Paths that never match.
     #[serde(default)]
     pub except: Vec<String>,
+}
+
+/// Workspaces with a bound APIBinding to this APIExport.
+#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct BoundTo {
+    /// The path of the export's workspace.
+    pub workspace: String,
+    pub export: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize, JsonSchema)]
@@ -200,7 +239,10 @@ impl Config {
             self.state_dir = ".vwproxy".into();
         }
         let mut paths = vec![&mut self.state_dir];
-        paths.extend(self.upstream.iter_mut().map(|upstream| &mut upstream.kubeconfig));
+        if let Some(upstream) = &mut self.upstream {
+            paths.push(&mut upstream.kubeconfig);
+            paths.extend(upstream.shards.iter_mut().map(|shards| &mut shards.kubeconfig));
+        }
         paths.extend(self.sidecar.iter_mut().map(|sidecar| &mut sidecar.kubeconfig));
         paths.extend(self.clusters.iter_mut().map(|cluster| &mut cluster.kubeconfig));
         if let Some(tls) = &mut self.listen.tls {
@@ -224,15 +266,39 @@ impl Config {
 }
 
 impl Replica {
-    /// Whether the workspace with this verified path gets the replica.
+    /// Whether the workspace with this verified path gets the replica, its type and bindings aside.
     pub fn has_consumer(&self, path: &str) -> bool {
         let any = |patterns: &[String]| patterns.iter().any(|p| pattern::matches(p, path));
-        path != self.source.workspace && any(&self.consumers.paths) && !any(&self.consumers.except)
+        path != self.source.path()
+            && self.consumers.paths.as_deref().is_none_or(any)
+            && !any(&self.consumers.except)
     }
 
     /// Whether a consumer's own type of the same name wins over the replica.
     pub fn yields(&self) -> bool {
         !self.shadow && self.namespaces.is_none()
+    }
+
+    /// Whether the replica stands in for the whole of a type that the consumer may also list.
+    pub fn replaces(&self) -> bool {
+        self.shadow || self.consumers.bound_to.is_some() && self.namespaces.is_none()
+    }
+}
+
+impl Source {
+    /// The workspace of the objects, or of the slice.
+    pub fn path(&self) -> &str {
+        let slice = self.endpoint_slice.as_ref().map(|slice| &slice.workspace);
+        self.workspace.as_ref().or(slice).map_or("", String::as_str)
+    }
+}
+
+impl std::fmt::Display for Source {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match &self.endpoint_slice {
+            Some(slice) => write!(f, "endpoint slice {} in {}", slice.name, slice.workspace),
+            None => f.write_str(self.path()),
+        }
     }
 }
 

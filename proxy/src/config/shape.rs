@@ -64,7 +64,7 @@ fn walk_map(entries: &[(Spanned<String>, Node)], schema: &Value, key: &str, repo
             seen.push((name, here));
             // An empty value is an absent key, except where dropping it would share more.
             let absent = matches!(value.value, Content::Scalar(Value::Null))
-                && !matches!(name, "labelSelector" | "namespaces");
+                && !matches!(name, "labelSelector" | "namespaces" | "paths" | "types" | "boundTo");
             if !absent && let Some(value) = walk(value, &properties[name], &child(name), report) {
                 map.insert(name.to_owned(), value);
             }

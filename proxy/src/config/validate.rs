@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use super::{Config, Mode, Namespaced, Replica, pattern, report::Report};
+use super::{BoundTo, Config, Mode, Namespaced, Replica, file::Consumers, pattern, report::Report};
 use crate::api::{
     labels::Selector,
     names::{could_be_in_kcp, is_dns_label, is_dns_subdomain, is_rooted, is_workspace},
@@ -17,6 +17,10 @@ pub fn validate(config: &Config, report: &mut Report) {
         report.mistake("", "nothing to proxy: set upstream.kubeconfig or clusters");
     }
     listeners(config, report);
+    if config.upstream.iter().flat_map(|upstream| &upstream.shards).any(|shards| shards.route) {
+        let message = "vwproxy cannot route workspaces to shards; make kcp-front-proxy the upstream";
+        report.mistake("upstream.shards.route", message);
+    }
     for (index, cluster) in config.clusters.iter().enumerate() {
         let key = format!("clusters[{index}].path");
         if !is_workspace(&cluster.path) {
@@ -36,14 +40,16 @@ pub fn validate(config: &Config, report: &mut Report) {
         let key = format!("replicas[{index}]");
         resource(replica, &key, report);
         selection(replica, &key, report);
-        workspaces(config, replica, &key, report);
+        source(config, replica, &key, report);
+        consumers(config, replica, &format!("{key}.consumers"), report);
         for (earlier, other) in config.replicas[..index].iter().enumerate() {
             if other.name == replica.name {
                 report.mistake(&format!("{key}.name"), format!("replicas[{earlier}] has the same name"));
             }
             let read = |index, field| report.was_read(&format!("replicas[{index}].{field}"));
-            let comparable = ["group", "resource", "namespaces", "consumers.except"]
-                .iter()
+            let comparable = ["group", "resource", "namespaces"]
+                .into_iter()
+                .chain(["consumers.paths", "consumers.types", "consumers.boundTo", "consumers.except"])
                 .all(|field| read(index, field) && read(earlier, field));
             if comparable && let Some(path) = shared_consumer(other, replica) {
                 let claimed = qualified_resource(&replica.group, &replica.resource);
@@ -133,30 +139,88 @@ fn selection(replica: &Replica, key: &str, report: &mut Report) {
     }
 }
 
-fn workspaces(config: &Config, replica: &Replica, key: &str, report: &mut Report) {
-    let source = &replica.source.workspace;
-    let source_key = format!("{key}.source.workspace");
-    if is_workspace(source) {
-        reachable(config, source, is_rooted(source), &source_key, report);
-    } else {
-        report.mistake(&source_key, format!("{source:?} is not a path: use {PATH_SYNTAX}"));
+fn source(config: &Config, replica: &Replica, key: &str, report: &mut Report) {
+    let source_key = format!("{key}.source");
+    match (&replica.source.workspace, &replica.source.endpoint_slice) {
+        (Some(path), None) => workspace(config, path, &format!("{source_key}.workspace"), report),
+        (None, Some(slice)) => {
+            let slice_key = format!("{source_key}.endpointSlice");
+            kcp_object(config, &slice.workspace, ("name", &slice.name), &slice_key, report);
+            if replica.consumers.bound_to.is_none() && report.was_read(&format!("{key}.consumers.boundTo")) {
+                report
+                    .mistake(&slice_key, "needs consumers.boundTo: kcp replicates to bound workspaces only");
+            }
+        }
+        (None, None) if !all_read(&source_key, &["workspace", "endpointSlice"], report) => {}
+        _ => report.mistake(&source_key, "needs either workspace or endpointSlice"),
     }
-    if replica.consumers.paths.is_empty() {
-        report.mistake(&format!("{key}.consumers.paths"), "is empty; name at least one workspace");
+}
+
+fn consumers(config: &Config, replica: &Replica, key: &str, report: &mut Report) {
+    let Consumers { paths, types, bound_to, except } = &replica.consumers;
+    if paths.is_none()
+        && types.is_none()
+        && bound_to.is_none()
+        && all_read(key, &["paths", "types", "boundTo"], report)
+    {
+        report.mistake(key, "needs at least one of paths, types and boundTo");
     }
-    for (field, patterns) in [("paths", &replica.consumers.paths), ("except", &replica.consumers.except)] {
+    for (field, list) in [("paths", paths), ("types", types)] {
+        if list.as_ref().is_some_and(Vec::is_empty) {
+            report.mistake(&format!("{key}.{field}"), "is empty, so no workspace would match");
+        }
+    }
+    for (field, patterns) in [("paths", paths.as_deref().unwrap_or_default()), ("except", except)] {
         for (index, pattern) in patterns.iter().enumerate() {
-            let key = format!("{key}.consumers.{field}[{index}]");
+            let key = format!("{key}.{field}[{index}]");
             if !pattern.split(':').all(|segment| matches!(segment, "*" | "**") || is_dns_label(segment)) {
                 let message =
                     format!("{pattern:?} is not a pattern: use {PATH_SYNTAX}, or * or ** as a whole segment");
                 report.mistake(&key, message);
-            } else if field == "paths" && pattern == source {
+            } else if field == "paths" && pattern == replica.source.path() {
                 report.mistake(&key, "a source is never its own consumer");
             } else {
                 reachable(config, pattern, is_rooted(pattern) || pattern.starts_with('*'), &key, report);
             }
         }
+    }
+    for (index, name) in types.iter().flatten().enumerate() {
+        if !is_workspace(name) || !is_rooted(name) || name == "root" {
+            let message =
+                format!("{name:?} is not a WorkspaceType's workspace and name, such as root:universal");
+            report.mistake(&format!("{key}.types[{index}]"), message);
+        }
+    }
+    if types.is_some() && config.upstream.is_none() && report.was_read("upstream") {
+        report.mistake(&format!("{key}.types"), "only kcp's workspaces have types, and there is no upstream");
+    }
+    if let Some(BoundTo { workspace, export }) = bound_to {
+        kcp_object(config, workspace, ("export", export), &format!("{key}.boundTo"), report);
+    }
+}
+
+fn all_read(key: &str, fields: &[&str], report: &Report) -> bool {
+    fields.iter().all(|field| report.was_read(&format!("{key}.{field}")))
+}
+
+/// A reference to one of kcp's own objects, by its workspace and its name.
+fn kcp_object(config: &Config, path: &str, (field, name): (&str, &str), key: &str, report: &mut Report) {
+    let path_key = format!("{key}.workspace");
+    if config.clusters.iter().any(|cluster| cluster.path == path) {
+        report.mistake(&path_key, format!("{path} is a plain cluster; this needs a workspace of kcp"));
+    } else {
+        workspace(config, path, &path_key, report);
+    }
+    if !is_dns_subdomain(name) {
+        report.mistake(&format!("{key}.{field}"), format!("{name:?} is not a name of a-z, 0-9, - and ."));
+    }
+}
+
+fn workspace(config: &Config, path: &str, key: &str, report: &mut Report) {
+    if is_workspace(path) {
+        reachable(config, path, is_rooted(path), key, report);
+    } else {
+        report.mistake(key, format!("{path:?} is not a path: use {PATH_SYNTAX}"));
     }
 }
 
@@ -180,18 +244,21 @@ pub fn why_unreachable(config: &Config, pattern: &str, fits_kcp: bool) -> Option
     }
 }
 
-/// A workspace in which both replicas would claim the same request.
+/// A workspace in which both replicas would claim the same request. Two different exports
+/// count as apart; a workspace that binds both gets an error when it asks.
 fn shared_consumer(a: &Replica, b: &Replica) -> Option<String> {
-    let disjoint = match (&a.namespaces, &b.namespaces) {
-        (Some(a), Some(b)) => !a.iter().any(|namespace| b.contains(namespace)),
+    let disjoint = |a: &Option<Vec<String>>, b: &Option<Vec<String>>| match (a, b) {
+        (Some(a), Some(b)) => !a.iter().any(|name| b.contains(name)),
         _ => false,
     };
-    if disjoint || a.group != b.group || a.resource != b.resource {
+    let apart = disjoint(&a.namespaces, &b.namespaces)
+        || disjoint(&a.consumers.types, &b.consumers.types)
+        || matches!((&a.consumers.bound_to, &b.consumers.bound_to), (Some(a), Some(b)) if a != b);
+    if apart || a.group != b.group || a.resource != b.resource {
         return None;
     }
-    let exceptions = [a, b].into_iter().flat_map(|r| r.consumers.except.iter().chain([&r.source.workspace]));
-    let exceptions: Vec<&str> = exceptions.map(String::as_str).collect();
-    a.consumers.paths.iter().find_map(|first| {
-        b.consumers.paths.iter().find_map(|second| pattern::common_path(first, second, &exceptions))
-    })
+    let exceptions = [a, b].map(|r| r.consumers.except.iter().map(String::as_str).chain([r.source.path()]));
+    let exceptions: Vec<&str> = exceptions.into_iter().flatten().collect();
+    let [a, b] = [a, b].map(|r| r.consumers.paths.clone().unwrap_or_else(|| vec!["root:**".into()]));
+    a.iter().find_map(|first| b.iter().find_map(|second| pattern::common_path(first, second, &exceptions)))
 }

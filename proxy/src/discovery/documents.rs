@@ -126,9 +126,9 @@ fn aggregated_resource(served: &Version, offer: &Offer) -> Value {
     entry
 }
 
-/// Whether the replica's entry may go in. The consumer's own stays, unless it is shadowed.
+/// Whether the replica's entry may go in. The consumer's own stays, unless the replica replaces it.
 fn make_room(entries: &mut Vec<Value>, is_same: impl Fn(&Value) -> bool, offer: &Offer) -> bool {
-    if offer.replica.config.shadow {
+    if offer.replica.config.replaces() {
         entries.retain(|entry| !is_same(entry));
     }
     !entries.iter().any(is_same)

@@ -43,7 +43,7 @@ pub fn merge(own: &mut Value, extract: &Value, replica: &Replica, version: &str)
     }
     let paths = object_at(own, "paths");
     let is_same = |path: &String| below_resource(path, replica, version).is_some();
-    if !replica.shadow && paths.keys().any(is_same) {
+    if !replica.replaces() && paths.keys().any(is_same) {
         return;
     }
     paths.retain(|path, _| !is_same(path));

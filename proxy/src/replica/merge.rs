@@ -12,6 +12,8 @@ pub enum Scope {
     Cluster,
     AllNamespaces,
     Namespace(String),
+    /// Everything, of a type that may be namespaced or not.
+    Unknown,
 }
 
 /// What one request may see.
@@ -26,11 +28,15 @@ pub struct View {
 impl View {
     pub fn shows(&self, namespace: Option<&str>) -> bool {
         match (&self.scope, namespace) {
-            (Scope::Cluster, None) => true,
-            (Scope::AllNamespaces, Some(name)) => self.namespaces.contains(name),
+            (Scope::Cluster | Scope::Unknown, None) => true,
+            (Scope::AllNamespaces | Scope::Unknown, Some(name)) => self.namespaces.contains(name),
             (Scope::Namespace(only), Some(name)) => only == name && self.namespaces.contains(name),
             _ => false,
         }
+    }
+
+    pub fn shows_the_same(&self, other: &Self) -> bool {
+        self.digest() == other.digest()
     }
 
     pub fn with(&self, namespaces: Snapshot) -> Self {
@@ -89,7 +95,7 @@ impl Merge {
             return None;
         }
         let after = self.view.with(namespaces);
-        if after.digest() == self.view.digest() {
+        if after.shows_the_same(&self.view) {
             self.view = after;
             return None;
         }
@@ -99,6 +105,16 @@ impl Merge {
             held: None,
             count: 0,
         })
+    }
+
+    /// The batch that takes everything from a client whose workspace has lost the replica.
+    pub fn withdraw<T>(&self) -> Batch<T> {
+        Batch {
+            cause: Cause::Withdrawal { from: self.cursor() },
+            after: self.view.clone(),
+            held: None,
+            count: 0,
+        }
     }
 }
 
@@ -115,6 +131,10 @@ pub struct Batch<T> {
 enum Cause {
     Change {
         before: View,
+        from: Cursor,
+    },
+    /// Never resumed, since the cache that it leaves matches no view.
+    Withdrawal {
         from: Cursor,
     },
     Initial,
@@ -161,7 +181,9 @@ impl<T> Batch<T> {
         let kind = self.effect(namespace)?;
         self.count += 1;
         let cursor = match &self.cause {
-            Cause::Change { from, .. } => Cursor { interim: true, digest: self.count, ..*from },
+            Cause::Change { from, .. } | Cause::Withdrawal { from } => {
+                Cursor { interim: true, digest: self.count, ..*from }
+            }
             Cause::Initial => Cursor { source: revision, namespaces: 0, interim: true, digest: 0 },
             Cause::WatchList => self.after.object_cursor(revision, namespace),
         };
@@ -172,21 +194,23 @@ impl<T> Batch<T> {
     pub fn finish(self, source: u64) -> (Merge, Option<Emit<T>>) {
         let merge = Merge { view: self.after, source };
         let last = match self.cause {
-            Cause::WatchList => self.held,
+            Cause::WatchList | Cause::Withdrawal { .. } => self.held,
             _ => self.held.map(|held| Emit { cursor: merge.cursor(), ..held }),
         };
         (merge, last)
     }
 
     fn effect(&self, namespace: Option<&str>) -> Option<EventType> {
-        let shown = matches!(&self.cause, Cause::Change { before, .. } if before.shows(namespace));
-        match (shown, self.after.shows(namespace)) {
+        let shows = self.after.shows(namespace);
+        let (shown, shows) = match &self.cause {
+            Cause::Change { before, .. } => (before.shows(namespace), shows),
+            Cause::Withdrawal { .. } => (shows, false),
+            Cause::Initial | Cause::WatchList => (false, shows),
+        };
+        match (shown, shows) {
             (false, true) => Some(EventType::Added),
             (true, false) => Some(EventType::Deleted),
             _ => None,
         }
     }
 }
-
-#[cfg(test)]
-mod tests;

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use http::HeaderMap;
 
+use super::Cursor;
 use crate::api::{
     Status,
     accept::Format,
@@ -17,8 +18,18 @@ pub struct Options {
     pub label_selector: Option<String>,
     pub field_selector: Option<String>,
     pub start: Start,
+    /// What `start` was read from, for a source whose versions are left alone.
+    pub versions: Query,
     pub bookmarks: bool,
     pub timeout: Option<Duration>,
+    /// Set if the options are wrong. The other fields then hold defaults.
+    pub mistake: Option<Mistake>,
+}
+
+pub struct Mistake {
+    pub status: Status,
+    /// The options that may be at fault, for the source to refuse in its own words.
+    pub query: Query,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -43,6 +54,31 @@ pub enum Start {
 impl Options {
     pub fn parse(resource: &Resource, query: &Query, headers: &HeaderMap) -> Result<Self, Status> {
         let format = Format::negotiate(headers, resource.verb)?;
+        // Pagers answer a 410 by listing in one piece.
+        if resource.verb == Verb::List && query.get("continue").is_some() {
+            return Err(Status::expired(
+                "a replica's list comes in one piece and has no continue tokens; list again",
+            ));
+        }
+        Self::check(resource, query, format).or_else(|status| {
+            let mut at_fault = query.only(&[
+                "includeObject",
+                "limit",
+                "timeoutSeconds",
+                "resourceVersionMatch",
+                "sendInitialEvents",
+            ]);
+            if let Some(version) = query.get("resourceVersion") {
+                at_fault = at_fault
+                    .with("resourceVersion", if Cursor::parse(version).is_some() { "1" } else { version });
+            }
+            let mistake =
+                Some(Mistake { status, query: at_fault.with("watch", resource.verb == Verb::Watch) });
+            Ok(Self { mistake, ..Self::check(resource, &Query::default(), format)? })
+        })
+    }
+
+    fn check(resource: &Resource, query: &Query, format: Format) -> Result<Self, Status> {
         let include_object =
             match query.get("includeObject").filter(|_| matches!(format, Format::Table { .. })) {
                 None | Some("Metadata") => IncludeObject::Metadata,
@@ -72,10 +108,12 @@ impl Options {
         let seconds = number(query, "timeoutSeconds")?.and_then(|seconds| u32::try_from(seconds).ok());
         Ok(Self {
             format,
+            mistake: None,
             include_object,
             label_selector: selector("labelSelector"),
             field_selector: (!fields.is_empty()).then(|| fields.join(",")),
             start,
+            versions: query.only(&["resourceVersion", "resourceVersionMatch", "sendInitialEvents"]),
             bookmarks: query.flag("allowWatchBookmarks") == Some(true),
             timeout: seconds
                 .filter(|seconds| *seconds > 0)
@@ -110,12 +148,6 @@ fn watch_start(query: &Query) -> Result<Start, Status> {
 fn list_start(query: &Query) -> Result<Start, Status> {
     if query.flag("sendInitialEvents").is_some() {
         return Err(Status::invalid("sendInitialEvents is forbidden for a list"));
-    }
-    // Pagers answer a 410 by listing in one piece.
-    if query.get("continue").is_some() {
-        return Err(Status::expired(
-            "a replica's list comes in one piece and has no continue tokens; list again",
-        ));
     }
     if resource_version(query).is_some_and(|version| !version.bytes().all(|byte| byte.is_ascii_digit())) {
         return Err(Status::bad_request("resourceVersion is not a number"));

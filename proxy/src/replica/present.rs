@@ -1,21 +1,50 @@
 //! Turns the source's objects into the consumer's. No I/O.
 
+use std::borrow::Cow;
+
 use super::{
-    Cursor,
+    ledger::{Entry, Tally},
     merge::{Scope, View},
 };
 use crate::{
     api::CLUSTER_ANNOTATION,
-    rewrite::{Edit, Item, ListMeta, ListPart, ListWriter, Malformed},
+    rewrite::{Edit, Fields, Item, ListMeta, ListPart, ListWriter, Malformed},
 };
 
 const REPLICA_ANNOTATION: &str = "vwproxy/replica";
+
+/// What a client's resourceVersions are.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Versions {
+    /// Cursors in the source's history and the consumer's.
+    Merged,
+    /// Cursors that sum up what the client holds, for a source with no history.
+    Tallied,
+    /// The source's own, where the proxy only guesses that the type is virtual.
+    Untouched,
+}
+
+impl Versions {
+    /// The version of an object that is read alone or in a list.
+    pub fn of<'a>(
+        self,
+        item: &Item<'a>,
+        view: &View,
+        namespace: Option<&str>,
+    ) -> Result<Cow<'a, str>, Malformed> {
+        Ok(match self {
+            Self::Untouched => item.resource_version()?.unwrap_or_default(),
+            _ => view.object_cursor(item.revision()?, namespace).to_string().into(),
+        })
+    }
+}
 
 #[derive(Clone)]
 pub struct Presenter {
     /// The consumer's logical cluster name.
     pub cluster: String,
-    pub replica: String,
+    /// Unset for an object that is read in place.
+    pub replica: Option<String>,
     pub keep_bookkeeping: bool,
     /// Rows are always fetched with their metadata, since the namespace is in it.
     pub omit_row_objects: bool,
@@ -25,16 +54,15 @@ impl Presenter {
     pub fn write(
         &self,
         item: &Item<'_>,
-        cursor: Cursor,
+        version: &str,
         extra: Edit<'_>,
         out: &mut Vec<u8>,
     ) -> Result<(), Malformed> {
+        let annotations =
+            [(CLUSTER_ANNOTATION, Some(&*self.cluster)), (REPLICA_ANNOTATION, self.replica.as_deref())];
         let edit = Edit {
-            resource_version: Some(&cursor.to_string()),
-            annotations: &[
-                (CLUSTER_ANNOTATION, Some(&self.cluster)),
-                (REPLICA_ANNOTATION, Some(&self.replica)),
-            ],
+            resource_version: Some(version),
+            annotations: &annotations[..if self.replica.is_some() { 2 } else { 1 }],
             drop_bookkeeping: !self.keep_bookkeeping,
             omit_row_object: self.omit_row_objects,
             ..extra
@@ -45,12 +73,9 @@ impl Presenter {
 
 /// An object's namespace. An object of the wrong scope means that the type has just been
 /// replaced; hiding it would make a short list look whole.
-pub fn namespace_of<'a>(
-    item: &Item<'a>,
-    scope: &Scope,
-) -> Result<Option<std::borrow::Cow<'a, str>>, Malformed> {
+pub fn namespace_of<'a>(item: &Item<'a>, scope: &Scope) -> Result<Option<Cow<'a, str>>, Malformed> {
     let namespace = item.namespace()?;
-    if namespace.is_none() == (*scope == Scope::Cluster) {
+    if *scope == Scope::Unknown || namespace.is_none() == (*scope == Scope::Cluster) {
         Ok(namespace)
     } else {
         Err(Malformed::Field("namespace"))
@@ -61,16 +86,19 @@ pub fn namespace_of<'a>(
 pub struct ListFilter {
     presenter: Presenter,
     view: View,
+    versions: Versions,
+    tally: Tally,
     /// The revision that an Exact list has to come back with.
     exact: Option<u64>,
     writer: ListWriter,
-    meta: Option<ListMeta>,
+    has_metadata: bool,
     has_items: bool,
 }
 
 impl ListFilter {
-    pub fn new(presenter: Presenter, view: View, exact: Option<u64>) -> Self {
-        Self { presenter, view, exact, writer: ListWriter::default(), meta: None, has_items: false }
+    pub fn new(presenter: Presenter, view: View, versions: Versions, exact: Option<u64>) -> Self {
+        let (tally, writer) = (Tally::new(view.seal), ListWriter::default());
+        Self { presenter, view, versions, tally, exact, writer, has_metadata: false, has_items: false }
     }
 
     pub fn push(&mut self, parts: Vec<ListPart>) -> Result<Vec<u8>, Malformed> {
@@ -81,18 +109,23 @@ impl ListFilter {
                     self.writer.open(&key);
                     self.has_items = true;
                 }
-                ListPart::Item { raw, is_row } => {
-                    let item = Item::parse(&raw, is_row)?;
-                    let namespace = namespace_of(&item, &self.view.scope)?;
-                    if self.view.shows(namespace.as_deref()) {
-                        let cursor = self.view.object_cursor(item.revision()?, namespace.as_deref());
-                        self.presenter.write(&item, cursor, Edit::default(), self.writer.entry())?;
-                    }
-                }
+                ListPart::Item { raw, is_row } => self.item(&Item::parse(&raw, is_row)?)?,
                 ListPart::Close => self.writer.close(),
             }
         }
         Ok(self.writer.take())
+    }
+
+    fn item(&mut self, item: &Item<'_>) -> Result<(), Malformed> {
+        let namespace = namespace_of(item, &self.view.scope)?;
+        if !self.view.shows(namespace.as_deref()) {
+            return Ok(());
+        }
+        if self.versions == Versions::Tallied {
+            self.tally.add(Entry::of(item)?);
+        }
+        let version = self.versions.of(item, &self.view, namespace.as_deref())?;
+        self.presenter.write(item, &version, Edit::default(), self.writer.entry())
     }
 
     /// Counts, tokens and unknown fields could all tell of hidden objects.
@@ -100,21 +133,41 @@ impl ListFilter {
         match key {
             "kind" | "apiVersion" | "columnDefinitions" => self.writer.field(key, raw),
             "metadata" => {
-                let revision = self.meta.insert(ListMeta::parse(raw)?).revision;
-                self.writer.field(
-                    key,
-                    format!(r#"{{"resourceVersion":"{}"}}"#, self.view.cursor(revision)).as_bytes(),
-                );
+                self.has_metadata = true;
+                let version = match self.versions {
+                    Versions::Untouched => {
+                        let fields = Fields::from_bytes(raw)?;
+                        if fields.text("continue")?.is_some() {
+                            return Err(Malformed::Cut);
+                        }
+                        fields.text("resourceVersion")?.unwrap_or_default().into_owned()
+                    }
+                    // Written last, when the tally is complete.
+                    Versions::Tallied => return ListMeta::whole(Some(ListMeta::parse(raw)?)).map(drop),
+                    Versions::Merged => match ListMeta::whole(Some(ListMeta::parse(raw)?))? {
+                        revision if self.exact.is_none_or(|exact| exact == revision) => {
+                            self.view.cursor(revision).to_string()
+                        }
+                        _ => return Err(Malformed::Field("the resourceVersion of an Exact list")),
+                    },
+                };
+                self.write_metadata(&version);
             }
             _ => {}
         }
         Ok(())
     }
 
-    pub fn finish(self) -> Result<Vec<u8>, Malformed> {
-        let revision = ListMeta::whole(self.meta)?;
-        if self.exact.is_some_and(|exact| exact != revision) {
-            return Err(Malformed::Field("the resourceVersion of an Exact list"));
+    fn write_metadata(&mut self, version: &str) {
+        self.writer.field("metadata", serde_json::json!({"resourceVersion": version}).to_string().as_bytes());
+    }
+
+    pub fn finish(mut self) -> Result<Vec<u8>, Malformed> {
+        if !self.has_metadata {
+            return Err(Malformed::Field("a list's metadata"));
+        }
+        if self.versions == Versions::Tallied {
+            self.write_metadata(&self.tally.cursor().to_string());
         }
         if self.has_items { Ok(self.writer.finish()) } else { Err(Malformed::Field("items")) }
     }

@@ -1,14 +1,17 @@
-//! Starts a replica's watch, and ends it for reasons outside its own stream.
+//! Starts a filtered watch, and ends it for reasons outside its own stream.
 
 mod driver;
+mod relay;
+mod stop;
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
-use driver::{Driver, GRACE, Opening, RENEW_SECONDS, Stop, TICK, until};
+use driver::Driver;
 use http::StatusCode;
-use tokio::time::{Instant, sleep};
+use stop::Stop;
+use tokio::time::{Instant, sleep, sleep_until};
 
-use super::{Replicas, merge::Merge, options::Start, read::Read};
+use super::{Replicas, present::Versions, read::Read};
 use crate::{
     api::{
         Response, Status,
@@ -16,27 +19,53 @@ use crate::{
         json_response,
     },
     auth::Review,
-    catalog::{Freshness, Replica},
+    catalog::{Catalog, Freshness, Replica, Source, SourceError, Standing},
     workspace::Workspace,
 };
 
+/// How long past its timeout a watch may take to end by itself.
+const GRACE: Duration = Duration::from_secs(3);
+const TICK: Duration = Duration::from_secs(10);
+
+/// What the source was asked before the client got its 200.
+enum Opening {
+    Merged(driver::Opening),
+    Relayed(Box<relay::Opening>),
+}
+
 pub async fn serve(replicas: Arc<Replicas>, mut read: Read, review: Review) -> Result<Response, Status> {
     // The source is asked before the 200, so that a bad selector is an HTTP error.
-    let opening = match open(&mut read).await {
+    let opening = match read.versions {
+        Versions::Merged => driver::open(&mut read).await.map(Opening::Merged),
+        _ => relay::open(&mut read).await.map(Box::new).map(Opening::Relayed),
+    };
+    let opening = match opening {
         Err(status) if status.code == StatusCode::GONE => return Ok(status.into_watch_response()),
         opening => opening?,
     };
     Ok(json_response(body::streamed(async move |writer| {
         let deadline = read.options.timeout.map(|timeout| Instant::now() + timeout);
-        let (replica, consumer) = (read.replica.clone(), read.consumer.clone());
-        let driver = Driver::new(read, &writer, deadline);
-        // The driver sends whole events only, so it may be dropped at any point.
+        let consumer = read.consumer.clone();
+        let rerouted =
+            read.rerouted.as_ref().map(|rerouted| (rerouted.replica.clone(), rerouted.source.clone()));
+        let superseded = async {
+            let (replica, source) = rerouted.as_ref()?;
+            Some(superseded(&replicas.catalog, replica, source, &consumer).await)
+        };
+        let streaming = async {
+            match opening {
+                Opening::Merged(opening) => Driver::new(read, &writer, deadline).run(opening).await,
+                Opening::Relayed(opening) => Box::pin(relay::run(read, *opening, &writer, deadline)).await,
+            }
+        };
+        // Only whole events are sent, so the stream may be dropped at any point.
         let outcome = tokio::select! {
-            outcome = driver.run(opening) => outcome,
-            status = replicas.reviews.revoked(&review) => Err(Stop::Tell(status)),
-            status = displaced(&replicas, &replica, &consumer) => Err(Stop::Tell(status)),
-            () = until(deadline.map(|deadline| deadline + GRACE)) => Ok(()),
+            biased;
             () = replicas.shutdown.cancelled() => Ok(()),
+            () = until(deadline.map(|deadline| deadline + GRACE)) => Ok(()),
+            status = replicas.catalog.reviews.revoked(&review) => Err(Stop::Tell(status)),
+            Some(why) = superseded => Err(Stop::relist(&why)),
+            outcome = streaming => outcome,
         };
         match outcome {
             Ok(()) => Ok(()),
@@ -47,34 +76,30 @@ pub async fn serve(replicas: Arc<Replicas>, mut read: Read, review: Review) -> R
     })))
 }
 
-async fn open(read: &mut Read) -> Result<Opening, Status> {
-    let merge = match &read.options.start {
-        Start::Current | Start::WatchList => {
-            let list = read.list_source(read.resource.namespace.as_deref(), None).await;
-            return list.map(Opening::Listed).map_err(|error| read.status(error));
-        }
-        Start::Now => Merge {
-            source: read.source_revision().await.map_err(|error| read.status(error))?,
-            view: read.view.clone(),
-        },
-        Start::At(version) => {
-            let (view, cursor) = read.recall(&version.clone()).await?;
-            Merge { view, source: cursor.source }
-        }
-    };
-    let events = read.watch_source(merge.source, RENEW_SECONDS).await.map_err(|error| read.status(error))?;
-    Ok(Opening::Resumed(merge, events))
-}
-
-/// Returns once the consumer serves the type itself.
-async fn displaced(replicas: &Replicas, replica: &Replica, consumer: &Workspace) -> Status {
+/// Returns once a new request would be answered from somewhere else. A type that is removed
+/// or unbound is left to the stream, which still has deletions to send.
+async fn superseded(
+    catalog: &Catalog,
+    replica: &Replica,
+    source: &Source,
+    consumer: &Arc<Workspace>,
+) -> String {
     loop {
         sleep(TICK).await;
-        if replicas.catalog.yields_in(replica, consumer, Freshness::Cached).await == Ok(true) {
-            return Status::expired(format!(
-                "the workspace now serves {} itself; list again",
-                replica.resource()
-            ));
+        if let Ok(Standing::Conflict) = catalog.standing(replica, consumer, None, Freshness::Cached).await {
+            return format!("the workspace now serves {} itself", replica.resource());
         }
+        match catalog.source(replica, Freshness::Cached).await {
+            Ok(now) if now.served.namespaced == source.served.namespaced => {}
+            Err(SourceError::Unavailable(_) | SourceError::TypeNotFound(_)) => {}
+            _ => return format!("{} has changed its scope", replica.resource()),
+        }
+    }
+}
+
+async fn until(deadline: Option<Instant>) {
+    match deadline {
+        Some(deadline) => sleep_until(deadline).await,
+        None => std::future::pending().await,
     }
 }

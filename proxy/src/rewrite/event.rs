@@ -2,7 +2,7 @@
 
 use serde_json::{json, value::RawValue};
 
-use super::{Fields, Malformed, TypeMeta, fields::ObjectWriter};
+use super::{Fields, Item, Malformed, TypeMeta, fields::ObjectWriter};
 use crate::api::accept::Format;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -110,6 +110,14 @@ impl EventWriter {
         if matches!(self.columns, Columns::Unknown) && columns != b"null" {
             self.columns = Columns::Due(columns.to_vec());
         }
+    }
+
+    /// For a type that discovery did not describe.
+    pub fn learn_kind(&mut self, item: &Item<'_>) -> Result<(), Malformed> {
+        if self.type_meta.kind.is_empty() {
+            self.type_meta.kind = item.kind()?.unwrap_or_default().into_owned();
+        }
+        Ok(())
     }
 
     /// The object or row inside a single answer or an event's object.

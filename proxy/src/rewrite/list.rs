@@ -1,6 +1,6 @@
 //! Puts a split list back together.
 
-use super::{Fields, Malformed, fields::write_text, parse_revision};
+use super::{Fields, ListPart, Malformed, fields::write_text, parse_revision};
 
 pub struct ListMeta {
     pub revision: u64,
@@ -45,6 +45,15 @@ impl ListWriter {
         write_text(out, key);
         out.push(b':');
         out.extend_from_slice(value);
+    }
+
+    pub fn copy(&mut self, part: &ListPart) {
+        match part {
+            ListPart::Field(key, raw) => self.field(key, raw),
+            ListPart::Open(key) => self.open(key),
+            ListPart::Item { raw, .. } => self.entry().extend_from_slice(raw),
+            ListPart::Close => self.close(),
+        }
     }
 
     pub fn open(&mut self, key: &str) {

@@ -58,6 +58,10 @@ impl<'a> Item<'a> {
         Ok(Some(Self { row, object, metadata }))
     }
 
+    pub fn kind(&self) -> Result<Option<Cow<'a, str>>, Malformed> {
+        self.object.text("kind")
+    }
+
     pub fn name(&self) -> Result<Cow<'a, str>, Malformed> {
         self.metadata.text("name")?.ok_or(Malformed::Field("name"))
     }

@@ -10,13 +10,12 @@ use futures_util::future::{join_all, select_all};
 use http::{HeaderValue, StatusCode, header};
 use hyper::{body::Incoming, server::conn::http1, service::service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
-use serde_json::{Value, json};
 use tokio::{net::TcpListener, sync::Semaphore};
 
-use super::{App, listener::accept};
+use super::{App, listener::accept, status};
 use crate::{
     api::{Response, Status, body, json_response},
-    catalog::{Catalog, Freshness, Replica},
+    catalog::Freshness,
     workspace::Backend,
 };
 
@@ -85,55 +84,10 @@ async fn answer(app: &App, path: &str) -> Result<Response, Status> {
         }
         "/livez" | "/readyz" => text("ok\n".into(), "text/plain"),
         "/metrics" => text(app.metrics.encode(app.workspaces.trackers.count()), OPEN_METRICS),
-        "/status" => Ok(json_response(body::full(format!("{:#}\n", status(app).await)))),
+        "/status" => Ok(json_response(body::full(format!("{:#}\n", status::document(app).await)))),
         _ => Err(Status::new(
             StatusCode::NOT_FOUND,
             "the admin port has /livez, /readyz, /metrics and /status",
         )),
     }
-}
-
-async fn status(app: &App) -> Value {
-    let catalog = &app.replicas.catalog;
-    let (upstreams, replicas) = tokio::join!(
-        join_all(app.workspaces.backends.iter().map(|backend| upstream_status(backend))),
-        join_all(catalog.replicas.iter().map(|replica| replica_status(catalog, replica))),
-    );
-    let unverified = app.workspaces.unverified().into_iter();
-    json!({
-        "version": env!("CARGO_PKG_VERSION"),
-        "upstreams": upstreams,
-        "replicas": replicas,
-        "trackedWorkspaces": app.workspaces.trackers.describe(),
-        "unverifiedWorkspaces": unverified.map(|(name, reason)| json!({"name": name, "reason": reason})).collect::<Value>(),
-        "openWatches": app.metrics.open_watches(),
-        "tasks": tokio::runtime::Handle::current().metrics().num_alive_tasks(),
-    })
-}
-
-async fn upstream_status(backend: &Backend) -> Value {
-    let error = backend.probe().await.err().map(|error| error.to_string());
-    json!({"name": backend.name(), "server": backend.own.server(), "reachable": error.is_none(), "message": error})
-}
-
-async fn replica_status(catalog: &Catalog, replica: &Replica) -> Value {
-    let condition = match catalog.source(replica, Freshness::Cached).await {
-        Ok(_) => json!({"type": "Ready", "status": "True"}),
-        Err(error) => {
-            json!({"type": "Ready", "status": "False", "reason": error.reason(), "message": error.to_string()})
-        }
-    };
-    let mut conditions = vec![condition];
-    if replica.degraded.load(Ordering::Relaxed) {
-        let message =
-            "the source cannot list at a past revision, so a namespace change ends watches with 410";
-        conditions.push(json!({"type": "Degraded", "status": "True", "reason": "ExactListsUnsupported", "message": message}));
-    }
-    json!({
-        "name": replica.config.name,
-        "resource": replica.resource(),
-        "source": replica.config.source.workspace,
-        "conditions": conditions,
-        "conflicts": catalog.conflicts(replica),
-    })
 }

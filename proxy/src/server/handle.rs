@@ -13,6 +13,7 @@ use crate::{
     },
     auth::Caller,
     call::{self, Call},
+    endpoints,
     log::warn_once,
     replica::Cursor,
     route::{self, Action, Plan},
@@ -49,6 +50,7 @@ pub async fn handle(app: &App, request: Request, peer: IpAddr) -> Response {
 /// Sanitize, parse, plan.
 async fn admit(app: &App, mut request: Request, peer: IpAddr) -> Result<(Call, Plan), Status> {
     check_size(request.headers())?;
+    let host = call::host_of(&request);
     call::sanitize(request.headers_mut());
     app.door.admit(request.headers_mut())?;
     add_forwarded_for(request.headers_mut(), peer);
@@ -64,15 +66,17 @@ async fn admit(app: &App, mut request: Request, peer: IpAddr) -> Result<(Call, P
         &info,
         sidecar_token.as_ref().or(request.headers().get(header::AUTHORIZATION)),
     )?;
-    let backend = backends.of(plan.workspace.as_deref()).ok_or_else(|| match &plan.workspace {
-        Some(workspace) => Status::new(
-            StatusCode::NOT_FOUND,
-            format!("vwproxy has no cluster at {workspace:?}, and no upstream"),
-        ),
-        None => route::no_workspace(),
-    })?;
+    let backend = match (&info.shard, backends.of(plan.workspace.as_deref()), &plan.workspace) {
+        (Some(shard), ..) => Box::pin(endpoints::shard(app.workspaces.shards.as_ref(), shard)).await?,
+        (None, Some(backend), _) => backend.clone(),
+        (None, None, Some(workspace)) => {
+            let message = format!("vwproxy has no cluster at {workspace:?}, and no upstream");
+            return Err(Status::new(StatusCode::NOT_FOUND, message));
+        }
+        (None, None, None) => return Err(route::no_workspace()),
+    };
     Caller::check_impersonation(request.headers(), &backend.callers)?;
-    Ok((Call::new(request, info, plan.workspace.as_deref(), backend.clone()), plan))
+    Ok((Call::new(request, info, plan.workspace.as_deref(), backend, host), plan))
 }
 
 async fn dispatch(app: &App, call: Call, action: Action) -> Result<Response, Status> {
@@ -90,6 +94,13 @@ async fn dispatch(app: &App, call: Call, action: Action) -> Result<Response, Sta
         Action::Replica { workspace, resource, candidates } => {
             Box::pin(app.replicas.serve(call, &workspace, resource, &candidates)).await?
         }
+        Action::InPlace { workspace, resource } => {
+            Box::pin(app.replicas.serve_in_place(call, &workspace, resource)).await?
+        }
+        Action::Endpoints { verb } => match app.workspaces.shards.clone() {
+            Some(shards) => Box::pin(endpoints::serve(shards, app.shutdown.clone(), call, verb)).await?,
+            None => call.forward().await?,
+        },
         Action::Discovery { workspace, document, candidates } => {
             Box::pin(app.discovery.serve(call, &workspace, &document, &candidates)).await?
         }
@@ -119,7 +130,7 @@ async fn dispatch(app: &App, call: Call, action: Action) -> Result<Response, Sta
 /// The tracker learns of the write before the writer does.
 async fn write_namespace(app: &App, call: Call, workspace: &str) -> Result<Response, Status> {
     let response = call.forward().await?;
-    if response.status().is_success() {
+    if response.status().is_success() && app.workspaces.trackers.count() > 0 {
         match app.workspaces.resolve(workspace).await {
             Ok(written) => app.workspaces.trackers.mark_behind(Some(&written.name)),
             Err(LookupError::Failed(..)) => app.workspaces.trackers.mark_behind(None),

@@ -6,7 +6,7 @@ use futures_util::{FutureExt, future::BoxFuture};
 use http::{StatusCode, header};
 use hyper::body::Incoming;
 use hyper_util::{
-    rt::{TokioExecutor, TokioIo, TokioTimer},
+    rt::{TokioIo, TokioTimer},
     server::conn::auto,
     service::TowerToHyperService,
 };
@@ -44,7 +44,7 @@ pub async fn serve(app: Arc<App>, listener: TcpListener, tls: rustls::ServerConf
         let (app, acceptor) = (app.clone(), acceptor.clone());
         tasks.spawn(async move {
             match tokio::time::timeout(HANDSHAKE_TIMEOUT, handshake(tcp, &acceptor)).await {
-                Ok(Ok(stream)) => connection(app, stream, peer).await,
+                Ok(Ok(stream)) => body::until_stalled(connection(app, stream, peer)).await,
                 Ok(Err(error)) => tracing::debug!(%peer, "no TLS handshake: {error}"),
                 Err(_) => tracing::debug!(%peer, "no TLS handshake in time"),
             }
@@ -86,6 +86,16 @@ async fn handshake(mut tcp: TcpStream, acceptor: &TlsAcceptor) -> std::io::Resul
     Err(std::io::Error::other("the client spoke plain HTTP"))
 }
 
+/// Spawns HTTP/2 streams so that each can be cut off alone.
+#[derive(Clone)]
+struct Streams;
+
+impl<F: Future<Output = ()> + Send + 'static> hyper::rt::Executor<F> for Streams {
+    fn execute(&self, stream: F) {
+        tokio::spawn(body::until_stalled(stream));
+    }
+}
+
 /// Not an `async fn`: rustc cannot prove hyper's connection `Send` across an `await`.
 fn connection(app: Arc<App>, stream: TlsStream<TcpStream>, peer: SocketAddr) -> BoxFuture<'static, ()> {
     let mut shutdown = Box::pin(app.shutdown.clone().cancelled_owned().fuse());
@@ -104,7 +114,7 @@ fn connection(app: Arc<App>, stream: TlsStream<TcpStream>, peer: SocketAddr) -> 
             }
         });
 
-    let mut builder = auto::Builder::new(TokioExecutor::new());
+    let mut builder = auto::Builder::new(Streams);
     builder
         .http1()
         .timer(TokioTimer::new())

@@ -84,10 +84,10 @@ impl Paths {
                 self.found.insert(spelling.clone(), spelling);
             } else if let Some(workspace) = self.workspaces.once_verified(&spelling).await {
                 self.found.extend(workspace.path.clone().map(|path| (spelling, path)));
+            } else if let Some(lookup) = self.workspaces.resolve_in_bulk(&spelling) {
+                lookups.push((spelling, lookup));
             } else {
-                // In its own task, so that it finishes for the next response if not for this one.
-                let (workspaces, key) = (self.workspaces.clone(), spelling.clone());
-                lookups.push((spelling, tokio::spawn(async move { workspaces.resolve(&key).await })));
+                self.workspaces.explain(&spelling, "too many other lookups were waiting".into()).await;
             }
         }
 
@@ -98,7 +98,7 @@ impl Paths {
         let (deadline, slow_before) = (Instant::now() + PATIENCE, self.slow.len());
         for (spelling, lookup) in lookups {
             match timeout_at(deadline, lookup).await {
-                Ok(Ok(Ok(workspace))) => {
+                Ok(Ok(Some(workspace))) => {
                     self.found.extend(workspace.path.clone().map(|path| (spelling, path)))
                 }
                 Ok(_explained_by_the_lookup) => {}

@@ -32,20 +32,55 @@ const JSON: HeaderValue = HeaderValue::from_static("application/json");
 
 /// Each client has its own connections, so one's certificate never vouches for another's request.
 pub struct Client {
-    pool: Pool,
+    transport: Transport,
+    /// The server's URL.
+    server: String,
     base_path: String,
     credentials: Credentials,
+}
+
+enum Transport {
+    Pool(Box<Pool>),
+    #[cfg(test)]
+    InMemory(InMemory),
+}
+
+/// A server that the model test reaches without sockets.
+#[cfg(test)]
+pub type InMemory = std::sync::Arc<dyn Fn(Request) -> Response + Send + Sync>;
+
+impl Transport {
+    async fn send(&self, request: Request, offer: Offer) -> Result<Response, Error> {
+        match self {
+            Self::Pool(pool) => pool.send(request, offer).await,
+            #[cfg(test)]
+            Self::InMemory(server) => Ok(server(request)),
+        }
+    }
 }
 
 impl Client {
     /// Dials `config`'s cluster as `config`'s user, under `base_path`.
     pub async fn new(config: &kube_client::Config, base_path: &str) -> anyhow::Result<Self> {
         let credentials = Credentials::new(config).await?;
-        Ok(Self { pool: Pool::new(Dialer::new(config)?), base_path: base_path.to_owned(), credentials })
+        let dialer = Dialer::new(config)?;
+        let server = format!("https://{}{base_path}", dialer.authority);
+        Ok(Self {
+            transport: Transport::Pool(Box::new(Pool::new(dialer))),
+            server,
+            base_path: base_path.to_owned(),
+            credentials,
+        })
     }
 
-    pub fn server(&self) -> String {
-        format!("https://{}{}", self.pool.dialer.authority, self.base_path)
+    #[cfg(test)]
+    pub fn in_memory(server: InMemory) -> Self {
+        let (transport, credentials) = (Transport::InMemory(server), Credentials::default());
+        Self { transport, server: String::new(), base_path: String::new(), credentials }
+    }
+
+    pub fn server(&self) -> &str {
+        &self.server
     }
 
     pub fn impersonates(&self) -> bool {
@@ -67,7 +102,7 @@ impl Client {
         let offer = if head.headers.contains_key(header::UPGRADE) { Offer::Http1 } else { Offer::Any };
 
         if content.size_hint().upper().is_none_or(|size| size > REPLAY_BYTES) && !content.is_end_stream() {
-            return self.pool.send(Request::from_parts(head, content), offer).await;
+            return self.transport.send(Request::from_parts(head, content), offer).await;
         }
         let content = tokio::time::timeout(ANSWER_TIMEOUT, content.collect()).await;
         let content = content.unwrap_or_else(|late| Err(late.into()));
@@ -78,8 +113,10 @@ impl Client {
         let started = tokio::time::Instant::now();
         let mut attempt = 1;
         loop {
-            let outcome =
-                self.pool.send(Request::from_parts(head.clone(), body::full(content.clone())), offer).await;
+            let outcome = self
+                .transport
+                .send(Request::from_parts(head.clone(), body::full(content.clone())), offer)
+                .await;
             let safe = match &outcome {
                 Err(Error::TurnedAway(_)) => true,
                 Err(Error::Broken(_)) => repeatable && attempt < 3,
@@ -95,12 +132,41 @@ impl Client {
 
     /// The body of a successful GET.
     pub async fn get(&self, target: &str, accept: HeaderValue) -> Result<Chunks, Error> {
-        let headers = HeaderMap::from_iter([(header::ACCEPT, accept)]);
-        within(ANSWER_TIMEOUT, self.expect_success(Method::GET, target, headers, Bytes::new())).await
+        self.get_as(HeaderMap::new(), target, accept).await
+    }
+
+    /// Like `get`, with a caller's identity in `headers`.
+    pub async fn get_as(
+        &self,
+        headers: HeaderMap,
+        target: &str,
+        accept: HeaderValue,
+    ) -> Result<Chunks, Error> {
+        within(ANSWER_TIMEOUT, async { expect_success(self.try_get(headers, target, accept).await?).await })
+            .await
+    }
+
+    /// Like `get_as`, whatever the answer's code.
+    pub async fn try_get(
+        &self,
+        mut headers: HeaderMap,
+        target: &str,
+        accept: HeaderValue,
+    ) -> Result<(StatusCode, Chunks), Error> {
+        headers.insert(header::ACCEPT, accept);
+        within(ANSWER_TIMEOUT, self.exchange(Method::GET, target, headers, Bytes::new())).await
     }
 
     pub async fn get_json<T: DeserializeOwned>(&self, target: &str) -> Result<T, Error> {
-        self.exchange_json(Method::GET, target, HeaderMap::new(), Bytes::new()).await
+        self.get_json_as(HeaderMap::new(), target).await
+    }
+
+    pub async fn get_json_as<T: DeserializeOwned>(
+        &self,
+        headers: HeaderMap,
+        target: &str,
+    ) -> Result<T, Error> {
+        self.exchange_json(Method::GET, target, headers, Bytes::new()).await
     }
 
     pub async fn post_json<T: DeserializeOwned>(
@@ -121,26 +187,31 @@ impl Client {
         content: Bytes,
     ) -> Result<T, Error> {
         headers.insert(header::ACCEPT, JSON);
-        let answer = async { self.expect_success(method, target, headers, content).await?.collect().await };
+        let answer = async {
+            expect_success(self.exchange(method, target, headers, content).await?).await?.collect().await
+        };
         Ok(serde_json::from_slice(&within(LOOKUP_TIMEOUT, answer).await?).map_err(Malformed::from)?)
     }
 
-    async fn expect_success(
+    async fn exchange(
         &self,
         method: Method,
         target: &str,
         mut headers: HeaderMap,
         content: Bytes,
-    ) -> Result<Chunks, Error> {
+    ) -> Result<(StatusCode, Chunks), Error> {
         headers.insert(header::USER_AGENT, HeaderValue::from_static(USER_AGENT));
         let mut request = Request::new(body::full(content));
         (*request.method_mut(), *request.headers_mut()) = (method, headers);
         let (head, content) = Box::pin(self.send(target, request)).await?.into_parts();
-        let chunks = Chunks::new(&head.headers, content);
-        match head.status {
-            StatusCode::OK | StatusCode::CREATED => Ok(chunks),
-            code => Err(Error::refusal(code, &chunks.collect().await.unwrap_or_default())),
-        }
+        Ok((head.status, Chunks::new(&head.headers, content)))
+    }
+}
+
+async fn expect_success((code, chunks): (StatusCode, Chunks)) -> Result<Chunks, Error> {
+    match code {
+        StatusCode::OK | StatusCode::CREATED => Ok(chunks),
+        _ => Err(Error::refusal(code, &chunks.collect().await.unwrap_or_default())),
     }
 }
 

@@ -27,12 +27,15 @@ use crate::{
 
 const TOKEN_FILE_INTERVAL: Duration = Duration::from_secs(5);
 
+#[derive(Default)]
 pub struct Credentials {
     token: Token,
     impersonation: HeaderMap,
 }
 
+#[derive(Default)]
 enum Token {
+    #[default]
     None,
     /// kube's own reader keeps a trailing newline, which no header can hold.
     File {

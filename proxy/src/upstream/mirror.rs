@@ -1,108 +1,120 @@
-//! Keeps the names in one collection current, by list and watch.
+//! Keeps a summary of one collection current, by list and watch. A wildcard collection is
+//! kept in parts, so that a change wakes the readers of its own part only.
 //!
 //! kube-runtime's watcher hides bookmarks and revisions, which cursors are made of.
 
+mod part;
+mod store;
+
 use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering},
-    },
+    borrow::Cow,
+    sync::{Arc, Mutex},
     time::Duration,
 };
 
 use http::StatusCode;
+pub use part::Part;
+pub use store::State;
+use store::{Listing, Store};
 use tokio::{
-    sync::{Mutex, watch},
-    time::Instant,
+    sync::Notify,
+    time::{Instant, sleep, sleep_until, timeout},
 };
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{Client, Error, Reader};
 use crate::{
     api::{accept::Format, query::Query, request::Verb, snapshot::Snapshot},
-    rewrite::{Event, EventType, Item, ListMeta, ListPart, ListSplitter, WatchSplitter},
+    rewrite::{Event, EventType, Item, ListMeta, ListPart, ListSplitter, Malformed, WatchSplitter},
+    sync::lock,
 };
 
-const FORMAT: Format = Format::Metadata { version: "v1" };
-const MAX_NAMES: usize = 1_000_000;
+const MAX_OBJECTS: usize = 1_000_000;
 const FIRST_BACKOFF: Duration = Duration::from_millis(100);
 const MAX_BACKOFF: Duration = Duration::from_secs(2);
+/// How long a refused list waits for someone to want it again.
+const REFUSED_BACKOFF: Duration = Duration::from_secs(60);
 /// A watch that ends sooner than this did not work.
 const HEALTHY_WATCH: Duration = Duration::from_secs(1);
 
-#[derive(Clone, Default)]
-pub struct State {
-    /// `None` until the first list.
-    pub snapshot: Option<Snapshot>,
-    /// Counts the times that revisions went backwards, as after a restore.
-    pub epoch: u64,
-    /// Since when the snapshot has not been followed, and the latest reason.
-    pub failure: Option<(Instant, Error)>,
+/// What is kept of the objects in one part. Cheap to clone.
+pub trait Contents: Clone + Default + Send + Sync + 'static {
+    const FORMAT: Format;
+
+    fn put(&mut self, name: &str, object: &[u8]) -> Result<(), Malformed>;
+    fn remove(&mut self, name: &str);
+    fn len(&self) -> usize;
+
+    /// The same contents, known to hold at `revision`.
+    fn at(self, _revision: u64) -> Self {
+        self
+    }
 }
 
-/// Stops watching when dropped.
-pub struct Mirror {
-    shared: Arc<Shared>,
-    /// Writes that were reported, and those that a list has covered.
-    reported: AtomicU64,
-    covered: AtomicU64,
-    refreshing: Mutex<()>,
-    _task: AbortOnDropHandle<()>,
-}
+impl Contents for Snapshot {
+    const FORMAT: Format = Format::Metadata { version: "v1" };
 
-struct Shared {
-    client: Arc<Client>,
-    path: String,
-    resync: Duration,
-    state: watch::Sender<State>,
-}
-
-impl Mirror {
-    /// The collection is listed again whenever its watch makes no progress for `resync`.
-    /// That finds a stuck watch, and keeps the revision ahead of compaction on servers
-    /// whose bookmarks stand still.
-    pub fn start(client: Arc<Client>, path: String, resync: Duration) -> Self {
-        let shared = Arc::new(Shared { client, path, resync, state: watch::Sender::default() });
-        Self {
-            _task: AbortOnDropHandle::new(tokio::spawn(shared.clone().run())),
-            shared,
-            reported: AtomicU64::new(0),
-            covered: AtomicU64::new(0),
-            refreshing: Mutex::new(()),
-        }
-    }
-
-    pub fn subscribe(&self) -> watch::Receiver<State> {
-        self.shared.state.subscribe()
-    }
-
-    /// Notes that the server may be ahead of the watch.
-    pub fn mark_behind(&self) {
-        self.reported.fetch_add(1, Ordering::SeqCst);
-    }
-
-    /// Returns once the state is at least as new as every `mark_behind` before this call.
-    pub async fn catch_up(&self) -> Result<(), Error> {
-        let wanted = self.reported.load(Ordering::SeqCst);
-        if self.covered.load(Ordering::SeqCst) >= wanted {
-            return Ok(());
-        }
-        let _turn = self.refreshing.lock().await;
-        if self.covered.load(Ordering::SeqCst) < wanted {
-            let covers = self.reported.load(Ordering::SeqCst);
-            Box::pin(self.shared.refresh()).await?;
-            self.covered.store(covers, Ordering::SeqCst);
-        }
+    fn put(&mut self, name: &str, _: &[u8]) -> Result<(), Malformed> {
+        self.insert(name);
         Ok(())
     }
 
-    pub async fn snapshot_at(&self, revision: u64) -> Result<Snapshot, Error> {
-        let query = Query::default().with("resourceVersion", revision).with("resourceVersionMatch", "Exact");
-        self.shared.list(query).await
+    fn remove(&mut self, name: &str) {
+        self.remove(name);
+    }
+
+    fn len(&self) -> usize {
+        self.names().len()
+    }
+
+    fn at(mut self, revision: u64) -> Self {
+        self.revision = revision;
+        self
     }
 }
 
-impl Shared {
+/// Stops watching when dropped.
+pub struct Mirror<T> {
+    shared: Arc<Shared<T>>,
+    _task: AbortOnDropHandle<()>,
+}
+
+struct Shared<T> {
+    client: Arc<Client>,
+    path: String,
+    /// The annotation that names an object's part.
+    parted_by: Option<&'static str>,
+    resync: Duration,
+    store: Mutex<Store<T>>,
+    restart: Notify,
+    wanted: Notify,
+}
+
+impl<T: Contents> Mirror<T> {
+    /// The server is asked again whenever the watch makes no progress for `resync`. That
+    /// finds a stuck watch, and keeps the revision ahead of compaction on servers whose
+    /// bookmarks stand still.
+    pub fn start(
+        client: Arc<Client>,
+        path: String,
+        parted_by: Option<&'static str>,
+        resync: Duration,
+    ) -> Arc<Self> {
+        let (store, restart, wanted) = Default::default();
+        let shared = Arc::new(Shared { client, path, parted_by, resync, store, restart, wanted });
+        Arc::new(Self { _task: AbortOnDropHandle::new(tokio::spawn(shared.clone().run())), shared })
+    }
+
+    pub fn state(&self, key: &str) -> State<T> {
+        let state = lock(&self.shared.store).state(key);
+        if state.failure.is_some() {
+            self.shared.wanted.notify_one();
+        }
+        state
+    }
+}
+
+impl<T: Contents> Shared<T> {
     async fn run(self: Arc<Self>) {
         let mut backoff = FIRST_BACKOFF;
         loop {
@@ -114,35 +126,52 @@ impl Shared {
             let pause = if outcome.is_ok() { Duration::ZERO } else { backoff };
             let error = outcome.err().unwrap_or_else(|| Error::Broken("the watch made no progress".into()));
             tracing::debug!(path = self.path, "watch interrupted: {error}");
-            self.state.send_modify(|state| {
-                let since = state.failure.take().map_or_else(Instant::now, |(since, _)| since);
-                state.failure = Some((since, error));
-            });
-            tokio::time::sleep(pause).await;
+            let refused = error.code() == Some(403);
+            lock(&self.store).set_failure(Some(error));
+            sleep(pause).await;
+            if refused {
+                drop(timeout(REFUSED_BACKOFF, self.wanted.notified()).await);
+            }
             backoff = MAX_BACKOFF.min(backoff * 2);
         }
     }
 
-    /// Lists, then watches until a resync is due.
+    /// Lists, then watches until a new list is due.
     async fn follow(&self) -> Result<(), Error> {
-        let mut revision = self.refresh().await?;
-        let mut resync = Instant::now() + self.resync;
+        let asked_at = lock(&self.store).highest;
+        let listing = self.list(&self.path, self.parted_by).await?;
+        let mut revision = listing.revision;
+        lock(&self.store).replace(listing, asked_at);
+        let (mut due, mut nudged) = (Instant::now() + self.resync, false);
         loop {
             let query = Query::default().with("watch", true).with("allowWatchBookmarks", true);
             let target = format!("{}{}", self.path, query.with("resourceVersion", revision));
             let mut events =
-                Reader::<WatchSplitter>::new(self.client.get(&target, FORMAT.accept(Verb::Watch)).await?);
+                Reader::<WatchSplitter>::new(self.client.get(&target, T::FORMAT.accept(Verb::Watch)).await?);
             let opened = Instant::now();
-            self.state.send_if_modified(|state| state.failure.take().is_some());
+            lock(&self.store).set_failure(None);
             loop {
-                let Ok(next) = tokio::time::timeout_at(resync, events.wait()).await else {
-                    return Ok(());
+                let next = tokio::select! {
+                    biased;
+                    () = self.restart.notified() => return Ok(()),
+                    next = events.wait() => next?,
+                    () = sleep_until(due) => {
+                        if self.parted_by.is_none() || nudged {
+                            return Ok(());
+                        }
+                        // A whole shard is costly to list, so its watch first gets a nudge and a second chance.
+                        match self.head().await? {
+                            head if head < revision => return Ok(()),
+                            head => (due, nudged) = (Instant::now() + self.resync, head > revision),
+                        }
+                        continue;
+                    }
                 };
-                let Some(batch) = next? else { break };
+                let Some(batch) = next else { break };
                 for event in batch {
                     let reached = self.apply(&event)?;
                     if reached > revision {
-                        (revision, resync) = (reached, Instant::now() + self.resync);
+                        (revision, due, nudged) = (reached, Instant::now() + self.resync, false);
                     }
                 }
             }
@@ -153,71 +182,59 @@ impl Shared {
     }
 
     fn apply(&self, raw: &[u8]) -> Result<u64, Error> {
-        let event = Event::parse(raw)?;
-        if event.kind == EventType::Error {
-            return Err(Error::refusal(StatusCode::INTERNAL_SERVER_ERROR, event.object));
+        let Event { kind, object } = Event::parse(raw)?;
+        if kind == EventType::Error {
+            return Err(Error::refusal(StatusCode::INTERNAL_SERVER_ERROR, object));
         }
-        let item = Item::parse(event.object, false)?;
+        let item = Item::parse(object, false)?;
         let revision = item.revision()?;
-        let name = (event.kind != EventType::Bookmark).then(|| item.name()).transpose()?;
-        let mut size = 0;
-        self.state.send_if_modified(|state| {
-            // A list may have overtaken the watch.
-            let Some(snapshot) = state.snapshot.as_mut().filter(|snapshot| snapshot.revision < revision)
-            else {
-                return false;
-            };
-            snapshot.revision = revision;
-            match (&name, event.kind) {
-                (Some(name), EventType::Deleted) => snapshot.remove(name),
-                (Some(name), _) => snapshot.insert(name),
-                (None, _) => {}
+        let mut store = lock(&self.store);
+        match kind {
+            EventType::Bookmark => store.advance(revision),
+            _ => {
+                let object = (kind != EventType::Deleted).then_some(object);
+                store.apply(&part_of(&item, self.parted_by)?, &item.name()?, object, revision)?;
             }
-            size = snapshot.names().len();
-            true
-        });
-        within_bound(size).map(|()| revision)
+        }
+        within_bound(store.size).map(|()| revision)
     }
 
-    /// Adopts the server's current state, and returns its revision.
-    async fn refresh(&self) -> Result<u64, Error> {
-        let held = |state: &State| state.snapshot.as_ref().map_or(0, |snapshot| snapshot.revision);
-        let before = held(&self.state.borrow());
-        let listed = self.list(Query::default()).await?;
-        let revision = listed.revision;
-        self.state.send_modify(|state| {
-            if revision < before {
-                state.epoch += 1;
-            }
-            if revision < before || revision >= held(state) {
-                state.snapshot = Some(listed);
-            }
-        });
-        Ok(revision)
+    async fn head(&self) -> Result<u64, Error> {
+        let accept = Snapshot::FORMAT.accept(Verb::List);
+        Reader::new(self.client.get(&format!("{}?limit=1", self.path), accept).await?).revision().await
     }
 
-    async fn list(&self, query: Query) -> Result<Snapshot, Error> {
-        let body = self.client.get(&format!("{}{query}", self.path), FORMAT.accept(Verb::List)).await?;
-        let mut reader = Reader::<ListSplitter>::new(body);
-        let (mut snapshot, mut meta) = (Snapshot::default(), None);
+    async fn list(&self, target: &str, parted_by: Option<&'static str>) -> Result<Listing<T>, Error> {
+        let mut reader =
+            Reader::<ListSplitter>::new(self.client.get(target, T::FORMAT.accept(Verb::List)).await?);
+        let (mut listing, mut meta, mut size) = (Listing::<T>::default(), None, 0);
         while let Some(parts) = reader.next().await? {
             for part in parts {
                 match part {
-                    ListPart::Item { raw, .. } => snapshot.insert(&Item::parse(&raw, false)?.name()?),
+                    ListPart::Item { raw, .. } => {
+                        let item = Item::parse(&raw, false)?;
+                        let key = part_of(&item, parted_by)?;
+                        listing.parts.entry(key.into()).or_default().put(&item.name()?, &raw)?;
+                        size += 1;
+                    }
                     ListPart::Field(key, raw) if key == "metadata" => meta = Some(ListMeta::parse(&raw)?),
                     _ => {}
                 }
             }
-            within_bound(snapshot.names().len())?;
+            within_bound(size)?;
         }
-        snapshot.revision = ListMeta::whole(meta)?;
-        Ok(snapshot)
+        listing.revision = ListMeta::whole(meta)?;
+        Ok(listing)
     }
 }
 
-fn within_bound(names: usize) -> Result<(), Error> {
-    if names > MAX_NAMES {
-        Err(Error::Broken(format!("there are more than {MAX_NAMES} objects")))
+fn part_of<'a>(item: &Item<'a>, parted_by: Option<&'static str>) -> Result<Cow<'a, str>, Malformed> {
+    parted_by.map_or(Ok("".into()), |key| item.annotation(key)?.ok_or(Malformed::Field(key)))
+}
+
+fn within_bound(objects: usize) -> Result<(), Error> {
+    if objects > MAX_OBJECTS {
+        Err(Error::Broken(format!("there are more than {MAX_OBJECTS} objects")))
     } else {
         Ok(())
     }

@@ -40,7 +40,7 @@ const STREAM_WINDOW: u32 = 256 << 10;
 const CONNECTION_WINDOW: u32 = STREAM_WINDOW * (MAX_STREAMS as u32 + 1);
 
 pub struct Pool {
-    pub dialer: Dialer,
+    dialer: Dialer,
     multiplexed: Mutex<Vec<Multiplexed>>,
     idle: Arc<Mutex<Vec<http1::SendRequest<Body>>>>,
     /// One dial at a time, so that a burst shares the new connection.

@@ -10,7 +10,7 @@ use http_body_util::BodyExt;
 use super::{Error, client::within, with_causes};
 use crate::{
     api::Body,
-    rewrite::{MAX_OBJECT_BYTES, Malformed, Split},
+    rewrite::{ListMeta, ListPart, ListSplitter, MAX_OBJECT_BYTES, Malformed, Split},
 };
 
 /// For anything but a watch, which may be silent.
@@ -96,5 +96,22 @@ impl<S: Split> Reader<S> {
             self.splitter.push(&chunk, &mut parts)?;
         }
         Ok(Some(parts))
+    }
+}
+
+impl Reader<ListSplitter> {
+    /// Reads a list, or its first page, for its revision alone.
+    pub async fn revision(mut self) -> Result<u64, Error> {
+        let mut revision = None;
+        while let Some(parts) = self.next().await? {
+            for part in parts {
+                if let ListPart::Field(key, raw) = part
+                    && key == "metadata"
+                {
+                    revision = Some(ListMeta::parse(&raw)?.revision);
+                }
+            }
+        }
+        Ok(revision.ok_or(Malformed::Field("a list's metadata"))?)
     }
 }

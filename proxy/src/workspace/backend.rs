@@ -2,6 +2,7 @@
 
 use std::{path::Path, sync::Arc};
 
+use anyhow::Context;
 use kube_client::config::AuthInfo;
 
 use crate::{
@@ -19,11 +20,15 @@ pub struct Backend {
     pub own: Arc<Client>,
     /// A gateway's has no credentials at all; a sidecar's has its user's.
     pub callers: Client,
+    /// What `own` and `callers` were made from.
+    configs: Box<[kube_client::Config; 2]>,
 }
 
 pub struct Backends {
     pub kcp: Option<Arc<Backend>>,
     pub plain: Vec<Arc<Backend>>,
+    /// The server and identity of `upstream.shards`.
+    pub shard_admin: Option<Arc<Backend>>,
 }
 
 impl Backends {
@@ -40,10 +45,14 @@ impl Backends {
             let backend = Backend::load(file, context, cluster, config.mode, sidecar.as_ref()).await;
             backend.map_err(|error| report.mistake(key, format!("{error:#}"))).ok().map(Arc::new)
         };
-        let mut backends = Self { kcp: None, plain: Vec::new() };
+        let mut backends = Self { kcp: None, plain: Vec::new(), shard_admin: None };
         if let Some(upstream) = &config.upstream {
             backends.kcp =
                 load("upstream.kubeconfig", &upstream.kubeconfig, upstream.context.as_deref(), None).await;
+            if let Some(keys) = &upstream.shards {
+                backends.shard_admin =
+                    load("upstream.shards.kubeconfig", &keys.kubeconfig, keys.context.as_deref(), None).await;
+            }
         }
         for (index, cluster) in config.clusters.iter().enumerate() {
             let key = format!("clusters[{index}].kubeconfig");
@@ -95,9 +104,47 @@ impl Backend {
         Ok(Self {
             cluster: cluster.map(str::to_owned),
             context_workspace: sidecar.and_then(workspace_of).or_else(|| workspace_of(&own)),
-            own: Arc::new(Client::new(&own, base_path).await?),
-            callers: Client::new(&callers, base_path).await?,
+            ..Self::connect([own.clone(), callers], base_path).await?
         })
+    }
+
+    async fn connect(configs: [kube_client::Config; 2], base_path: &str) -> anyhow::Result<Self> {
+        let [own, callers] = &configs;
+        Ok(Self {
+            cluster: None,
+            context_workspace: None,
+            own: Arc::new(Client::new(own, base_path).await?),
+            callers: Client::new(callers, base_path).await?,
+            configs: Box::new(configs),
+        })
+    }
+
+    #[cfg(test)]
+    pub fn in_memory(server: crate::upstream::InMemory) -> Self {
+        let config = kube_client::Config::new(http::Uri::default());
+        let (own, callers) = (Arc::new(Client::in_memory(server.clone())), Client::in_memory(server));
+        Self {
+            cluster: None,
+            context_workspace: None,
+            own,
+            callers,
+            configs: Box::new([config.clone(), config]),
+        }
+    }
+
+    /// The same two identities at another of kcp's URLs, which may have `also_trusting`'s CA.
+    pub(super) async fn at(&self, url: &str, also_trusting: Option<&Self>) -> anyhow::Result<Self> {
+        let url: http::Uri = url.parse().with_context(|| format!("{url:?} is not a URL"))?;
+        let mut configs = (*self.configs).clone();
+        for config in &mut configs {
+            // The name belongs to the kubeconfig's own server.
+            config.tls_server_name.take_if(|_| url.authority() != config.cluster_url.authority());
+            config.cluster_url = url.clone();
+            if let Some(roots) = also_trusting.and_then(|other| other.configs[0].root_cert.clone()) {
+                config.root_cert.get_or_insert_default().extend(roots);
+            }
+        }
+        Self::connect(configs, url.path().trim_end_matches('/')).await
     }
 
     /// Whether the server answers and knows the proxy. A 403 is an answer: rights are per workspace.

@@ -1,11 +1,11 @@
-//! From what a URL or an annotation calls a workspace to its name and verified path.
+//! From what a URL or an annotation calls a workspace to its name, verified path and type.
 
 use std::{sync::Arc, time::Duration};
 
 use serde_json::Value;
-use tokio::sync::Semaphore;
+use tokio::{sync::Semaphore, task::JoinHandle};
 
-use super::{Backend, Backends, LOGICAL_CLUSTERS, Workspace, tracker::Trackers};
+use super::{Backend, Backends, LOGICAL_CLUSTERS, Shards, Workspace, tracker::Trackers};
 use crate::{
     api::{
         CLUSTER_ANNOTATION, PATH_ANNOTATION, Status,
@@ -20,6 +20,9 @@ const MAX_KNOWN: u64 = 100_000;
 const MAX_RECENT: u64 = 10_000;
 const MAX_EXPLAINED: u64 = 1_000;
 const CONCURRENT_LOOKUPS: usize = 64;
+/// Half, so that a stream of unknown clusters cannot keep other requests waiting.
+const CONCURRENT_BULK_LOOKUPS: usize = CONCURRENT_LOOKUPS / 2;
+const MAX_QUEUED_BULK_LOOKUPS: usize = 4_096;
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(10);
 /// A workspace can be re-created at the same path, and a refuted one can be mended.
 const RECENT: Duration = Duration::from_secs(2);
@@ -47,6 +50,8 @@ impl From<LookupError> for Status {
 
 pub struct Workspaces {
     pub backends: Backends,
+    /// Set if there is a kcp.
+    pub shards: Option<Arc<Shards>>,
     pub trackers: Arc<Trackers>,
     plain: Vec<Arc<Workspace>>,
     /// Verified workspaces, by name and by each path that has led to them.
@@ -54,7 +59,11 @@ pub struct Workspaces {
     recent: Cache<String, Result<Arc<Workspace>, LookupError>>,
     /// Why a workspace has no verified path, for `/status`.
     unverified: Cache<String, String>,
+    /// By logical cluster name.
+    types: Cache<String, Result<String, Status>>,
     lookups: Semaphore,
+    bulk_lookups: Semaphore,
+    bulk_queue: Arc<Semaphore>,
 }
 
 impl Workspaces {
@@ -63,14 +72,20 @@ impl Workspaces {
             let name = backend.name().to_owned();
             Arc::new(Workspace { backend: backend.clone(), path: Ok(name.clone()), name })
         });
+        let resync = Duration::from_secs(limits.resync_seconds);
+        let shards = backends.kcp.clone().map(|kcp| Shards::new(kcp, backends.shard_admin.clone(), resync));
         Self {
             plain: plain.collect(),
             backends,
-            trackers: Trackers::start(limits),
+            trackers: Trackers::start(shards.clone(), limits),
+            shards,
             known: Cache::new(MAX_KNOWN),
             recent: Cache::new(MAX_RECENT),
             unverified: Cache::new(MAX_EXPLAINED),
+            types: Cache::new(MAX_KNOWN),
             lookups: Semaphore::new(CONCURRENT_LOOKUPS),
+            bulk_lookups: Semaphore::new(CONCURRENT_BULK_LOOKUPS),
+            bulk_queue: Arc::new(Semaphore::new(MAX_QUEUED_BULK_LOOKUPS)),
         }
     }
 
@@ -98,6 +113,53 @@ impl Workspaces {
             (found, RECENT)
         };
         self.recent.get_or_load(spelling.to_owned(), load).await
+    }
+
+    /// `resolve` for one of many, in a task that finishes for the next response if not for this one.
+    /// `None` if too many are waiting already.
+    pub fn resolve_in_bulk(self: &Arc<Self>, spelling: &str) -> Option<JoinHandle<Option<Arc<Workspace>>>> {
+        let place = self.bulk_queue.clone().try_acquire_owned().ok()?;
+        let (workspaces, spelling) = (self.clone(), spelling.to_owned());
+        Some(tokio::spawn(async move {
+            let _place = place;
+            let _turn = tokio::time::timeout(LOOKUP_TIMEOUT, workspaces.bulk_lookups.acquire()).await.ok()?;
+            workspaces.resolve(&spelling).await.ok()
+        }))
+    }
+
+    /// The type of a kcp workspace with a verified path. A tenant can edit the one on its
+    /// LogicalCluster, but not the one on its parent's Workspace object.
+    pub async fn type_of(&self, workspace: &Workspace) -> Result<Option<String>, Status> {
+        let Some(path) = workspace.path.as_ref().ok().filter(|_| workspace.backend.is_kcp()) else {
+            return Ok(None);
+        };
+        let (parent, child) = match path.rsplit_once(':') {
+            None => return Ok(Some("root:root".into())),
+            Some(("user", _)) => return Ok(Some("root:home".into())),
+            Some(split) => split,
+        };
+        let load = async {
+            let kcp = &workspace.backend;
+            let url = kcp.url(parent, &format!("/apis/tenancy.kcp.io/v1alpha1/workspaces/{child}"));
+            let why = match kcp.own.get_json::<Value>(&url).await {
+                Ok(object) if object["spec"]["cluster"] != workspace.name => {
+                    "it has been replaced".to_owned()
+                }
+                Ok(object) => {
+                    let part = |key: &str| object["spec"]["type"][key].as_str().unwrap_or_default();
+                    return (Ok(format!("{}:{}", part("path"), part("name"))), FOR_LIFE);
+                }
+                Err(error) if error.code() == Some(403) => {
+                    format!("vwproxy needs get on workspaces.tenancy.kcp.io in {parent}")
+                }
+                Err(error) => error.to_string(),
+            };
+            (
+                Err(Status::unavailable(format!("the type of workspace {path} cannot be checked: {why}"))),
+                RECENT,
+            )
+        };
+        self.types.get_or_load(workspace.name.clone(), load).await.map(Some)
     }
 
     /// With no I/O. The path is right for `spelling` even if the cluster behind it was replaced.

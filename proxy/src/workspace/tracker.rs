@@ -1,4 +1,4 @@
-//! Watches a workspace's existence and namespaces, from its first use until it is idle.
+//! Follows a workspace's existence, namespaces and bindings, from their first use until it is idle.
 
 use std::{
     sync::{Arc, Mutex, OnceLock, Weak},
@@ -7,96 +7,77 @@ use std::{
 
 use dashmap::DashMap;
 use serde_json::{Value, json};
-use tokio::{sync::watch, time::Instant};
+use tokio::time::Instant;
 
-use super::{LOGICAL_CLUSTERS, Workspace};
+use super::{
+    Bindings, Follower, Index, LOGICAL_CLUSTERS, Loss, Shards, Workspace, follower::Subscription, index::Slot,
+};
 use crate::{
-    api::{Status, snapshot::Snapshot},
+    api::snapshot::Snapshot,
     config::Limits,
     sync::lock,
-    upstream::{
-        Error,
-        mirror::{Mirror, State},
-    },
+    upstream::mirror::{Contents, Part, State},
 };
 
-const FIRST_SYNC_TIMEOUT: Duration = Duration::from_secs(10);
-/// How long the last known state stands in while its watch is down.
-const STALE_AFTER: Duration = Duration::from_secs(30);
-const NAMESPACES: &str = "namespaces";
-const EXISTENCE: &str = "logicalclusters";
-
-/// Why a workspace's state cannot be used.
-#[derive(Clone, Debug, thiserror::Error)]
-pub enum Loss {
-    /// What was read from it before no longer applies.
-    #[error("workspace {0} has been deleted, moved or restored")]
-    Gone(String),
-    #[error("{0}")]
-    Unavailable(String),
-}
-
-impl From<Loss> for Status {
-    fn from(loss: Loss) -> Self {
-        Self::unavailable(loss.to_string())
-    }
-}
+const NAMESPACES: &str = "/api/v1/namespaces";
+/// Every release serves this version, and the fields in use are the same in v1alpha2.
+const BINDINGS: &str = "/apis/apis.kcp.io/v1alpha1/apibindings";
+const MAX_UNBOUND_TYPES: usize = 1_000;
 
 pub struct Trackers {
     by_name: DashMap<String, Arc<Tracker>>,
+    shards: Option<Arc<Shards>>,
     limits: Limits,
 }
 
-struct Tracker {
-    workspace: Arc<Workspace>,
-    /// kcp answers an empty 200 for a cluster that it does not have; only this tells.
-    logical_cluster: Option<Mirror>,
-    /// Sources and consumers of cluster-scoped replicas never need these.
-    namespaces: OnceLock<Mirror>,
+pub(super) struct Tracker {
+    pub workspace: Arc<Workspace>,
+    /// Unset where the workspace has watches of its own.
+    index: Option<Arc<Index>>,
+    resync: Duration,
+    /// kcp answers an empty 200 for a cluster that it does not have; only the LogicalCluster tells.
+    pub existence: Option<Arc<Part<Snapshot>>>,
+    namespaces: OnceLock<Arc<Part<Snapshot>>>,
+    bindings: OnceLock<Arc<Part<Bindings>>>,
+    /// Groups and resources that the workspace serves from no binding.
+    unbound: Mutex<Vec<(String, String)>>,
     last_used: Mutex<Instant>,
 }
 
 impl Trackers {
-    pub(super) fn start(limits: Limits) -> Arc<Self> {
-        let trackers = Arc::new(Self { by_name: DashMap::new(), limits });
+    pub(super) fn start(shards: Option<Arc<Shards>>, limits: Limits) -> Arc<Self> {
+        let trackers = Arc::new(Self { by_name: DashMap::new(), shards, limits });
         tokio::spawn(sweep(Arc::downgrade(&trackers), Duration::from_secs(limits.workspace_idle_seconds)));
         trackers
     }
 
     /// Follows the workspace's existence and, if asked, its namespaces. Waits for their first state.
     pub async fn follow(&self, workspace: &Arc<Workspace>, with_namespaces: bool) -> Result<Follower, Loss> {
-        let tracker = self.tracker(workspace)?;
-        let namespaces = with_namespaces
-            .then(|| tracker.namespaces.get_or_init(|| self.mirror(workspace, "/api/v1/namespaces")));
-        let mut follower = Follower {
-            existence: tracker.logical_cluster.as_ref().map(Mirror::subscribe),
-            namespaces: namespaces.map(Mirror::subscribe),
-            epoch: 0,
-            tracker: tracker.clone(),
-        };
-        let synced = async {
-            for states in follower.existence.iter_mut().chain(&mut follower.namespaces) {
-                // The sender lives in the tracker, which the follower holds.
-                drop(states.wait_for(|state| state.snapshot.is_some() || state.failure.is_some()).await);
-            }
-            match namespaces {
-                Some(mirror) => mirror.catch_up().await,
-                None => Ok(()),
-            }
-        };
-        let late = |_| Err(Error::Broken(format!("no answer within {FIRST_SYNC_TIMEOUT:?}")));
-        let synced = tokio::time::timeout(FIRST_SYNC_TIMEOUT, synced).await.unwrap_or_else(late);
-        synced.map_err(|error| {
-            Loss::Unavailable(format!("vwproxy cannot follow workspace {workspace}: {error}"))
-        })?;
-        follower.epoch = follower.namespaces.as_ref().map_or(0, |states| states.borrow().epoch);
-        follower.current()?;
-        Ok(follower)
+        let tracker = self.tracker(workspace).await?;
+        let namespaces = with_namespaces.then(|| {
+            let part = tracker.namespaces.get_or_init(|| tracker.part(|index| &index.namespaces, NAMESPACES));
+            Subscription::new("namespaces", part)
+        });
+        self.sync(tracker, namespaces).await
+    }
+
+    pub async fn follow_bindings(&self, workspace: &Arc<Workspace>) -> Result<Follower<Bindings>, Loss> {
+        let tracker = self.tracker(workspace).await?;
+        let part = tracker.bindings.get_or_init(|| tracker.part(|index| &index.bindings, BINDINGS));
+        let bindings = Subscription::new("apibindings", part);
+        self.sync(tracker, Some(bindings)).await
+    }
+
+    /// The workspace's bindings, if live watches follow them already. Starts nothing.
+    pub fn live_bindings(&self, name: &str) -> Option<Follower<Bindings>> {
+        let tracker = self.by_name.get(name)?.clone();
+        let bindings = Subscription::new("apibindings", tracker.bindings.get()?);
+        Some(Follower::new(tracker, Some(bindings))).filter(Follower::is_live)
     }
 
     /// Makes the next read of the named workspace, or of every one, ask the server for its namespaces.
     pub fn mark_behind(&self, name: Option<&str>) {
-        let mark = |tracker: &Tracker| tracker.namespaces.get().map(Mirror::mark_behind);
+        let mark = |tracker: &Tracker| tracker.namespaces.get().map(|part| part.mark_behind());
         match name {
             Some(name) => drop(self.by_name.get(name).map(|tracker| mark(&tracker))),
             None => self.by_name.iter().for_each(|tracker| _ = mark(&tracker)),
@@ -105,12 +86,8 @@ impl Trackers {
 
     /// Whether a live watch shows that the logical cluster exists.
     pub(super) fn sees(&self, name: &str) -> bool {
-        let states =
-            self.by_name.get(name).and_then(|tracker| Some(tracker.logical_cluster.as_ref()?.subscribe()));
-        states.is_some_and(|states| {
-            let state = states.borrow();
-            state.failure.is_none() && state.snapshot.as_ref().is_some_and(exists)
-        })
+        let state = self.by_name.get(name).and_then(|tracker| Some(tracker.existence.as_ref()?.state()));
+        matches!(state, Some(State { contents: Some(contents), failure: None, .. }) if contents.len() > 0)
     }
 
     pub fn count(&self) -> usize {
@@ -118,46 +95,40 @@ impl Trackers {
     }
 
     pub fn describe(&self) -> Vec<Value> {
-        let describe = |tracker: &Tracker| {
-            let state = |mirror: Option<&Mirror>| {
-                mirror.map(|mirror| mirror.subscribe().borrow().clone()).unwrap_or_default()
-            };
-            let (existence, namespaces) =
-                (state(tracker.logical_cluster.as_ref()), state(tracker.namespaces.get()));
-            json!({
-                "name": tracker.workspace.name,
-                "path": tracker.workspace.path.as_ref().ok(),
-                "namespaces": namespaces.snapshot.map(|snapshot| snapshot.names().len()),
-                "disconnected": existence.failure.or(namespaces.failure).map(|(_, error)| error.to_string()),
-            })
-        };
-        self.by_name.iter().map(|tracker| describe(&tracker)).collect()
+        self.by_name.iter().map(|tracker| tracker.describe()).collect()
     }
 
-    fn tracker(&self, workspace: &Arc<Workspace>) -> Result<Arc<Tracker>, Loss> {
+    async fn sync<T: Contents>(
+        &self,
+        tracker: Arc<Tracker>,
+        collection: Option<Subscription<T>>,
+    ) -> Result<Follower<T>, Loss> {
+        let synced = Follower::new(tracker.clone(), collection).sync().await;
+        // The workspace or its shard may have moved, so the next request looks for it again.
+        if synced.is_err() && tracker.index.is_some() {
+            self.by_name.remove_if(&tracker.workspace.name, |_, listed| Arc::ptr_eq(listed, &tracker));
+        }
+        synced
+    }
+
+    async fn tracker(&self, workspace: &Arc<Workspace>) -> Result<Arc<Tracker>, Loss> {
         if let Some(tracker) = self.by_name.get(&workspace.name) {
             return Ok(tracker.clone());
         }
+        let index = match self.shards.as_ref().filter(|_| workspace.backend.is_kcp()) {
+            Some(shards) => Box::pin(shards.index_for(&workspace.name)).await,
+            None => Ok(None),
+        };
+        let index = index.map_err(|error| Loss::cannot_follow(workspace, &error))?;
         let limit = self.limits.tracked_workspaces;
-        if self.by_name.len() >= limit {
+        if self.by_name.len() >= limit && !self.by_name.contains_key(&workspace.name) {
             return Err(Loss::Unavailable(format!(
                 "vwproxy already tracks {limit} workspaces; raise limits.trackedWorkspaces"
             )));
         }
-        let tracker = self.by_name.entry(workspace.name.clone()).or_insert_with(|| {
-            Arc::new(Tracker {
-                workspace: workspace.clone(),
-                logical_cluster: workspace.backend.is_kcp().then(|| self.mirror(workspace, LOGICAL_CLUSTERS)),
-                namespaces: OnceLock::new(),
-                last_used: Mutex::new(Instant::now()),
-            })
-        });
-        Ok(tracker.clone())
-    }
-
-    fn mirror(&self, workspace: &Workspace, path: &str) -> Mirror {
-        let resync = Duration::from_secs(self.limits.resync_seconds);
-        Mirror::start(workspace.backend.own.clone(), workspace.url(path), resync)
+        let start =
+            || Arc::new(Tracker::start(workspace, index, Duration::from_secs(self.limits.resync_seconds)));
+        Ok(self.by_name.entry(workspace.name.clone()).or_insert_with(start).clone())
     }
 }
 
@@ -171,100 +142,64 @@ async fn sweep(trackers: Weak<Trackers>, idle: Duration) {
     }
 }
 
-fn exists(logical_clusters: &Snapshot) -> bool {
-    logical_clusters.contains("cluster")
-}
-
-/// One request's hold on a tracker.
-pub struct Follower {
-    tracker: Arc<Tracker>,
-    existence: Option<watch::Receiver<State>>,
-    namespaces: Option<watch::Receiver<State>>,
-    epoch: u64,
-}
-
-impl Follower {
-    /// The workspace's namespaces; none if they are not followed.
-    pub fn current(&mut self) -> Result<Snapshot, Loss> {
-        let workspace = &self.tracker.workspace;
-        let gone = || Loss::Gone(workspace.to_string());
-        if let Some(states) = &mut self.existence
-            && !exists(usable(&states.borrow_and_update(), workspace, EXISTENCE)?)
-        {
-            return Err(gone());
-        }
-        let Some(states) = &mut self.namespaces else {
-            return Ok(Snapshot::default());
+impl Tracker {
+    fn start(workspace: &Arc<Workspace>, index: Option<Arc<Index>>, resync: Duration) -> Self {
+        let mut tracker = Self {
+            workspace: workspace.clone(),
+            index,
+            resync,
+            existence: None,
+            namespaces: OnceLock::new(),
+            bindings: OnceLock::new(),
+            unbound: Mutex::default(),
+            last_used: Mutex::new(Instant::now()),
         };
-        let state = states.borrow_and_update();
-        if state.epoch != self.epoch {
-            return Err(gone());
+        if workspace.backend.is_kcp() {
+            tracker.existence = Some(tracker.part(|index| &index.logical_clusters, LOGICAL_CLUSTERS));
         }
-        usable(&state, workspace, NAMESPACES).cloned()
+        tracker
     }
 
-    /// Returns when `current` may have a new answer.
-    pub async fn changed(&mut self) {
-        async fn changed(states: &mut Option<watch::Receiver<State>>) {
-            match states {
-                Some(states) => drop(states.changed().await),
-                None => std::future::pending().await,
-            }
-        }
-        tokio::select! {
-            () = changed(&mut self.existence) => {}
-            () = changed(&mut self.namespaces) => {}
-        }
+    fn part<T: Contents>(&self, slot: fn(&Index) -> &Slot<T>, path: &str) -> Arc<Part<T>> {
+        let workspace = &self.workspace;
+        Arc::new(match &self.index {
+            Some(index) => index.part(slot(index), &workspace.name, path),
+            None => Part::alone(workspace.backend.own.clone(), workspace.url(path), self.resync),
+        })
     }
 
-    /// Asks the server, for when a cursor is ahead of the watch.
-    pub async fn refresh(&mut self) -> Result<Snapshot, Loss> {
-        if let Some(mirror) = self.mirror() {
-            mirror.mark_behind();
-            mirror
-                .catch_up()
-                .await
-                .map_err(|error| unavailable(&self.tracker.workspace, NAMESPACES, &error))?;
-        }
-        self.current()
+    pub fn touch(&self) {
+        *lock(&self.last_used) = Instant::now();
     }
 
-    /// The namespaces at exactly `revision`, if the server still has it.
-    pub async fn at(&self, revision: u64) -> Result<Option<Snapshot>, Loss> {
-        let Some(mirror) = self.mirror() else {
-            return Ok(None);
-        };
-        match mirror.snapshot_at(revision).await {
-            Ok(snapshot) => Ok(Some(snapshot)),
-            Err(error) if matches!(error.code(), Some(400 | 410 | 422)) => Ok(None),
-            Err(error) => Err(unavailable(&self.tracker.workspace, NAMESPACES, &error)),
+    pub fn is_unbound(&self, group: &str, resource: &str) -> bool {
+        lock(&self.unbound).iter().any(|known| known.1 == resource && known.0 == group)
+    }
+
+    pub fn set_unbound(&self, group: &str, resource: &str, is_unbound: bool) {
+        let mut unbound = lock(&self.unbound);
+        unbound.retain(|known| known.1 != resource || known.0 != group);
+        if is_unbound && unbound.len() < MAX_UNBOUND_TYPES {
+            unbound.push((group.to_owned(), resource.to_owned()));
         }
     }
 
-    fn mirror(&self) -> Option<&Mirror> {
-        self.namespaces.as_ref().and(self.tracker.namespaces.get())
-    }
-}
-
-impl Drop for Follower {
-    fn drop(&mut self) {
-        *lock(&self.tracker.last_used) = Instant::now();
-    }
-}
-
-fn usable<'a>(state: &'a State, workspace: &Workspace, resource: &str) -> Result<&'a Snapshot, Loss> {
-    match (&state.snapshot, &state.failure) {
-        (Some(snapshot), None) => Ok(snapshot),
-        (Some(snapshot), Some((since, error)))
-            if since.elapsed() < STALE_AFTER && error.code() != Some(403) =>
-        {
-            Ok(snapshot)
+    fn describe(&self) -> Value {
+        fn summary<T: Contents>(part: Option<&Arc<Part<T>>>) -> (Option<usize>, Option<String>) {
+            let Some(State { contents, failure, .. }) = part.map(|part| part.state()) else {
+                return (None, None);
+            };
+            (contents.as_ref().map(T::len), failure.map(|(_, error)| error.to_string()))
         }
-        (_, Some((_, error))) => Err(unavailable(workspace, resource, error)),
-        (None, None) => Err(Loss::Unavailable(format!("vwproxy is still reading workspace {workspace}"))),
+        let existence = summary(self.existence.as_ref());
+        let (namespaces, bindings) = (summary(self.namespaces.get()), summary(self.bindings.get()));
+        json!({
+            "name": self.workspace.name,
+            "path": self.workspace.path.as_ref().ok(),
+            "index": self.index.as_ref().map(|index| &index.name),
+            "namespaces": namespaces.0,
+            "bindings": bindings.0,
+            "disconnected": existence.1.or(namespaces.1).or(bindings.1),
+        })
     }
-}
-
-fn unavailable(workspace: &Workspace, resource: &str, error: &Error) -> Loss {
-    Loss::Unavailable(format!("vwproxy cannot list and watch {resource} in workspace {workspace}: {error}"))
 }

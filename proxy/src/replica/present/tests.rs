@@ -24,11 +24,12 @@ fn chunks<'a>(bytes: &'a [u8], sizes: &[usize]) -> Vec<&'a [u8]> {
 fn filter(bytes: &[u8], sizes: &[usize]) -> Result<Vec<u8>, Malformed> {
     let presenter = Presenter {
         cluster: "me".into(),
-        replica: "r".into(),
+        replica: Some("r".into()),
         keep_bookkeeping: false,
         omit_row_objects: false,
     };
-    let (mut splitter, mut filter) = (ListSplitter::default(), ListFilter::new(presenter, view(), None));
+    let (mut splitter, mut filter) =
+        (ListSplitter::default(), ListFilter::new(presenter, view(), Versions::Merged, None));
     let mut out = Vec::new();
     for chunk in chunks(bytes, sizes) {
         let mut parts = Vec::new();

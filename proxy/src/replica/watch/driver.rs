@@ -1,85 +1,56 @@
 //! The loop of one open watch: does the I/O that `merge` calls for.
 
-use std::{sync::atomic::Ordering, time::Duration};
+use std::time::Duration;
 
 use bytes::Bytes;
 use http::StatusCode;
 use tokio::time::{Instant, sleep, sleep_until};
 
+use super::{GRACE, Stop, TICK, until};
 use crate::{
-    api::{
-        Status,
-        body::{Stalled, Writer},
-    },
+    api::{Status, body::Writer},
     replica::{
         merge::{Batch, Emit, Merge},
         options::Start,
         present::namespace_of,
         read::Read,
     },
-    rewrite::{Edit, Event, EventType, Item, ListMeta, ListPart, ListSplitter, Malformed, WatchSplitter},
+    rewrite::{Event, EventType, Item, ListMeta, ListPart, ListSplitter, Malformed, WatchSplitter},
     upstream::{Error, Reader},
-    workspace::Loss,
 };
 
 /// The source's watch is renewed this often, which also replaces one that has gone silent.
-pub const RENEW_SECONDS: u64 = 300;
+const RENEW_SECONDS: u64 = 300;
 /// The server sends a bookmark two seconds before a timeout, so a short watch fetches one.
 const CATCH_UP_SECONDS: u64 = 4;
-/// How long past its timeout a watch may take to end by itself.
-pub const GRACE: Duration = Duration::from_secs(3);
 /// How long the source may fail before the client is told.
 const OUTAGE_TOLERANCE: Duration = Duration::from_secs(30);
 const HEALTHY_WATCH: Duration = Duration::from_secs(1);
-pub const TICK: Duration = Duration::from_secs(10);
 /// With more changed namespaces than this, one list of all is cheaper than one for each.
 const MAX_SEPARATE_LISTS: usize = 8;
 
-/// What the source was asked before the client got its 200.
 pub enum Opening {
     Listed(Reader<ListSplitter>),
     Resumed(Merge, Reader<WatchSplitter>),
 }
 
-pub enum Stop {
-    /// Ends the watch with an ERROR event.
-    Tell(Status),
-    /// Retried if the client has lost nothing; else the response is aborted.
-    Source(Error),
-    Stalled,
-}
-
-impl Stop {
-    fn relist(why: &str) -> Self {
-        Self::Tell(Status::expired(format!("{why}; list again")))
-    }
-}
-
-impl From<Error> for Stop {
-    fn from(error: Error) -> Self {
-        Self::Source(error)
-    }
-}
-
-impl From<Malformed> for Stop {
-    fn from(malformed: Malformed) -> Self {
-        Self::Source(malformed.into())
-    }
-}
-
-impl From<Stalled> for Stop {
-    fn from(_: Stalled) -> Self {
-        Self::Stalled
-    }
-}
-
-impl From<Loss> for Stop {
-    fn from(loss: Loss) -> Self {
-        Self::Tell(match loss {
-            Loss::Gone(_) => Status::expired(loss.to_string()),
-            Loss::Unavailable(_) => loss.into(),
-        })
-    }
+pub async fn open(read: &mut Read) -> Result<Opening, Status> {
+    let merge = match &read.options.start {
+        Start::Current | Start::WatchList => {
+            let list = read.list_source(read.resource.namespace.as_deref(), None).await;
+            return list.map(Opening::Listed).map_err(|error| read.status(error));
+        }
+        Start::Now => Merge {
+            source: read.source_revision().await.map_err(|error| read.status(error))?,
+            view: read.view.clone(),
+        },
+        Start::At(version) => {
+            let (view, cursor) = read.recall(&version.clone()).await?;
+            Merge { view, source: cursor.source }
+        }
+    };
+    let events = read.watch_source(merge.source, RENEW_SECONDS).await.map_err(|error| read.status(error))?;
+    Ok(Opening::Resumed(merge, events))
 }
 
 /// A quiet source's revision can be compacted under a healthy watch, and then cannot be
@@ -148,8 +119,14 @@ impl<'w> Driver<'w> {
 
     /// Handles one thing: a namespace change if there is one, else whatever comes next.
     async fn step(&mut self) -> Result<(), Stop> {
-        self.read.source_state.current()?;
-        let namespaces = self.read.consumer_state.current()?;
+        let namespaces = self.read.namespaces()?;
+        if !self.read.is_bound()? {
+            // A relist will find no such type, and would leave the client's cache as it is.
+            return match self.withdraw().await {
+                Err(Stop::Stalled) => Err(Stop::Stalled),
+                _ => Err(Stop::unbound()),
+            };
+        }
         if !matches!(self.catch_up, CatchUp::Until(_))
             && let Some(batch) = self.merge.observe(namespaces)
         {
@@ -163,20 +140,20 @@ impl<'w> Driver<'w> {
             return Ok(());
         };
         let next = tokio::select! {
-            next = source.events.wait() => next,
-            () = sleep_until(source.overdue) => Ok(None),
-            () = self.read.consumer_state.changed() => return Ok(()),
-            () = self.read.source_state.changed() => return Ok(()),
+            biased;
+            () = self.read.changed() => return Ok(()),
             () = until(self.deadline) => return Ok(()),
             // Keeps the position ahead of compaction on servers whose bookmarks stand still.
             () = sleep_until(self.next_tick) => {
                 self.next_tick = Instant::now() + TICK;
                 self.outage = self.outage.filter(|_| source.opened.elapsed() < TICK);
-                if self.read.replica.nudge_is_due() {
+                if self.read.origin.nudge_is_due(&self.read.resource.version) {
                     tokio::spawn(self.read.source_revision());
                 }
                 return Ok(());
             }
+            next = source.events.wait() => next,
+            () = sleep_until(source.overdue) => Ok(None),
         };
         let lasted = source.opened.elapsed();
         let ended = match next {
@@ -245,19 +222,27 @@ impl<'w> Driver<'w> {
         // While catching up, the client's view is known to be old. Such an event can be
         // neither shown nor left out.
         if matches!(self.catch_up, CatchUp::Until(_))
-            && !self.merge.view.with(self.read.consumer_state.current()?).shows(namespace.as_deref())
+            && !self.merge.view.with(self.read.namespaces()?).shows(namespace.as_deref())
         {
             return Err(Stop::relist("a namespace was removed, and the source has compacted that moment"));
         }
-        Ok(self.write_event(Emit { kind, item, cursor }, false, out)?)
+        Ok(self.read.write_event(kind, &item, &cursor.to_string(), false, out)?)
     }
 
     async fn send_initial_events(&mut self, list: Reader<ListSplitter>) -> Result<(), Stop> {
         let watch_list = self.read.options.start == Start::WatchList;
         let mut batch = Batch::initial(self.read.view.clone(), watch_list);
         let revision = self.feed(&mut batch, list).await?;
-        self.read.source_state.current()?;
+        self.read.source_exists()?;
         self.finish(batch, revision, watch_list).await
+    }
+
+    /// Deletes what the client holds, if the source can still say what that is.
+    async fn withdraw(&mut self) -> Result<(), Stop> {
+        let (mut batch, revision) = (self.merge.withdraw(), self.merge.source);
+        let list = self.read.list_source(self.read.resource.namespace.as_deref(), Some(revision)).await?;
+        self.feed(&mut batch, list).await?;
+        self.send_last(batch.finish(revision).1).await
     }
 
     async fn send_change(&mut self, mut batch: Batch<Bytes>) -> Result<(), Stop> {
@@ -282,7 +267,7 @@ impl<'w> Driver<'w> {
             exact => exact,
         };
         if let Ok(exact) = exact {
-            self.read.replica.degraded.store(!exact, Ordering::Relaxed);
+            self.read.origin.history.set_degraded(!exact);
         }
         match exact {
             Ok(true) => {
@@ -311,10 +296,7 @@ impl<'w> Driver<'w> {
             let mut out = Vec::new();
             for part in parts {
                 match part {
-                    ListPart::Field(key, raw) if key == "metadata" => meta = Some(ListMeta::parse(&raw)?),
-                    ListPart::Field(key, raw) if key == "columnDefinitions" => {
-                        self.read.events.learn_columns(&raw)
-                    }
+                    ListPart::Field(key, raw) => self.read.learn_list_field(&key, &raw, &mut meta)?,
                     ListPart::Item { raw, .. } => {
                         let item = Item::parse(&raw, self.read.events.is_table())?;
                         let namespace = namespace_of(&item, &self.merge.view.scope)?;
@@ -335,12 +317,14 @@ impl<'w> Driver<'w> {
         self.merge = merge;
         // With no event to carry the new cursor, a bookmark does.
         let needs_bookmark = watch_list || last.is_none();
-        if let Some(last) = last {
-            let mut out = Vec::new();
-            self.write_listed(last, &mut out)?;
-            self.writer.send(out).await?;
-        }
+        self.send_last(last).await?;
         if needs_bookmark { self.send_bookmark(watch_list).await } else { Ok(()) }
+    }
+
+    async fn send_last(&mut self, last: Option<Emit<Bytes>>) -> Result<(), Stop> {
+        let mut out = Vec::new();
+        last.map(|last| self.write_listed(last, &mut out)).transpose()?;
+        Ok(self.writer.send(out).await?)
     }
 
     async fn send_bookmark(&mut self, ends_initial_events: bool) -> Result<(), Stop> {
@@ -362,26 +346,6 @@ impl<'w> Driver<'w> {
         out: &mut Vec<u8>,
     ) -> Result<(), Malformed> {
         let item = Item::parse(&item, self.read.events.is_table())?;
-        self.write_event(Emit { kind, item, cursor }, kind == EventType::Deleted, out)
-    }
-
-    fn write_event(
-        &mut self,
-        emit: Emit<Item<'_>>,
-        tombstone: bool,
-        out: &mut Vec<u8>,
-    ) -> Result<(), Malformed> {
-        let edit = Edit { tombstone, type_meta: Some(self.read.events.type_meta()), ..Edit::default() };
-        let mut edited = Vec::new();
-        self.read.presenter.write(&emit.item, emit.cursor, edit, &mut edited)?;
-        self.read.events.event(emit.kind, &edited, &emit.cursor.to_string(), out);
-        Ok(())
-    }
-}
-
-pub async fn until(deadline: Option<Instant>) {
-    match deadline {
-        Some(deadline) => sleep_until(deadline).await,
-        None => std::future::pending().await,
+        self.read.write_event(kind, &item, &cursor.to_string(), kind == EventType::Deleted, out)
     }
 }

@@ -1,0 +1,48 @@
+//! The APIBinding on which a read depends.
+
+use std::sync::Arc;
+
+use crate::workspace::{Binding, Bindings, Export, Follower, Loss};
+
+#[derive(Clone)]
+pub struct Bond {
+    bindings: Follower<Bindings>,
+    export: Export,
+    /// For a virtual resource: its group, name and schema.
+    resource: Option<[String; 3]>,
+}
+
+impl Bond {
+    pub(super) fn to_export(bindings: Follower<Bindings>, export: Export) -> Self {
+        Self { bindings, export, resource: None }
+    }
+
+    pub(super) fn to_resource(bindings: Follower<Bindings>, export: Export, resource: [&str; 3]) -> Self {
+        Self { bindings, export, resource: Some(resource.map(str::to_owned)) }
+    }
+
+    pub fn holds(&mut self) -> Result<bool, Loss> {
+        let Some([group, resource, schema]) = &self.resource else {
+            return Ok(self.binding()?.is_some());
+        };
+        Ok(self.bindings.current()?.serving(group, resource).is_some_and(|(binding, bound)| {
+            binding.export == self.export && !bound.is_stored && bound.schema == *schema
+        }))
+    }
+
+    pub(super) fn binding(&mut self) -> Result<Option<Arc<Binding>>, Loss> {
+        Ok(self.bindings.current()?.to(&self.export).cloned())
+    }
+
+    /// Returns when `holds` may have a new answer.
+    pub async fn changed(&mut self) {
+        self.bindings.changed().await;
+    }
+
+    /// Returns once the binding is there.
+    pub async fn formed(mut self) {
+        while !matches!(self.holds(), Ok(true)) {
+            self.changed().await;
+        }
+    }
+}

@@ -1,0 +1,270 @@
+//! Tells kcp's virtual resources from the types that a workspace stores.
+
+use std::{sync::Arc, time::Duration};
+
+use serde_json::Value;
+
+use super::{
+    Bond, DISCOVERY_LIFETIME, FAILURE_LIFETIME, History, MAX_PER_WORKSPACE, MAX_SIGHTINGS, Origin,
+    ResourceType, SIGHTING_LIFETIME,
+};
+use crate::{
+    api::{Status, group_version_path, qualified_resource, query::escape, request::Resource},
+    auth::Caller,
+    cache::Cache,
+    upstream::Error,
+    workspace::{Backend, Bindings, BoundResource, Export, Follower, LookupError, Workspace, Workspaces},
+};
+
+const PROBE_LIFETIME: Duration = Duration::from_secs(30);
+
+/// How a workspace serves a type.
+pub enum Serving {
+    /// With nothing to hide: the type is stored there, or cluster-scoped.
+    AsItIs,
+    Virtual(Box<VirtualResource>),
+}
+
+pub struct VirtualResource {
+    pub consumer: Arc<Workspace>,
+    pub bond: Option<Bond>,
+    /// Unset where the proxy can only guess.
+    pub confirmed: Option<Confirmed>,
+    pub history: Arc<History>,
+}
+
+pub struct Confirmed {
+    pub export: Export,
+    pub schema: String,
+    pub served: Arc<ResourceType>,
+}
+
+/// For `/status`.
+#[derive(Clone)]
+pub struct Sighting {
+    /// Why the proxy can only guess.
+    pub doubt: Option<String>,
+    pub history: Arc<History>,
+}
+
+#[derive(Clone)]
+enum Storage {
+    Stored,
+    Virtual,
+    Unreadable(String),
+}
+
+/// An export, or none if the binding could not be read, and a qualified resource.
+type Key = (Option<Export>, String);
+
+pub struct Virtuals {
+    workspaces: Arc<Workspaces>,
+    /// By key and schema.
+    storage: Cache<(Key, String), Result<Storage, Status>>,
+    /// By consumer name, qualified resource and schema.
+    types: Cache<[String; 3], Option<Arc<ResourceType>>>,
+    /// By spelling of the workspace, and the type's URL.
+    harmless: Cache<(String, String), ()>,
+    probes: Cache<Key, bool>,
+    sightings: Cache<Key, Sighting>,
+}
+
+impl Virtuals {
+    pub fn new(workspaces: Arc<Workspaces>) -> Self {
+        Self {
+            workspaces,
+            storage: Cache::new(MAX_PER_WORKSPACE),
+            types: Cache::new(MAX_PER_WORKSPACE),
+            harmless: Cache::new(MAX_PER_WORKSPACE),
+            probes: Cache::new(MAX_SIGHTINGS),
+            sightings: Cache::new(MAX_SIGHTINGS),
+        }
+    }
+
+    /// The workspace's bindings, if they are followed already. No I/O.
+    pub async fn followed(&self, spelling: &str) -> Option<(Arc<Workspace>, Follower<Bindings>)> {
+        let consumer = self.workspaces.once_verified(spelling).await?;
+        let bindings = self.workspaces.trackers.live_bindings(&consumer.name)?;
+        Some((consumer, bindings))
+    }
+
+    /// Finds out how the workspace serves a type. `was_served` says that a read of it has just
+    /// succeeded: only a list of bindings made after that can prove that none of them serves it.
+    pub async fn find(
+        &self,
+        backend: &Backend,
+        spelling: &str,
+        resource: &Resource,
+        caller: &Caller,
+        was_served: bool,
+    ) -> Result<Serving, Status> {
+        let (group, name) = (&resource.group, &resource.resource);
+        let consumer = match self.workspaces.resolve(spelling).await {
+            // A mount, which kcp has no bindings for.
+            Err(LookupError::NotFound(_)) => return Ok(Serving::AsItIs),
+            found => found.map_err(Status::from),
+        };
+        let followed = async {
+            let consumer = consumer.as_ref().map_err(Clone::clone)?;
+            let mut bindings = self.workspaces.trackers.follow_bindings(consumer).await?;
+            let mut current = bindings.current()?;
+            let is_known = bindings.is_live() && current.serving(group, name).is_some();
+            if !is_known && !bindings.is_unbound(group, name) {
+                current = bindings.refresh().await?;
+                bindings.set_unbound(group, name, was_served && current.serving(group, name).is_none());
+            }
+            Ok::<_, Status>((consumer, bindings, current))
+        };
+        match followed.await {
+            Ok((consumer, bindings, current)) => self.judge(consumer, bindings, &current, resource).await,
+            Err(_) if self.looks_harmless(backend, spelling, resource, caller).await? => Ok(Serving::AsItIs),
+            Err(doubt) => {
+                let key = (None, qualified_resource(group, name));
+                let history = self.sight(key, Some(doubt.message)).await;
+                Ok(Serving::Virtual(Box::new(VirtualResource {
+                    consumer: consumer?,
+                    bond: None,
+                    confirmed: None,
+                    history,
+                })))
+            }
+        }
+    }
+
+    /// How the workspace serves a type, going by these bindings.
+    pub async fn judge(
+        &self,
+        consumer: &Arc<Workspace>,
+        follower: Follower<Bindings>,
+        bindings: &Bindings,
+        resource: &Resource,
+    ) -> Result<Serving, Status> {
+        let (group, name) = (&resource.group, &resource.resource);
+        let Some((binding, bound)) = bindings.serving(group, name).filter(|(_, bound)| !bound.is_stored)
+        else {
+            return Ok(Serving::AsItIs);
+        };
+        let served = self.served(consumer, resource, bound).await;
+        if resource.namespace.is_none() && served.as_ref().is_some_and(|served| !served.namespaced) {
+            return Ok(Serving::AsItIs);
+        }
+        let (export, schema) = (binding.export.clone(), bound.schema.clone());
+        let key = (Some(export.clone()), qualified_resource(group, name));
+        let load = async {
+            let storage = read_storage(&consumer.backend, &export, resource).await;
+            let lifetime = if storage.is_ok() { DISCOVERY_LIFETIME } else { FAILURE_LIFETIME };
+            (storage, lifetime)
+        };
+        let served = match self.storage.get_or_load((key.clone(), schema.clone()), load).await? {
+            Storage::Stored => return Ok(Serving::AsItIs),
+            Storage::Unreadable(why) => Err(why),
+            Storage::Virtual => served
+                .filter(|served| served.namespaced && served.version(&resource.version).is_some())
+                .ok_or_else(|| format!("the discovery of {consumer} does not have it as asked for")),
+        };
+        Ok(Serving::Virtual(Box::new(VirtualResource {
+            consumer: consumer.clone(),
+            bond: Some(Bond::to_resource(follower, export.clone(), [group, name, &schema])),
+            history: self.sight(key, served.as_ref().err().cloned()).await,
+            confirmed: served.ok().map(|served| Confirmed { export, schema, served }),
+        })))
+    }
+
+    /// Asked with a caller's credentials. What it learns holds for every consumer of the export.
+    pub async fn keeps_history(
+        &self,
+        confirmed: &Confirmed,
+        origin: &Origin,
+        resource: &Resource,
+        field_selector: Option<&str>,
+    ) -> Result<bool, Error> {
+        let key = (Some(confirmed.export.clone()), qualified_resource(&resource.group, &resource.resource));
+        if let Some(known) = self.probes.get(&key).await {
+            return Ok(known);
+        }
+        let collection = resource.collection(resource.namespace.as_deref());
+        let keeps = origin.keeps_history(&collection, field_selector).await?;
+        self.probes.insert(key, keeps, PROBE_LIFETIME).await;
+        Ok(keeps)
+    }
+
+    pub fn sightings(&self) -> Vec<(Key, Sighting)> {
+        self.sightings.entries()
+    }
+
+    async fn sight(&self, key: Key, doubt: Option<String>) -> Arc<History> {
+        let history = self.sightings.get(&key).await.map(|seen| seen.history).unwrap_or_default();
+        self.sightings.insert(key, Sighting { doubt, history: history.clone() }, SIGHTING_LIFETIME).await;
+        history
+    }
+
+    /// kcp leaves a virtual resource out of discovery while its server does not answer.
+    async fn served(
+        &self,
+        consumer: &Workspace,
+        resource: &Resource,
+        bound: &BoundResource,
+    ) -> Option<Arc<ResourceType>> {
+        let load = async {
+            match ResourceType::discover(consumer, &resource.group, &resource.resource).await {
+                Ok(Some(served)) => (Some(Arc::new(served)), DISCOVERY_LIFETIME),
+                _ => (None, FAILURE_LIFETIME),
+            }
+        };
+        let name = qualified_resource(&resource.group, &resource.resource);
+        self.types.get_or_load([consumer.name.clone(), name, bound.schema.clone()], load).await
+    }
+
+    /// For a workspace whose bindings cannot be read. kcp's replicas are read-only, so the
+    /// caller's own view of discovery still clears every ordinary type.
+    async fn looks_harmless(
+        &self,
+        backend: &Backend,
+        spelling: &str,
+        resource: &Resource,
+        caller: &Caller,
+    ) -> Result<bool, Status> {
+        let key = (spelling.to_owned(), resource.collection(None));
+        if self.harmless.get(&key).await.is_some() {
+            return Ok(true);
+        }
+        let url = backend.url(spelling, &group_version_path(&resource.group, &resource.version));
+        let document = match backend.callers.get_json_as::<Value>(caller.headers.clone(), &url).await {
+            Err(error) if error.code() == Some(404) => Value::Null,
+            read => read.map_err(|error| {
+                Status::unavailable(format!(
+                    "vwproxy can read neither APIBindings nor discovery in {spelling}: {error}"
+                ))
+            })?,
+        };
+        let mut entries = document["resources"].as_array().into_iter().flatten();
+        let harmless = entries.find(|entry| entry["name"] == resource.resource).is_some_and(|entry| {
+            entry["namespaced"] == false
+                || entry["verbs"].as_array().is_some_and(|verbs| verbs.contains(&"create".into()))
+        });
+        if harmless {
+            self.harmless.insert(key, (), DISCOVERY_LIFETIME).await;
+        }
+        Ok(harmless)
+    }
+}
+
+/// Only v1alpha2 has `storage`.
+async fn read_storage(kcp: &Backend, export: &Export, resource: &Resource) -> Result<Storage, Status> {
+    let url =
+        kcp.url(&export.cluster, &format!("/apis/apis.kcp.io/v1alpha2/apiexports/{}", escape(&export.name)));
+    let about = format!("vwproxy cannot read APIExport {:?} in {}", export.name, export.cluster);
+    let object: Value = match kcp.own.get_json(&url).await {
+        Ok(object) => object,
+        Err(error) if matches!(error.code(), Some(403 | 404)) => {
+            return Ok(Storage::Unreadable(format!("{about}: {error}")));
+        }
+        Err(error) => return Err(Status::unavailable(format!("{about}: {error}"))),
+    };
+    let mut entries = object["spec"]["resources"].as_array().into_iter().flatten();
+    Ok(match entries.find(|entry| entry["group"] == resource.group && entry["name"] == resource.resource) {
+        Some(entry) if entry["storage"]["virtual"].is_object() => Storage::Virtual,
+        Some(_) => Storage::Stored,
+        None => Storage::Unreadable(format!("APIExport {:?} no longer lists it", export.name)),
+    })
+}

@@ -1,0 +1,137 @@
+//! Tries one replica: its source, and each consumer that can be found.
+
+use std::collections::BTreeSet;
+
+use serde_json::Value;
+
+use super::{Check, READ, on};
+use crate::{
+    auth::Attributes,
+    catalog::{Freshness, Replica, Source, SourceError, Standing},
+    config::{BoundTo, is_literal, matches},
+    workspace::LookupError,
+};
+
+impl Check<'_> {
+    pub(super) async fn replica(&mut self, replica: &Replica, key: &str, existing: &[String]) {
+        let config = &replica.config;
+        let before = self.problems;
+        let source = self.source(replica, key).await;
+        if let Some(bound_to) = &config.consumers.bound_to {
+            self.export(replica, bound_to, &format!("{key}.consumers.boundTo")).await;
+        }
+
+        let patterns = config.consumers.paths.as_deref().unwrap_or_default();
+        for (index, pattern) in patterns.iter().enumerate() {
+            if !is_literal(pattern) && !existing.iter().any(|path| matches(pattern, path)) {
+                let key = format!("{key}.consumers.paths[{index}]");
+                self.warn(&key, format!("no workspace was found that matches {pattern}"));
+            }
+        }
+        let named = patterns.iter().filter(|path| is_literal(path));
+        let paths: BTreeSet<&String> =
+            named.chain(existing).filter(|path| config.has_consumer(path)).collect();
+        let key = format!("{key}.consumers{}", if patterns.is_empty() { "" } else { ".paths" });
+        let mut served = 0;
+        for path in paths {
+            served += usize::from(self.consumer(replica, source.as_ref(), path, &key).await);
+        }
+        if self.problems == before {
+            let plural = if served == 1 { "" } else { "s" };
+            let (name, resource) = (&config.name, replica.resource());
+            self.ok(format!(
+                "replica {name}: {resource} from {}, in {served} workspace{plural}",
+                config.source
+            ));
+        }
+    }
+
+    /// Returns whether the workspace gets the replica.
+    async fn consumer(
+        &mut self,
+        replica: &Replica,
+        source: Option<&Source>,
+        path: &String,
+        key: &str,
+    ) -> bool {
+        if let Err(error @ LookupError::NotFound(_)) = self.catalog.workspaces.resolve(path).await {
+            self.warn(key, error);
+            return false;
+        }
+        let Some(consumer) = self.open(path, key).await else { return false };
+        let consumers = &replica.config.consumers;
+        if let Err(refutation) = &consumer.path {
+            self.warn(key, format!("{path} gets no replica: {refutation}"));
+            return false;
+        }
+        if consumers.bound_to.is_some()
+            && consumer.backend.is_kcp()
+            && !self.needs(&consumer, key, on("apis.kcp.io", "apibindings"), &READ[1..]).await
+        {
+            return false;
+        }
+        let is_named = consumers.paths.iter().flatten().any(|named| named == path);
+        match self.catalog.standing(replica, &consumer, None, Freshness::Cached).await {
+            Ok(Standing::Granted(mut bond)) => {
+                if source.is_none_or(|source| source.served.namespaced) {
+                    self.needs(&consumer, key, on("", "namespaces"), &READ[1..]).await;
+                }
+                if let Some(source) = source
+                    && let Err(error) = self.catalog.origin(replica, source, &consumer, bond.as_mut()).await
+                {
+                    self.problem(key, format!("in {path}, {error}"));
+                }
+                return true;
+            }
+            Ok(Standing::Conflict) => {
+                let resource = replica.resource();
+                let conflict = format!(
+                    "conflict: {path} serves {resource} itself, and its own wins; set namespaces or shadow"
+                );
+                // Any tenant can cause one under a pattern, which should not fail the operator's check.
+                if is_named { self.problem(key, conflict) } else { self.warn(key, conflict) }
+            }
+            Ok(_) if is_named => self.warn(key, format!("{path} does not match types or boundTo now")),
+            Ok(_) => {}
+            Err(status) => self.problem(key, status),
+        }
+        false
+    }
+
+    async fn source(&mut self, replica: &Replica, key: &str) -> Option<Source> {
+        let config = &replica.config;
+        let is_slice = config.source.endpoint_slice.is_some();
+        let source_key = format!("{key}.source.{}", if is_slice { "endpointSlice" } else { "workspace" });
+        let workspace = self.open(config.source.path(), &source_key).await?;
+        // The type comes first: the fix for a misspelt one is not to grant it.
+        let source = self.catalog.source(replica, Freshness::Cached).await;
+        let source = source
+            .map_err(|error| match error {
+                SourceError::Unavailable(_) => self.problem(&source_key, error),
+                _ => self.problem(&format!("{key}.resource"), error),
+            })
+            .ok()?;
+        if !is_slice {
+            for namespace in config.namespaces.clone().unwrap_or(vec![String::new()]) {
+                let objects = Attributes { namespace, ..on(&config.group, &config.resource) };
+                self.needs(&workspace, &source_key, objects, READ).await;
+            }
+        }
+        Some(source)
+    }
+
+    async fn export(&mut self, replica: &Replica, BoundTo { workspace, export }: &BoundTo, key: &str) {
+        let Some(home) = self.open(workspace, key).await else { return };
+        let url = home.url(&format!("/apis/apis.kcp.io/v1alpha1/apiexports/{export}"));
+        if home.backend.own.get_json::<Value>(&url).await.is_err_and(|error| error.code() == Some(404)) {
+            self.problem(key, format!("{workspace} has no APIExport {export:?}"));
+        } else if replica.config.source.endpoint_slice.is_some() {
+            let content = Attributes {
+                subresource: "content".into(),
+                name: export.clone(),
+                ..on("apis.kcp.io", "apiexports")
+            };
+            self.needs(&home, key, content, READ).await;
+        }
+    }
+}

@@ -1,0 +1,168 @@
+//! Gathers what a read needs: its source, its scope and the consumer's namespaces.
+
+use std::sync::Arc;
+
+use super::{Read, Rerouted, cannot_resume, no_such_resource};
+use crate::{
+    api::{
+        Status, api_version,
+        query::Query,
+        request::{Resource, Verb},
+    },
+    auth::Caller,
+    catalog::{Catalog, Freshness, Grant, Origin, SourceError, VirtualResource},
+    digest,
+    replica::{
+        Cursor, Replicas,
+        merge::{Scope, View},
+        options::{IncludeObject, Options, Start},
+        present::{Presenter, Versions},
+    },
+    rewrite::{EventWriter, TypeMeta},
+    workspace::Workspace,
+};
+
+impl Read {
+    pub async fn of_replica(
+        catalog: &Catalog,
+        Grant { replica, mut bond }: Grant,
+        consumer: Arc<Workspace>,
+        resource: Resource,
+        options: Options,
+    ) -> Result<Self, Status> {
+        let refused = |error: SourceError| replica.status(&error);
+        let mut freshness = Freshness::Cached;
+        // A new version or endpoint may be younger than what is known of the source.
+        let (source, origin, keeps_history) = loop {
+            let source = catalog.source(&replica, freshness).await.map_err(refused)?;
+            let found = match source.served.version(&resource.version) {
+                Some(_) => catalog.origin(&replica, &source, &consumer, bond.as_mut()).await.map_err(refused),
+                None => Err(no_such_resource()),
+            };
+            match found {
+                Ok((origin, keeps_history)) => break (source, origin, keeps_history),
+                Err(_) if freshness == Freshness::Cached => freshness = Freshness::Now,
+                Err(status) => return Err(status),
+            }
+        };
+        let scope = scope(Some(source.served.namespaced), &resource)?;
+
+        let trackers = &catalog.workspaces.trackers;
+        let source_state = trackers.follow(&source.workspace, false).await;
+        let source_state =
+            source_state.map_err(|loss| refused(SourceError::Unavailable(loss.to_string())))?;
+        let mut consumer_state = trackers.follow(&consumer, scope != Scope::Cluster).await?;
+
+        // Everything that decides what a client holds, other than the two histories.
+        let config = &replica.config;
+        let sealed = [
+            consumer.name.as_str(),
+            &source.workspace.name,
+            &config.name,
+            &config.group,
+            &config.resource,
+            config.label_selector.as_deref().unwrap_or_default(),
+            if config.keep_bookkeeping { "keep" } else { "drop" },
+            if source.served.namespaced { "namespaced" } else { "cluster" },
+        ];
+        let slice = config.source.endpoint_slice.as_ref().map(|slice| slice.name.as_str());
+        let seal = digest::short(sealed.into_iter().chain(slice));
+        let kind = source.served.version(&resource.version).map(|version| version.kind());
+        Ok(Self {
+            view: View { seal, scope, namespaces: consumer_state.current()? },
+            presenter: Presenter {
+                cluster: consumer.name.clone(),
+                replica: Some(config.name.clone()),
+                keep_bookkeeping: config.keep_bookkeeping,
+                omit_row_objects: options.include_object == IncludeObject::None,
+            },
+            events: event_writer(&resource, &options, kind),
+            versions: if keeps_history { Versions::Merged } else { Versions::Tallied },
+            rerouted: Some(Rerouted { replica, source, source_state }),
+            consumer,
+            origin,
+            resource,
+            options,
+            consumer_state,
+            bond,
+        })
+    }
+
+    pub async fn in_place(
+        replicas: &Replicas,
+        VirtualResource { consumer, bond, confirmed, history }: VirtualResource,
+        caller: Caller,
+        resource: Resource,
+        options: Options,
+    ) -> Result<Self, Status> {
+        let scope = scope(confirmed.as_ref().map(|_| true), &resource)?;
+        let mut consumer_state = replicas.catalog.workspaces.trackers.follow(&consumer, true).await?;
+        let (seal, kind) = confirmed.as_ref().map_or((0, None), |confirmed| {
+            let export = &confirmed.export;
+            let sealed =
+                [&consumer.name, &export.cluster, &export.name, &resource.resource, &confirmed.schema];
+            (digest::short(sealed), confirmed.served.version(&resource.version).map(|version| version.kind()))
+        });
+        let mut read = Self {
+            view: View { seal, scope, namespaces: consumer_state.current()? },
+            presenter: Presenter {
+                cluster: consumer.name.clone(),
+                replica: None,
+                keep_bookkeeping: true,
+                omit_row_objects: options.include_object == IncludeObject::None,
+            },
+            events: event_writer(&resource, &options, kind),
+            versions: Versions::Untouched,
+            rerouted: None,
+            origin: Origin::workspace(&consumer, Some(caller), history),
+            consumer,
+            resource,
+            options,
+            consumer_state,
+            bond,
+        };
+        read.versions = match &confirmed {
+            None => Versions::Untouched,
+            // An object's own cursor is the same for both kinds of source.
+            Some(_) if read.resource.verb == Verb::Get => Versions::Merged,
+            Some(confirmed) => {
+                let fields = read.options.field_selector.as_deref();
+                match replicas.virtuals.keeps_history(confirmed, &read.origin, &read.resource, fields).await {
+                    Ok(true) => Versions::Merged,
+                    Ok(false) => Versions::Tallied,
+                    Err(error) => return Err(read.status(error)),
+                }
+            }
+        };
+        let holds_cursor = read.options.versions.get("resourceVersion").and_then(Cursor::parse).is_some();
+        if read.versions == Versions::Untouched && holds_cursor {
+            if matches!(read.options.start, Start::At(_)) {
+                return Err(cannot_resume("vwproxy no longer issues this type's versions"));
+            }
+            // Any state from now on is new enough.
+            read.options.versions = match read.options.start {
+                Start::WatchList => {
+                    read.options.versions.only(&["sendInitialEvents", "resourceVersionMatch"])
+                }
+                _ => Query::default(),
+            };
+        }
+        Ok(read)
+    }
+}
+
+/// `namespaced` is unset where it is not known.
+fn scope(namespaced: Option<bool>, resource: &Resource) -> Result<Scope, Status> {
+    match (namespaced, &resource.namespace) {
+        (Some(false), None) => Ok(Scope::Cluster),
+        (Some(true) | None, Some(namespace)) => Ok(Scope::Namespace(namespace.clone())),
+        (Some(true), None) if resource.name.is_none() => Ok(Scope::AllNamespaces),
+        (None, None) => Ok(Scope::Unknown),
+        _ => Err(no_such_resource()),
+    }
+}
+
+fn event_writer(resource: &Resource, options: &Options, kind: Option<&str>) -> EventWriter {
+    let api_version = api_version(&resource.group, &resource.version);
+    EventWriter::new(options.format, TypeMeta { api_version, kind: kind.unwrap_or_default().to_owned() })
+}

@@ -1,0 +1,253 @@
+//! Watches of a source that cannot be listed at a past revision. No namespace change can be
+//! turned into events there, so one ends the watch with a 410.
+
+use bytes::Bytes;
+use http::StatusCode;
+use tokio::time::Instant;
+
+use super::{Stop, until};
+use crate::{
+    api::{Status, body::Writer, labels::Selector},
+    replica::{
+        Cursor,
+        ledger::{Entry, Ledger},
+        options::Start,
+        present::{Versions, namespace_of},
+        read::{Read, cannot_resume, resumable},
+    },
+    rewrite::{Edit, Event, EventType, Item, ListMeta, ListPart, ListSplitter, Malformed, WatchSplitter},
+    upstream::{Error, Reader},
+};
+
+/// For objects that are newer than a client's cursor, until the cursor is proved.
+const MAX_HELD_BYTES: usize = 4 << 20;
+
+pub struct Opening {
+    events: Reader<WatchSplitter>,
+    /// Unset where the source's versions are left alone.
+    tallied: Option<(Reader<ListSplitter>, Tallied)>,
+}
+
+struct Tallied {
+    ledger: Ledger,
+    /// The replica's and the caller's.
+    selectors: Vec<Selector>,
+    resumed: Option<Cursor>,
+}
+
+pub async fn open(read: &mut Read) -> Result<Opening, Status> {
+    if read.versions == Versions::Untouched {
+        return Ok(Opening {
+            events: read.watch_as_asked().await.map_err(|error| read.status(error))?,
+            tallied: None,
+        });
+    }
+    let resumed = match &read.options.start {
+        Start::At(version) => Some(resumable(version)?),
+        _ => None,
+    };
+    // The watch comes first, so that nothing falls between the two.
+    let events = read.watch_everything().await.map_err(|error| read.status(error))?;
+    let list = read
+        .list_source(read.resource.namespace.as_deref(), None)
+        .await
+        .map_err(|error| read.status(error))?;
+    let asked =
+        read.options.label_selector.as_deref().map(str::parse).transpose().map_err(Status::bad_request)?;
+    let selectors = read.selector().cloned().into_iter().chain(asked).collect();
+    Ok(Opening {
+        events,
+        tallied: Some((list, Tallied { ledger: Ledger::new(read.view.seal), selectors, resumed })),
+    })
+}
+
+pub async fn run(
+    mut read: Read,
+    opening: Opening,
+    writer: &Writer,
+    deadline: Option<Instant>,
+) -> Result<(), Stop> {
+    let Opening { mut events, tallied } = opening;
+    let mut tallied = match tallied {
+        Some((list, mut tallied)) => {
+            tallied.catch_up(&mut read, list, writer).await?;
+            Some(tallied)
+        }
+        None => None,
+    };
+    // When the source's watch ends, so does the client's, which then proves its position anew.
+    let mut next = Some(Vec::new());
+    while let Some(batch) = next {
+        if !read.is_bound()? {
+            return Err(Stop::unbound());
+        }
+        let namespaces = read.namespaces()?;
+        if !read.view.shows_the_same(&read.view.with(namespaces)) {
+            return Err(Stop::relist("a namespace changed, and the source cannot list at a past revision"));
+        }
+        let mut out = Vec::new();
+        let outcome =
+            batch.iter().try_for_each(|raw: &Bytes| translate(&mut read, tallied.as_mut(), raw, &mut out));
+        writer.send(out).await?;
+        outcome?;
+        next = tokio::select! {
+            biased;
+            () = until(deadline) => None,
+            () = read.changed() => Some(Vec::new()),
+            next = events.wait() => next?,
+        };
+    }
+    Ok(())
+}
+
+fn translate(
+    read: &mut Read,
+    tallied: Option<&mut Tallied>,
+    raw: &[u8],
+    out: &mut Vec<u8>,
+) -> Result<(), Stop> {
+    let Event { kind, object } = Event::parse(raw)?;
+    if kind == EventType::Error {
+        return Err(Stop::Tell(read.status(Error::refusal(StatusCode::INTERNAL_SERVER_ERROR, object))));
+    }
+    let item = Item::parse(read.events.unwrap(object)?, read.events.is_table())?;
+    if kind == EventType::Bookmark {
+        if tallied.is_none() {
+            let ends_initial_events = item.annotation("k8s.io/initial-events-end")?.is_some();
+            read.events.learn_kind(&item)?;
+            read.events.bookmark(&item.resource_version()?.unwrap_or_default(), ends_initial_events, out);
+        }
+        return Ok(());
+    }
+    if !is_shown(read, &item)? {
+        return Ok(());
+    }
+    match tallied {
+        Some(tallied) => tallied.record(read, &item, kind, out),
+        None => {
+            Ok(read.write_event(kind, &item, &item.resource_version()?.unwrap_or_default(), false, out)?)
+        }
+    }
+}
+
+fn is_shown(read: &Read, item: &Item<'_>) -> Result<bool, Malformed> {
+    Ok(read.view.shows(namespace_of(item, &read.view.scope)?.as_deref()))
+}
+
+impl Tallied {
+    /// Brings the client from where it stands to the list.
+    async fn catch_up(
+        &mut self,
+        read: &mut Read,
+        mut list: Reader<ListSplitter>,
+        writer: &Writer,
+    ) -> Result<(), Stop> {
+        let changed =
+            || Stop::Tell(cannot_resume("objects have changed since, and the source keeps no history"));
+        let sends_all = matches!(read.options.start, Start::Current | Start::WatchList);
+        let (mut newer, mut newer_bytes, mut meta) = (Vec::new(), 0, None);
+        while let Some(parts) = list.next().await? {
+            let mut out = Vec::new();
+            for part in parts {
+                let raw = match part {
+                    ListPart::Item { raw, .. } => raw,
+                    ListPart::Field(key, raw) => {
+                        read.learn_list_field(&key, &raw, &mut meta)?;
+                        continue;
+                    }
+                    _ => continue,
+                };
+                let item = Item::parse(&raw, read.events.is_table())?;
+                let entry = Entry::of(&item)?;
+                if !is_shown(read, &item)? {
+                    continue;
+                } else if sends_all {
+                    self.record(read, &item, EventType::Added, &mut out)?;
+                } else if self.resumed.is_some_and(|cursor| entry.revision > cursor.source) {
+                    newer_bytes += raw.len();
+                    newer.push(raw.to_vec());
+                } else {
+                    self.ledger.record(entry, true);
+                }
+            }
+            self.check_size()?;
+            if newer_bytes > MAX_HELD_BYTES {
+                return Err(changed());
+            }
+            writer.send(out).await?;
+        }
+        ListMeta::whole(meta)?;
+        read.source_exists()?;
+        if self.resumed.is_some_and(|cursor| !self.ledger.resume(cursor)) {
+            return Err(changed());
+        }
+        let mut out = Vec::new();
+        for raw in &newer {
+            let item = Item::parse(raw, read.events.is_table())?;
+            self.record(read, &item, EventType::Added, &mut out)?;
+        }
+        // No other bookmark follows, since only an event moves this cursor.
+        if read.options.bookmarks && self.resumed.is_none() {
+            let version = self.ledger.cursor().to_string();
+            read.events.bookmark(&version, read.options.start == Start::WatchList, &mut out);
+        }
+        Ok(writer.send(out).await?)
+    }
+
+    fn record(
+        &mut self,
+        read: &mut Read,
+        item: &Item<'_>,
+        kind: EventType,
+        out: &mut Vec<u8>,
+    ) -> Result<(), Stop> {
+        let labels = item.labels()?;
+        let selected = self.selectors.iter().all(|selector| selector.matches(|key| labels[key].as_str()));
+        if let Some(kind) = self.ledger.record(Entry::of(item)?, selected && kind != EventType::Deleted) {
+            // What an object has become outside the selector is not the client's to see.
+            read.write_event(kind, item, &self.ledger.cursor().to_string(), !selected, out)?;
+        }
+        self.check_size()
+    }
+
+    fn check_size(&self) -> Result<(), Stop> {
+        match self.ledger.is_full() {
+            true => Err(Stop::Tell(Status::unavailable(
+                "too many objects to watch from a source that keeps no history",
+            ))),
+            false => Ok(()),
+        }
+    }
+}
+
+/// What both kinds of watch write.
+impl Read {
+    pub(super) fn write_event(
+        &mut self,
+        kind: EventType,
+        item: &Item<'_>,
+        version: &str,
+        tombstone: bool,
+        out: &mut Vec<u8>,
+    ) -> Result<(), Malformed> {
+        let edit = Edit { tombstone, type_meta: Some(self.events.type_meta()), ..Edit::default() };
+        let mut edited = Vec::new();
+        self.presenter.write(item, version, edit, &mut edited)?;
+        self.events.event(kind, &edited, version, out);
+        Ok(())
+    }
+
+    pub(super) fn learn_list_field(
+        &mut self,
+        key: &str,
+        raw: &[u8],
+        meta: &mut Option<ListMeta>,
+    ) -> Result<(), Malformed> {
+        match key {
+            "metadata" => *meta = Some(ListMeta::parse(raw)?),
+            "columnDefinitions" => self.events.learn_columns(raw),
+            _ => {}
+        }
+        Ok(())
+    }
+}

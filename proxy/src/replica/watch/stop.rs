@@ -1,0 +1,53 @@
+//! Why a watch ends before its time.
+
+use crate::{
+    api::{Status, body::Stalled},
+    rewrite::Malformed,
+    upstream::Error,
+    workspace::Loss,
+};
+
+pub enum Stop {
+    /// Ends the watch with an ERROR event.
+    Tell(Status),
+    /// Retried if the client has lost nothing; else the response is aborted.
+    Source(Error),
+    Stalled,
+}
+
+impl Stop {
+    pub fn relist(why: &str) -> Self {
+        Self::Tell(Status::expired(format!("{why}; list again")))
+    }
+
+    pub fn unbound() -> Self {
+        Self::relist("the APIBinding that gave the workspace this type is gone or has changed")
+    }
+}
+
+impl From<Error> for Stop {
+    fn from(error: Error) -> Self {
+        Self::Source(error)
+    }
+}
+
+impl From<Malformed> for Stop {
+    fn from(malformed: Malformed) -> Self {
+        Self::Source(malformed.into())
+    }
+}
+
+impl From<Stalled> for Stop {
+    fn from(_: Stalled) -> Self {
+        Self::Stalled
+    }
+}
+
+impl From<Loss> for Stop {
+    fn from(loss: Loss) -> Self {
+        Self::Tell(match loss {
+            Loss::Gone(_) => Status::expired(loss.to_string()),
+            Loss::Unavailable(_) => loss.into(),
+        })
+    }
+}

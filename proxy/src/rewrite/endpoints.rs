@@ -1,0 +1,90 @@
+//! Finds and replaces the URLs that kcp publishes for an APIExport.
+
+use std::borrow::Cow;
+
+use serde_json::value::RawValue;
+
+use super::{Fields, Malformed, fields::write_text};
+
+/// An event holds a Table, whose row holds the object.
+const MAX_WRAPPERS: usize = 3;
+
+/// The URLs in one object, Table, row or event, in the order of their bytes.
+pub struct Endpoints<'a> {
+    raw: &'a [u8],
+    /// Each with its JSON text.
+    urls: Vec<(Cow<'a, str>, &'a str)>,
+}
+
+impl<'a> Endpoints<'a> {
+    pub fn find(raw: &'a [u8]) -> Result<Self, Malformed> {
+        let mut endpoints = Self { raw, urls: Vec::new() };
+        endpoints.search(&Fields::from_bytes(raw)?, MAX_WRAPPERS)?;
+        endpoints.urls.sort_by_key(|(_, text)| text.as_ptr());
+        Ok(endpoints)
+    }
+
+    pub fn urls(&self) -> impl Iterator<Item = &str> {
+        self.urls.iter().map(|(url, _)| &**url)
+    }
+
+    /// Takes one entry for each of `urls`; `None` keeps it. All other bytes are copied.
+    pub fn write(&self, replacements: &[Option<String>], out: &mut Vec<u8>) {
+        let mut copied = 0;
+        for ((_, text), replacement) in self.urls.iter().zip(replacements) {
+            if let Some(url) = replacement {
+                let start = text.as_ptr() as usize - self.raw.as_ptr() as usize;
+                out.extend_from_slice(&self.raw[copied..start]);
+                write_text(out, url);
+                copied = start + text.len();
+            }
+        }
+        out.extend_from_slice(&self.raw[copied..]);
+    }
+
+    fn search(&mut self, fields: &Fields<'a>, wrappers: usize) -> Result<(), Malformed> {
+        if let Some(wrappers) = wrappers.checked_sub(1) {
+            for inner in fields.object("object")?.into_iter().chain(objects(fields, "rows")?) {
+                self.search(&inner, wrappers)?;
+            }
+        }
+        // That of a Status is text.
+        let Some(status) = fields.get("status")?.filter(|status| status.starts_with('{')) else {
+            return Ok(());
+        };
+        let status = Fields::parse(status)?;
+        for entry in objects(&status, "endpoints")?.into_iter().chain(objects(&status, "virtualWorkspaces")?)
+        {
+            self.urls.extend(entry.text("url")?.zip(entry.get("url")?));
+        }
+        Ok(())
+    }
+}
+
+fn objects<'a>(fields: &Fields<'a>, key: &'static str) -> Result<Vec<Fields<'a>>, Malformed> {
+    let entries: Vec<&RawValue> = serde_json::from_str(fields.get(key)?.unwrap_or("[]"))?;
+    entries.into_iter().map(|entry| Fields::parse(entry.get())).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_published_urls_change_in_every_wrapper() {
+        let object = r#"{"spec":{"url":"a"}, "status":{"virtualWorkspaces":[{"url":"\u0061"}],"endpoints":[{"url":"b"},{"url" : "a"}]}}"#;
+        let expected = object.replace(r"\u0061", r#"x\""#).replace(r#" : "a""#, r#" : "x\"""#);
+        for wrapper in
+            ["@", r#"{"object":@}"#, r#"{"type":"ADDED","object":{"rows":[{"cells":["a"],"object":@}]}}"#]
+        {
+            let raw = wrapper.replace('@', object);
+            let endpoints = Endpoints::find(raw.as_bytes()).unwrap();
+            let replacements: Vec<_> =
+                endpoints.urls().map(|url| (url == "a").then(|| "x\"".to_owned())).collect();
+            let mut out = Vec::new();
+            endpoints.write(&replacements, &mut out);
+            assert_eq!(String::from_utf8(out).unwrap(), wrapper.replace('@', &expected));
+        }
+        assert_eq!(Endpoints::find(br#"{"kind":"Status","status":"Failure"}"#).unwrap().urls().count(), 0);
+    }
+}

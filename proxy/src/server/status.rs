@@ -1,0 +1,115 @@
+//! The document behind `/status` and `vwproxy status`.
+
+use futures_util::future::join_all;
+use serde_json::{Value, json};
+
+use super::App;
+use crate::{
+    catalog::{Catalog, Freshness, History, Replica, SourceError},
+    workspace::Backend,
+};
+
+pub async fn document(app: &App) -> Value {
+    let catalog = &app.replicas.catalog;
+    let (upstreams, shards, replicas) = tokio::join!(
+        join_all(app.workspaces.backends.iter().map(|backend| upstream(backend))),
+        shards(app),
+        join_all(catalog.replicas.iter().map(|each| replica(catalog, each))),
+    );
+    let unverified = app.workspaces.unverified().into_iter();
+    json!({
+        "version": env!("CARGO_PKG_VERSION"),
+        "upstreams": upstreams,
+        "shards": shards,
+        "replicas": replicas,
+        "virtualResources": virtual_resources(app),
+        "trackedWorkspaces": app.workspaces.trackers.describe(),
+        "unverifiedWorkspaces": unverified.map(|(name, reason)| json!({"name": name, "reason": reason})).collect::<Value>(),
+        "openWatches": app.metrics.open_watches(),
+        "tasks": tokio::runtime::Handle::current().metrics().num_alive_tasks(),
+    })
+}
+
+async fn upstream(backend: &Backend) -> Value {
+    let error = backend.probe().await.err().map(|error| error.to_string());
+    json!({"name": backend.name(), "server": backend.own.server(), "reachable": error.is_none(), "message": error})
+}
+
+/// The shards of `upstream.shards`.
+async fn shards(app: &App) -> Vec<Value> {
+    let Some((shards, admin)) =
+        app.workspaces.shards.as_ref().zip(app.workspaces.backends.shard_admin.as_ref())
+    else {
+        return Vec::new();
+    };
+    let entry = |name: &str, server: &str, error: Option<String>| json!({"name": name, "server": server, "reachable": error.is_none(), "message": error});
+    match shards.all().await {
+        Ok(all) => {
+            join_all(all.iter().map(async |shard| {
+                entry(
+                    &shard.name,
+                    &shard.base_url,
+                    shard.index.probe().await.err().map(|error| error.to_string()),
+                )
+            }))
+            .await
+        }
+        Err(error) => vec![entry("root", admin.own.server(), Some(format!("cannot list Shards: {error}")))],
+    }
+}
+
+async fn replica(catalog: &Catalog, replica: &Replica) -> Value {
+    let error = catalog.source(replica, Freshness::Cached).await.err();
+    // Each condition can be judged only if those before it hold.
+    let failed_at = error.as_ref().map(|error| match error {
+        SourceError::Unavailable(_) => 0,
+        SourceError::TypeNotFound(_) => 1,
+        SourceError::NotClusterScoped(_) | SourceError::NotNamespaced(_) => 2,
+    });
+    let condition = |name: &str, status: &str| match error.as_ref().filter(|_| status == "False") {
+        Some(error) => {
+            json!({"type": name, "status": status, "reason": error.reason(), "message": error.to_string()})
+        }
+        None => json!({"type": name, "status": status}),
+    };
+    let mut conditions = vec![condition("Ready", if error.is_none() { "True" } else { "False" })];
+    for (step, name) in ["SourceReachable", "TypeFound", "Valid"].into_iter().enumerate() {
+        conditions.push(match failed_at {
+            Some(failed) if step == failed => condition(name, "False"),
+            Some(failed) if step > failed => condition(name, "Unknown"),
+            _ => condition(name, "True"),
+        });
+    }
+    conditions.extend(degraded(&replica.history));
+    json!({
+        "name": replica.config.name,
+        "resource": replica.resource(),
+        "source": replica.config.source.to_string(),
+        "conditions": conditions,
+        "conflicts": catalog.conflicts(replica),
+    })
+}
+
+fn virtual_resources(app: &App) -> Vec<Value> {
+    let mut sightings = app.replicas.virtuals.sightings();
+    sightings.sort_by(|((_, a), _), ((_, b), _)| a.cmp(b));
+    let describe = sightings.into_iter().map(|((export, resource), sighting)| {
+        let mut conditions = vec![match sighting.doubt {
+            None => json!({"type": "Confirmed", "status": "True"}),
+            Some(doubt) => {
+                json!({"type": "Confirmed", "status": "False", "reason": "Guessed", "message": doubt})
+            }
+        }];
+        conditions.extend(degraded(&sighting.history));
+        let export = export.map(|export| format!("{}:{}", export.cluster, export.name));
+        json!({"resource": resource, "export": export, "conditions": conditions})
+    });
+    describe.collect()
+}
+
+fn degraded(history: &History) -> Option<Value> {
+    let message = "the source cannot list at a past revision, so a namespace change ends watches with 410";
+    history
+        .is_degraded()
+        .then(|| json!({"type": "Degraded", "status": "True", "reason": "ExactListsUnsupported", "message": message}))
+}

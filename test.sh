@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Installs the servers and runs every test. KCP_BIN=/path/to/kcp runs them on another release.
+# Installs the servers and clients, and runs every test.
+# KCP_BIN=/path/to/kcp runs them on another release, with the kcp-front-proxy beside it if there is one.
 # With arguments, runs only the scenarios that they select, as in: ./test.sh watching
 set -euo pipefail
 
@@ -13,6 +14,10 @@ proxy/tests/servers/install.sh kubectl kube-apiserver etcd
 if [[ -z ${KCP_BIN:-} ]]; then
   proxy/tests/servers/install.sh kcp
 fi
+if [[ -z ${KCP_BIN:-} || ! -e ${KCP_BIN%/*}/kcp-front-proxy ]]; then
+  proxy/tests/servers/install.sh kcp-front-proxy
+fi
+proxy/tests/clients/install.sh
 
 if (($# > 0)); then
   exec cargo test --locked --test e2e -- "$@"

@@ -220,8 +220,28 @@ replicas:
             ("/clusters/root:t:a/apis/other/v1", "pass"),
             ("/clusters/%2A/apis/apis.kcp.io/v1alpha2/apibindings:x", "stamp"),
             ("/services/apiexport/p/e/clusters/*/apis/apis.kcp.io/v1alpha1/apibindings", "stamp"),
+            ("/shards/s/services/apiexport/p/e/clusters/*/apis/apis.kcp.io/v1alpha1/apibindings", "stamp"),
+            ("/clusters/*/apis/apis.kcp.io/v1alpha2/apiexports:x", "endpoints"),
+            ("/clusters/root/apis/apis.kcp.io/v1alpha1/watch/apiexportendpointslices", "endpoints"),
         ] {
             assert_eq!(planned(uri, None).unwrap().action.label(), expected, "{uri}");
+        }
+    }
+
+    #[test]
+    fn every_spelling_of_a_read_is_checked_for_a_virtual_resource() {
+        for (rest, expected) in [
+            ("apis/other/v1/things:abc/", true),
+            ("apis/other/v1/watch/things/one", true),
+            ("apis/other/v1/namespaces//things", true),
+            ("apis/other/v1/namespaces/a/things/one/status", true),
+            ("apis/gateway.networking.k8s.io/v1/gateways", true),
+            ("apis/other/v1/things/one", false),
+            ("apis/rbac.authorization.k8s.io/v1/roles", false),
+            ("api/v1/secrets", false),
+        ] {
+            let action = planned(&format!("/clusters/root:a/{rest}"), None).unwrap().action;
+            assert_eq!(matches!(action, Action::InPlace { .. }), expected, "{rest}");
         }
     }
 

@@ -26,6 +26,14 @@ fn mistakes(text: &str) -> String {
     load(text).report.to_string()
 }
 
+fn consumers(keys: &str) -> String {
+    SAMPLE.replace("paths: [\"root:*\"]", keys)
+}
+
+fn source(keys: &str) -> String {
+    SAMPLE.replace("workspace: root:provider", keys)
+}
+
 #[test]
 fn every_way_to_save_a_file_reads_the_same() {
     let expected = load(SAMPLE).config;
@@ -113,6 +121,17 @@ fn wrong_meanings_are_named() {
         (SAMPLE.replace("gadgets", "widgets"), "\"a\" also claims widgets.example.io in root:x"),
         (SAMPLE.replace("root:*", "root:provider"), "never its own consumer"),
         (SAMPLE.replace("name: b", "name: a"), "replicas[0] has the same name"),
+        (consumers("except: [root]"), "consumers: needs at least one of paths, types and boundTo"),
+        (consumers("types: []"), "types: is empty"),
+        (consumers("types: [universal]"), "such as root:universal"),
+        (consumers("types: ['root:a'], paths: "), "paths: expected a list, such as [a, b], found nothing"),
+        (consumers("paths: [root], boundTo: "), "boundTo: expected a map of keys, found nothing"),
+        (consumers("boundTo: {workspace: provider, export: e}"), "as in root:provider"),
+        (consumers("boundTo: {workspace: root, export: a/b}"), "boundTo.export: \"a/b\" is not a name"),
+        (source(""), "source: needs either workspace or endpointSlice"),
+        (source("workspace: root, endpointSlice: {workspace: root, name: s}"), "needs either"),
+        (source("endpointSlice: {workspace: root, name: s}"), "needs consumers.boundTo"),
+        (SAMPLE.replace("kcp.kubeconfig", "k, shards: {kubeconfig: s, route: true}"), "cannot route"),
         (SAMPLE.replace("    group: example.io\n", ""), "4:5: replicas[0]: the key \"group\" is missing"),
     ] {
         let found = mistakes(&text);
@@ -125,6 +144,20 @@ fn replicas_of_one_type_may_split_its_namespaces() {
     let text = SAMPLE.replace("widgets", "things\n    namespaces: [a]");
     assert_eq!(mistakes(&text.replace("gadgets", "things\n    namespaces: [b]")), "");
     assert!(mistakes(&text.replace("gadgets", "things\n    namespaces: [b, a]")).contains("also claims"));
+}
+
+#[test]
+fn replicas_of_one_type_may_split_workspace_types_or_exports() {
+    let clash = |first: &str, second: &str| {
+        let text =
+            consumers("@").replace("gadgets", "widgets").replacen('@', first, 1).replacen('@', second, 1);
+        mistakes(&text).contains("also claims")
+    };
+    let [a, b] = ["a", "b"].map(|export| format!("boundTo: {{workspace: root, export: {export}}}"));
+    assert!(!clash(&a, &b) && !clash("types: ['root:a']", "types: ['root:b']"));
+    assert!(
+        clash(&a, &a) && clash(&a, "types: ['root:b']") && clash("types: ['root:a']", "paths: ['root:x']")
+    );
 }
 
 proptest! {

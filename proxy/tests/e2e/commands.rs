@@ -6,7 +6,7 @@ use crate::{
         fake::{Fake, WIDGETS},
         process::repository,
         proxy::Setup,
-        scene::Space,
+        space::Space,
         *,
     },
 };

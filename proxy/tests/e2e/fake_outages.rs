@@ -125,7 +125,7 @@ pub async fn a_source_without_exact_lists_is_degraded() {
         fake.answer(NEW_WIDGETS, code, answer);
         fake.feed(NAMESPACES).await.event("ADDED", object("", "new", 501)).await;
         watch.expect_error(410).await;
-        assert_eq!(proxy.status().await["replicas"][0]["conditions"][1]["type"], "Degraded");
+        assert_eq!(condition(&proxy.status().await["replicas"][0], "Degraded"), "True ExactListsUnsupported");
     }
 }
 

@@ -4,8 +4,13 @@ pub mod client;
 pub mod fake;
 pub mod process;
 pub mod proxy;
+pub mod replication;
 pub mod scene;
 pub mod servers;
+pub mod shards;
+pub mod space;
+#[path = "../support/store.rs"]
+pub mod store;
 
 use std::time::Duration;
 
@@ -53,6 +58,18 @@ pub fn version(object: &Value) -> String {
         .as_str()
         .unwrap_or_else(|| panic!("no version: {object}"))
         .to_owned()
+}
+
+/// `<status>` or `<status> <reason>` of a condition in an entry of `/status`; empty if it has none.
+pub fn condition(entry: &Value, name: &str) -> String {
+    let found =
+        entry["conditions"].as_array().into_iter().flatten().find(|condition| condition["type"] == name);
+    let parts = found.into_iter().flat_map(|found| ["status", "reason"].map(|key| found[key].as_str()));
+    parts.flatten().collect::<Vec<_>>().join(" ")
+}
+
+pub fn path(object: &Value) -> Option<&str> {
+    object["metadata"]["annotations"]["kcp.io/path"].as_str()
 }
 
 #[track_caller]

@@ -1,23 +1,34 @@
 //! Scenarios against the real binary. Run them with `./test.sh`, which installs the servers.
 //!
-//! The names say what each ran on: `[Kcp]`, `[PlainSource]` and `[PlainConsumer]` are real
-//! servers; `fake_*` modules use the scripted upstream.
+//! The names say what each ran on: `fake_*` modules use the scripted upstream, and all others
+//! real servers, in the topology that the brackets name.
 
+#[path = "../clients/mod.rs"]
+mod clients;
 mod commands;
+mod consumers;
+mod differential;
 mod fake_bodies;
 mod fake_connections;
 mod fake_outages;
+mod fake_replication;
+mod fake_scale;
+mod fake_shards;
 mod fake_stamping;
+mod fake_virtual;
 mod harness;
 mod identity;
+mod providers;
 mod reading;
+mod replication;
 mod routing;
 mod stamping;
 mod watching;
 
 use std::process::ExitCode;
 
-use harness::{Scene, Topology};
+use clients::{chaos, conformance};
+use harness::{Scene, Topology::*};
 use libtest_mimic::{Arguments, Trial};
 
 /// Scenarios mostly wait for servers.
@@ -48,12 +59,36 @@ fn main() -> ExitCode {
             )+}
         };
     }
-    let everywhere = [Topology::Kcp, Topology::PlainSource, Topology::PlainConsumer];
+    let everywhere = [Kcp, PlainSource, PlainConsumer];
 
     // The slowest first, so that they overlap with the rest.
+    trial!("clients::chaos::no_client_diverges", chaos::no_client_diverges());
+    alone!(fake_scale: a_stalled_reader_is_cut_off_alone);
     alone!(fake_connections: an_idle_watch_outlives_every_timeout);
     alone!(fake_outages: a_stale_tracker_fails_closed, a_source_that_keeps_failing_ends_the_watch);
-    staged!([Topology::Kcp, Topology::PlainSource], watching: the_sources_bookmarks_move_the_cursor);
+    staged!([Kcp, PlainSource], watching: the_sources_bookmarks_move_the_cursor);
+    for topology in [Kcp, Indexed] {
+        let name = format!("clients::conformance::every_client_follows_every_change [{topology:?}]");
+        trial!(name, async move {
+            conformance::every_client_follows_every_change(Scene::new(topology).await).await
+        });
+    }
+    for topology in [Sharded, Indexed] {
+        let name = format!("providers::a_controller_sees_every_shards_consumers [{topology:?}]");
+        trial!(name, providers::a_controller_sees_every_shards_consumers(topology));
+    }
+    for topology in [Wildcard, Sharded] {
+        let name = format!("providers::paths_follow_the_life_of_a_workspace [{topology:?}]");
+        trial!(name, providers::paths_follow_the_life_of_a_workspace(topology));
+    }
+    staged!([Wildcard, Sharded, Indexed], consumers: a_binding_gives_and_takes_the_replica, only_a_verified_type_counts);
+    staged!([Kcp, PlainSource], consumers: conditions_follow_the_type);
+    staged!([Kcp], differential: every_read_equals_a_real_servers);
+    staged!([Wildcard, Sharded, Indexed], watching: namespace_changes_become_events, a_watch_resumes_on_any_instance);
+    staged!([Wildcard, Sharded, Indexed], reading: a_hidden_object_looks_missing);
+    staged!([Sharded], routing: only_verified_paths_get_replicas);
+    alone!(replication: a_quiet_provider_outlasts_compaction, kcps_own_routing_is_filtered_in_place);
+    staged!([Kcp, Sharded], replication: a_slice_leads_to_the_replicas);
     staged!(everywhere, reading:
         kubectl_treats_a_replica_as_native,
         a_hidden_object_looks_missing,
@@ -66,7 +101,6 @@ fn main() -> ExitCode {
         a_watch_resumes_on_any_instance,
         initial_events_end_once,
         tables_stay_tables,
-        an_informer_converges,
     );
     staged!(everywhere, routing:
         selectors_only_narrow,
@@ -75,11 +109,11 @@ fn main() -> ExitCode {
         cluster_scoped_types_are_routed,
     );
     staged!(everywhere, identity: the_consumers_rbac_decides);
-    staged!([Topology::PlainConsumer], identity: writes_apply_once_beside_bad_tokens);
-    staged!([Topology::Kcp, Topology::PlainConsumer], routing: redirects_stay_in_the_workspace);
-    staged!([Topology::Kcp], routing: only_verified_paths_get_replicas, the_workspace_may_be_implied);
-    staged!([Topology::Kcp], identity: a_sidecar_runs_as_its_user);
-    staged!([Topology::Kcp], commands: check_names_what_is_missing);
+    staged!([PlainConsumer], identity: writes_apply_once_beside_bad_tokens);
+    staged!([Kcp, PlainConsumer], routing: redirects_stay_in_the_workspace);
+    staged!([Kcp], routing: only_verified_paths_get_replicas, the_workspace_may_be_implied);
+    staged!([Kcp], identity: a_sidecar_runs_as_its_user);
+    staged!([Kcp], commands: check_names_what_is_missing);
     alone!(stamping: every_answer_is_stamped, mixed_streams_are_stamped_per_object, false_paths_are_removed);
     alone!(commands:
         a_kubeconfig_alone_is_enough,
@@ -115,10 +149,46 @@ fn main() -> ExitCode {
         discovery_survives_slow_and_failing_parts,
     );
     alone!(fake_stamping: slow_paths_are_repaired, hanging_lookups_do_not_add_up, too_many_to_repair_means_a_relist);
+    alone!(fake_scale:
+        a_huge_namespace_streams_into_a_watch,
+        a_quiet_provider_outlasts_compaction,
+        thousands_of_clusters_share_their_lookups,
+        a_flood_of_lookups_is_bounded,
+    );
+    alone!(fake_shards: an_open_wildcard_replaces_watches_per_workspace, each_shard_has_one_watch_per_type, only_shards_are_dialled);
+    alone!(fake_virtual:
+        the_first_request_after_a_binding_is_filtered,
+        stored_types_pass_and_strangers_start_nothing,
+        a_source_with_history_gives_events,
+        a_source_without_history_is_held_to_the_truth,
+        informers_converge_on_a_source_without_history,
+        a_guess_filters_and_leaves_versions_alone,
+        a_proxy_without_rights_still_passes_ordinary_types,
+    );
+    alone!(fake_replication: every_release_is_found_by_discovery, a_slice_cannot_choose_where_the_proxy_goes);
+
+    let is_impossible = |trial: &Trial| {
+        trial.name().starts_with("replication::") && !harness::servers::has_cached_resources()
+    };
+    let not_run: Vec<String> =
+        trials.iter().filter(|trial| is_impossible(trial)).map(|trial| trial.name().to_owned()).collect();
+    let trials = trials
+        .into_iter()
+        .map(|trial| {
+            let ignored = is_impossible(&trial);
+            trial.with_ignored_flag(ignored)
+        })
+        .collect();
 
     let mut arguments = Arguments::from_args();
     arguments.test_threads.get_or_insert(THREADS);
     let conclusion = libtest_mimic::run(&arguments, trials);
     harness::servers::stop_all();
+    if conclusion.num_ignored > 0 {
+        println!(
+            "Not run, since this kcp has no CachedResources (set KCP_BIN to 0.32):\n    {}\n",
+            not_run.join("\n    ")
+        );
+    }
     conclusion.exit_code()
 }

@@ -94,7 +94,7 @@ pub async fn a_hidden_object_looks_missing(s: Scene) {
     for _ in 0..3 {
         s.via.create("/api/v1/namespaces", json!({"metadata": {"name": s.hidden}})).await;
         assert_eq!(s.via.names(&s.all()).await, ["secret", "shown"]);
-        scene::remove_namespace(&s.via, &s.hidden).await;
+        space::remove_namespace(&s.via, &s.hidden).await;
         eventually!(s.via.names(&s.all()).await == ["shown"]);
     }
     // Terminating counts.

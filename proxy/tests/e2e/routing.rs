@@ -3,7 +3,8 @@
 use crate::{
     eventually,
     harness::{
-        scene::{LOGICAL_CLUSTER, READ, Space, WORKSPACES, unique},
+        scene::{READ, unique},
+        space::{LOGICAL_CLUSTER, Space, WORKSPACES},
         *,
     },
 };
@@ -156,9 +157,9 @@ pub async fn redirects_stay_in_the_workspace(s: Scene) {
 pub async fn only_verified_paths_get_replicas(mut s: Scene) {
     let parent = s.consumer.path.clone();
     let (tenant, staff, outsider) = tokio::join!(
-        Space::workspace(&parent, "tenant"),
-        Space::workspace(&parent, "staff"),
-        Space::workspace(&s.provider.path, "outsider"),
+        Space::on(&s.upstreams.kcp, "root", &parent, "tenant", "universal"),
+        Space::on(&s.upstreams.kcp, "root", &parent, "staff", "universal"),
+        Space::on(&s.upstreams.kcp, "root", &s.provider.path, "outsider", "universal"),
     );
     s.reconfigure(json!({"consumers": {"paths": [format!("{parent}:*")], "except": [staff.path]}})).await;
     tenant.add_namespace(&s.both).await;
@@ -192,7 +193,7 @@ pub async fn only_verified_paths_get_replicas(mut s: Scene) {
     s.consumer.admin.delete(&format!("{WORKSPACES}/tenant")).await;
     assert_eq!(watch.rest().await.last().unwrap()["type"], "ERROR");
     eventually!(s.consumer.admin.get(&format!("{WORKSPACES}/tenant")).await.code == 404);
-    let again = Space::workspace(&parent, "tenant").await;
+    let again = Space::on(&s.upstreams.kcp, "root", &parent, "tenant", "universal").await;
     again.add_namespace(&s.hidden).await;
     let via = s.via.at(&again.path);
     eventually!(via.get(&s.all()).await.code == 200);

@@ -4,7 +4,8 @@ use crate::{
     eventually,
     harness::{
         fake::BINDINGS,
-        scene::{LOGICAL_CLUSTER, Space, setup, unique},
+        scene::{Upstreams, unique},
+        space::{LOGICAL_CLUSTER, Space},
         *,
     },
 };
@@ -21,9 +22,8 @@ impl Stage {
         let (provider, consumer) = (unique("provider"), unique("consumer"));
         let (provider, consumer) =
             tokio::join!(Space::workspace("root", &provider), Space::workspace("root", &consumer));
-        let export = json!({"apiVersion": "apis.kcp.io/v1alpha1", "kind": "APIExport", "metadata": {"name": "catalog"}});
-        provider.admin.create("/apis/apis.kcp.io/v1alpha1/apiexports", export).await;
-        let proxy = setup(json!({}), false).await.start().await;
+        provider.export(&[]).await;
+        let proxy = Upstreams::shared(Topology::Kcp).await.setup(json!({})).await.start().await;
         let via = proxy.client().at(&consumer.path).user("admin");
         Self { provider, consumer, proxy, via }
     }
@@ -35,14 +35,8 @@ impl Stage {
         })
     }
 
-    /// Retries, since admission learns of the export a moment late.
     async fn bind(&self, client: &Client, name: &str, annotations: Value) -> Value {
-        let mut reply;
-        eventually!({
-            reply = client.send("POST", BINDINGS, &self.binding(name, annotations.clone())).await;
-            reply.code == 201
-        });
-        reply.json()
+        client.create_soon(BINDINGS, self.binding(name, annotations)).await
     }
 }
 
@@ -51,7 +45,7 @@ fn paths(answer: &Value) -> Vec<Option<&str>> {
     match answer.get("rows").or(answer.get("items")) {
         Some(entries) => entries.as_array().unwrap().iter().flat_map(paths).collect(),
         None => {
-            vec![answer.get("object").unwrap_or(answer)["metadata"]["annotations"]["kcp.io/path"].as_str()]
+            vec![path(answer.get("object").unwrap_or(answer))]
         }
     }
 }

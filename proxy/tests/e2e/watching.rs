@@ -1,16 +1,8 @@
 //! Watches of a replica.
 
-use futures_util::StreamExt;
-use kube_client::{
-    Api,
-    api::{ApiResource, DynamicObject, GroupVersionKind},
-    config::{KubeConfigOptions, Kubeconfig},
-};
-use kube_runtime::{reflector, watcher};
+use crate::harness::*;
 
-use crate::{eventually, harness::*};
-
-const WATCH_LIST: &str =
+pub const WATCH_LIST: &str =
     "watch=1&sendInitialEvents=true&resourceVersionMatch=NotOlderThan&allowWatchBookmarks=true";
 
 /// Compares as Kubernetes does: decimals of any length.
@@ -213,45 +205,4 @@ pub async fn the_sources_bookmarks_move_the_cursor(s: Scene) {
             [Value::Null; 0]
         );
     }
-}
-
-pub async fn an_informer_converges(mut s: Scene) {
-    let kubeconfig = Kubeconfig::read_from(s.kubectl().await.0).unwrap();
-    let config =
-        kube_client::Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default()).await.unwrap();
-    let resource = ApiResource::from_gvk(&GroupVersionKind::gvk(&s.group, "v1", "Widget"));
-    let api = Api::<DynamicObject>::all_with(config.try_into().unwrap(), &resource);
-    let writer = reflector::store::Writer::new(resource);
-    let store = writer.as_reader();
-    let (relisted, relists) = tokio::sync::watch::channel(0);
-    let informer = reflector(writer, watcher(api, watcher::Config::default())).for_each(move |event| {
-        relisted.send_modify(|count| *count += u32::from(matches!(event, Ok(watcher::Event::InitDone))));
-        tokio::time::sleep(std::time::Duration::from_millis(if event.is_err() { 100 } else { 0 }))
-    });
-    let _informer = tokio_util::task::AbortOnDropHandle::new(tokio::spawn(informer));
-    let converges_on = async |s: &Scene, expected: &[&str]| {
-        let cached =
-            || names(&json!({"items": store.state().iter().map(|object| &**object).collect::<Vec<_>>()}));
-        eventually!(cached() == expected && s.via.names(&s.all()).await == expected);
-    };
-
-    converges_on(&s, &["shown"]).await;
-    for disconnected in [false, true] {
-        for (exists, expected) in [(true, &["secret", "shown"][..]), (false, &["shown"])] {
-            if disconnected {
-                s.proxy.process.kill();
-            }
-            match exists {
-                true => s.consumer.add_namespace(&s.hidden).await,
-                false => s.consumer.remove_namespace(&s.hidden).await,
-            }
-            if disconnected {
-                s.proxy.restart().await;
-            }
-            converges_on(&s, expected).await;
-        }
-    }
-    assert_eq!(*relists.borrow(), 1, "a reconnect must not cost a relist");
-    s.reconfigure(json!({"labelSelector": "none"})).await;
-    converges_on(&s, &[]).await;
 }

@@ -98,8 +98,8 @@ impl Client {
         }
         let (mut sender, connection) = conn::http1::handshake(io).await?;
         tokio::spawn(connection.with_upgrades());
-        Ok(in_time(path, sender.send_request(request.uri(target).header("host", "127.0.0.1").body(body)?))
-            .await?)
+        let request = request.uri(target).header("host", format!("127.0.0.1:{}", self.port)).body(body)?;
+        Ok(in_time(path, sender.send_request(request)).await?)
     }
 
     /// `Err` if the response is aborted.
@@ -134,6 +134,18 @@ impl Client {
 
     pub async fn create(&self, path: &str, object: Value) -> Value {
         self.send("POST", path, &object).await.ok()
+    }
+
+    /// Retries, for objects whose admission learns of what they refer to a moment late.
+    pub async fn create_soon(&self, path: &str, object: Value) -> Value {
+        let deadline = std::time::Instant::now() + super::PATIENCE;
+        loop {
+            let reply = self.send("POST", path, &object).await;
+            if reply.code == 201 || std::time::Instant::now() > deadline {
+                return reply.ok();
+            }
+            tokio::time::sleep(std::time::Duration::from_millis(200)).await;
+        }
     }
 
     pub async fn patch(&self, path: &str, patch: Value) -> Value {

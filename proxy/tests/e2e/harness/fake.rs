@@ -9,6 +9,7 @@ use std::{
 };
 
 use bytes::Bytes;
+use futures_util::StreamExt;
 use http::{HeaderMap, Request, Response};
 use http_body::Frame;
 use http_body_util::{BodyExt, Full, StreamBody, combinators::UnsyncBoxBody};
@@ -22,7 +23,7 @@ use serde_json::{Value, json};
 use tokio::{net::TcpListener, sync::mpsc};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use super::{Client, Proxy, proxy::Setup, servers::Server};
+use super::{Client, Proxy, proxy::Setup, servers::Server, store::Reply};
 use crate::eventually;
 
 pub const WIDGETS: &str = "/apis/example.io/v1/widgets";
@@ -46,6 +47,7 @@ pub enum Answer {
     /// A 200 whose body the test feeds.
     Stream,
     GzipStream,
+    Stored(Reply),
     Silence,
     /// The default answer, this late.
     Late(std::time::Duration),
@@ -266,6 +268,13 @@ async fn respond(
     let response = Response::builder().header("content-type", "application/json");
     let response = match answer {
         Answer::Json(code, value) => return Ok(response.status(code).body(full(value.to_string())).unwrap()),
+        Answer::Stored(Reply::Json(code, value)) => {
+            return Ok(response.status(code).body(full(value.to_string())).unwrap());
+        }
+        Answer::Stored(Reply::Events(events)) => {
+            let frames = events.map(|line| Ok(Frame::data(Bytes::from(line))));
+            return Ok(response.body(StreamBody::new(frames).boxed_unsync()).unwrap());
+        }
         Answer::Silence | Answer::Late(_) => return std::future::pending().await,
         Answer::Stream => response,
         Answer::GzipStream => response.header("content-encoding", "gzip"),
@@ -281,6 +290,7 @@ fn by_default(target: &str) -> Answer {
     let segments: Vec<&str> = path.split('/').skip(2).collect();
     let cluster = segments.first().unwrap_or(&"").trim_start_matches("root:");
     let body = match (cluster, segments.get(1..).unwrap_or_default()) {
+        ("*", [.., "logicalclusters"]) => return Answer::Json(403, status(403)),
         _ if query.contains("watch=") => return Answer::Stream,
         (_, [.., "selfsubjectaccessreviews"]) => json!({"status": {"allowed": true}}),
         (_, [.., "logicalclusters", "cluster"]) => {
@@ -288,6 +298,7 @@ fn by_default(target: &str) -> Answer {
         }
         (_, [.., "logicalclusters"]) => list(&[object("", "cluster", 1)], 500),
         (_, ["api", "v1", "namespaces"]) => list(&[object("", "both", 1)], 500),
+        (_, [.., "apibindings"]) => list(&[], 500),
         (_, ["api"]) => json!({"kind": "APIVersions", "versions": []}),
         (_, ["apis"]) => json!({"kind": "APIGroupList", "groups": []}),
         ("provider", ["apis", "example.io"]) => json!({"versions": [{"version": "v1"}]}),

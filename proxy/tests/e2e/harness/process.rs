@@ -95,8 +95,13 @@ pub fn repository() -> &'static Path {
 
 /// A program that `./test.sh` installs.
 pub fn tool(name: &str) -> Command {
-    let chosen = std::env::var_os("KCP_BIN").filter(|path| name == "kcp" && !path.is_empty());
-    let path = chosen.map_or_else(|| repository().join(".tools/bin").join(name), PathBuf::from);
+    let kcp = std::env::var_os("KCP_BIN").filter(|path| !path.is_empty()).map(PathBuf::from);
+    let chosen = match name {
+        "kcp" => kcp,
+        "kcp-front-proxy" => kcp.map(|kcp| kcp.with_file_name(name)).filter(|beside| beside.exists()),
+        _ => None,
+    };
+    let path = chosen.unwrap_or_else(|| repository().join(".tools/bin").join(name));
     assert!(path.exists(), "{} is missing; run ./test.sh, which installs it", path.display());
     Command::new(path)
 }

@@ -21,7 +21,7 @@ pub struct Setup {
     dir: TempDir,
     pub config: Value,
     pub port: u16,
-    admin: u16,
+    pub admin: u16,
 }
 
 impl Setup {
@@ -114,6 +114,11 @@ impl Proxy {
         serde_json::from_str(&self.admin("/status").await.1).unwrap()
     }
 
+    /// What `vwproxy status` prints, with single spaces between columns.
+    pub async fn status_table(&self) -> String {
+        squeeze(&self.setup.run(&format!("status --admin http://127.0.0.1:{}", self.setup.admin)).await.ok())
+    }
+
     /// Uses the kubeconfig that `vwproxy kubeconfig` prints.
     pub async fn kubectl(&self, workspace: &str, user: &str) -> Kubectl {
         let server = super::servers::Server { port: 1, ca: String::new() };
@@ -143,6 +148,10 @@ impl Drop for Proxy {
     }
 }
 
+fn squeeze(table: &str) -> String {
+    table.lines().map(|line| line.split_whitespace().collect::<Vec<_>>().join(" ") + "\n").collect()
+}
+
 /// kubectl with the kubeconfig at this path.
 pub struct Kubectl(pub PathBuf);
 
@@ -165,8 +174,7 @@ impl Kubectl {
     pub async fn ok(&self, args: &str) -> String {
         let output = self.run(args).await;
         assert_eq!(output.stderr, "", "kubectl {args}");
-        let squeeze = |line: &str| line.split_whitespace().collect::<Vec<_>>().join(" ") + "\n";
-        output.ok().lines().map(squeeze).collect()
+        squeeze(&output.ok())
     }
 
     pub fn spawn(&self, args: &str) -> Process {

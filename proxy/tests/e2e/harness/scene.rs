@@ -7,20 +7,25 @@ use serde_json::{Value, json};
 use super::{
     Client, Proxy,
     proxy::{Kubectl, Setup},
-    servers::{self, RBAC, Server},
+    servers::{self, Server},
+    shards::{SECOND_SHARD, sharded},
+    space::Space,
 };
-use crate::eventually;
 
-pub const WORKSPACES: &str = "/apis/tenancy.kcp.io/v1alpha1/workspaces";
-pub const LOGICAL_CLUSTER: &str = "/apis/core.kcp.io/v1alpha1/logicalclusters/cluster";
 pub const READ: &[&str] = &["get", "list", "watch"];
 
-/// One kcp shard has one revision counter, so only the mixed ones tell the two histories apart.
+/// A kcp shard has one revision counter, so only some of these tell the two histories apart.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Topology {
     Kcp,
+    /// One shard, whose wildcard the proxy may read.
+    Wildcard,
     PlainSource,
     PlainConsumer,
+    /// Provider and consumer on two shards behind kcp-front-proxy.
+    Sharded,
+    /// The same, with `upstream.shards`.
+    Indexed,
 }
 
 pub fn unique(prefix: &str) -> String {
@@ -28,145 +33,64 @@ pub fn unique(prefix: &str) -> String {
     format!("{prefix}{}", NEXT.fetch_add(1, Ordering::Relaxed))
 }
 
-/// A workspace or the plain cluster, reached without the proxy.
-pub struct Space {
-    pub path: String,
-    /// What `kcp.io/cluster` says.
-    pub name: String,
-    pub admin: Client,
+/// The servers of a topology.
+#[derive(Clone)]
+pub struct Upstreams {
+    pub topology: Topology,
+    pub kcp: Server,
+    pub plain: Option<Server>,
 }
 
-impl Space {
-    pub async fn workspace(parent: &str, child: &str) -> Self {
-        let admin = servers::kcp().await.client("admin");
-        let spec = json!({"type": {"name": "universal", "path": "root"}});
-        let workspace = json!({"apiVersion": "tenancy.kcp.io/v1alpha1", "kind": "Workspace", "metadata": {"name": child}, "spec": spec});
-        admin.at(parent).create(WORKSPACES, workspace).await;
-        let read = async || admin.at(parent).read(&format!("{WORKSPACES}/{child}")).await;
-        eventually!(read().await["status"]["phase"] == "Ready");
-        let path = format!("{parent}:{child}");
-        Self {
-            name: read().await["spec"]["cluster"].as_str().unwrap().to_owned(),
-            admin: admin.at(&path),
-            path,
-        }
-    }
-
-    async fn new(plain: bool, prefix: &str) -> Self {
-        if !plain {
-            return Self::workspace("root", &unique(prefix)).await;
-        }
-        Self {
-            path: "root:plain".into(),
-            name: "root:plain".into(),
-            admin: servers::plain().await.client("admin"),
-        }
-    }
-
-    pub async fn add_namespace(&self, name: &str) {
-        self.admin.create("/api/v1/namespaces", json!({"metadata": {"name": name}})).await;
-    }
-
-    pub async fn remove_namespace(&self, name: &str) {
-        remove_namespace(&self.admin, name).await;
-    }
-
-    /// Lets `user` in, and grants `rule` in `namespace` or everywhere. Returns the binding's URL once it works.
-    pub async fn grant(&self, user: &str, namespace: Option<&str>, rule: Value) -> String {
-        let bind = async |collection: String, rule: &Value| {
-            let name = unique("grant");
-            self.admin
-                .create(&format!("{RBAC}/clusterroles"), json!({"metadata": {"name": name}, "rules": [rule]}))
-                .await;
-            let role = json!({"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": name});
-            self.admin.create(&collection, json!({"metadata": {"name": name}, "roleRef": role, "subjects": [{"kind": "User", "name": user}]})).await;
-            format!("{collection}/{name}")
+impl Upstreams {
+    pub async fn shared(topology: Topology) -> Self {
+        let (kcp, plain) = match topology {
+            Topology::Kcp | Topology::Wildcard => (servers::kcp().await, None),
+            Topology::PlainSource | Topology::PlainConsumer => {
+                (servers::kcp().await, Some(servers::plain().await))
+            }
+            Topology::Sharded | Topology::Indexed => (&sharded().await.front, None),
         };
-        let everywhere = format!("{RBAC}/clusterrolebindings");
-        bind(everywhere.clone(), &json!({"nonResourceURLs": ["/"], "verbs": ["access"]})).await;
-        let binding = bind(
-            namespace.map_or(everywhere, |name| format!("{RBAC}/namespaces/{name}/rolebindings")),
-            &rule,
-        )
-        .await;
-
-        let attributes = json!({
-            "verb": rule["verbs"][0], "group": rule["apiGroups"][0], "resource": rule["resources"][0],
-            "name": rule["resourceNames"][0], "namespace": namespace,
-        });
-        let review = json!({"spec": {"resourceAttributes": attributes}});
-        let (user, reviews) =
-            (self.admin.user(user), "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews");
-        eventually!(user.send("POST", reviews, &review).await.json()["status"]["allowed"] == true);
-        binding
+        Self { topology, kcp: kcp.clone(), plain: plain.cloned() }
     }
 
-    /// Installs a type with two versions, and waits until discovery has it.
-    pub async fn add_type(&self, group: &str, kind: &str, scope: &str) {
-        let plural = kind.to_lowercase() + "s";
-        let version = |name: &str| {
-            let spec = json!({"type": "object", "x-kubernetes-preserve-unknown-fields": true,
-                "properties": {"colour": {"type": "string", "description": "The paint that it wears."}}});
-            let properties = json!({"spec": spec, "status": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
-            json!({
-                "name": name, "served": true, "storage": name == "v1", "subresources": {"status": {}},
-                "schema": {"openAPIV3Schema": {"type": "object", "properties": properties}},
-                "additionalPrinterColumns": [
-                    {"name": "Colour", "type": "string", "jsonPath": ".spec.colour"},
-                    {"name": "Size", "type": "integer", "jsonPath": ".spec.size", "priority": 1},
-                ],
-            })
-        };
-        // The plain cluster is shared, so short names and categories carry the group's id.
-        let id = group.split('.').next().unwrap();
-        let names = json!({"kind": kind, "plural": plural, "shortNames": [format!("{}{id}", &plural[..1])], "categories": [format!("all{id}")]});
-        let crd = json!({
-            "metadata": {"name": format!("{plural}.{group}")},
-            "spec": {"group": group, "scope": scope, "names": names, "versions": [version("v1"), version("v1beta1")]},
-        });
-        self.admin.create("/apis/apiextensions.k8s.io/v1/customresourcedefinitions", crd).await;
-        for version in ["v1", "v1beta1"] {
-            eventually!(
-                self.admin
-                    .get(&format!("/apis/{group}/{version}"))
-                    .await
-                    .text()
-                    .contains(&format!("\"{plural}\""))
-            );
+    /// The shard that consumers go to; providers are on the root shard.
+    pub fn far_shard(&self) -> &'static str {
+        if matches!(self.topology, Topology::Sharded | Topology::Indexed) { SECOND_SHARD } else { "root" }
+    }
+
+    /// A new child of root.
+    pub async fn workspace(&self, shard: &str, prefix: &str) -> Space {
+        Space::on(&self.kcp, shard, "root", &unique(prefix), "universal").await
+    }
+
+    /// Unless the topology says otherwise, the proxy has no rights but those in `config/rbac.yaml`.
+    pub async fn setup(&self, mut config: Value) -> Setup {
+        config["upstream"] = json!({"kubeconfig": "kcp"});
+        if self.topology == Topology::Indexed {
+            config["upstream"]["shards"] = json!({"kubeconfig": "shards"});
         }
+        if self.plain.is_some() {
+            config["clusters"] = json!([{"path": "root:plain", "kubeconfig": "plain"}]);
+        }
+        let setup = Setup::new(config);
+        let identity =
+            |server: &Server, path, user| server.kubeconfig(path, json!({"token": format!("{user}-token")}));
+        let user = if self.topology == Topology::Wildcard { "masters" } else { "vwproxy" };
+        // Users' kubeconfigs usually end in a workspace, which the proxy has to drop.
+        setup.write("kcp", identity(&self.kcp, "/clusters/root:elsewhere", user));
+        if self.topology == Topology::Indexed {
+            setup.write("shards", identity(&sharded().await.root, "", "masters"));
+        }
+        if let Some(plain) = &self.plain {
+            setup.write("plain", identity(plain, "", user));
+        }
+        setup
     }
-}
-
-/// Empties the finalizers itself: the plain cluster has no namespace controller.
-pub async fn remove_namespace(client: &Client, name: &str) {
-    let url = format!("/api/v1/namespaces/{name}");
-    client.delete(&url).await;
-    let finalized = json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}, "spec": {"finalizers": []}});
-    eventually!({
-        client.send("PUT", &format!("{url}/finalize"), &finalized).await;
-        client.get(&url).await.code == 404
-    });
-}
-
-/// A proxy setup whose identity is the user `vwproxy`, with no rights but those in `config/rbac.yaml`.
-pub async fn setup(mut config: Value, with_plain: bool) -> Setup {
-    config["upstream"] = json!({"kubeconfig": "kcp"});
-    if with_plain {
-        config["clusters"] = json!([{"path": "root:plain", "kubeconfig": "plain"}]);
-    }
-    let setup = Setup::new(config);
-    let identity = |server: &Server, path| server.kubeconfig(path, json!({"token": "vwproxy-token"}));
-    // Users' kubeconfigs usually end in a workspace, which the proxy has to drop.
-    setup.write("kcp", identity(servers::kcp().await, "/clusters/root:elsewhere"));
-    if with_plain {
-        setup.write("plain", identity(servers::plain().await, ""));
-    }
-    setup
 }
 
 /// The provider has the widget `shown` in the namespace `both`, and `secret` in `hidden`, which the consumer lacks.
 pub struct Scene {
-    pub topology: Topology,
+    pub upstreams: Upstreams,
     pub provider: Space,
     pub consumer: Space,
     pub group: String,
@@ -179,9 +103,17 @@ pub struct Scene {
 
 impl Scene {
     pub async fn new(topology: Topology) -> Self {
+        Self::on(Upstreams::shared(topology).await).await
+    }
+
+    pub async fn on(upstreams: Upstreams) -> Self {
+        let space = async |plain_in, shard, prefix| match &upstreams.plain {
+            Some(plain) if upstreams.topology == plain_in => Space::plain(plain),
+            _ => upstreams.workspace(shard, prefix).await,
+        };
         let (provider, consumer) = tokio::join!(
-            Space::new(topology == Topology::PlainSource, "provider"),
-            Space::new(topology == Topology::PlainConsumer, "consumer"),
+            space(Topology::PlainSource, "root", "provider"),
+            space(Topology::PlainConsumer, upstreams.far_shard(), "consumer"),
         );
         let (group, both, hidden) = (unique("g") + ".example.io", unique("both"), unique("hidden"));
         provider.add_type(&group, "Widget", "Namespaced").await;
@@ -198,9 +130,9 @@ impl Scene {
             "name": "widgets", "group": group, "resource": "widgets",
             "source": {"workspace": provider.path}, "consumers": {"paths": [consumer.path]},
         });
-        let proxy = setup(json!({"replicas": [replica]}), topology != Topology::Kcp).await.start().await;
+        let proxy = upstreams.setup(json!({"replicas": [replica]})).await.start().await;
         let via = proxy.client().at(&consumer.path).user("admin");
-        let scene = Self { topology, provider, consumer, group, both, hidden, proxy, via };
+        let scene = Self { upstreams, provider, consumer, group, both, hidden, proxy, via };
         scene.add_widget(&scene.both, "shown", json!({})).await;
         scene.add_widget(&scene.hidden, "secret", json!({})).await;
         scene
@@ -243,8 +175,7 @@ impl Scene {
 
     /// Another instance with the same config, and nothing else in common.
     pub async fn second_instance(&self) -> (Proxy, Client) {
-        let proxy =
-            setup(self.proxy.setup.config.clone(), self.topology != Topology::Kcp).await.start().await;
+        let proxy = self.upstreams.setup(self.proxy.setup.config.clone()).await.start().await;
         let via = proxy.client().at(&self.consumer.path).user("admin");
         (proxy, via)
     }

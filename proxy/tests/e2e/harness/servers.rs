@@ -1,6 +1,10 @@
-//! One kcp and one plain cluster, started on first use and shared by all scenarios.
+//! kcp and a plain cluster. One of each is started on first use and shared by most scenarios.
 
-use std::{path::Path, sync::Mutex};
+use std::{
+    path::Path,
+    process::Command,
+    sync::{LazyLock, Mutex},
+};
 
 use base64::{Engine, engine::general_purpose::STANDARD};
 use serde_json::{Value, json};
@@ -19,11 +23,13 @@ masters-token,masters,2,system:masters
 vwproxy-token,vwproxy,3
 alice-token,alice,4
 bob-token,bob,5
+external-token,external,6,system:kcp:external-logical-cluster-admin
 "#;
 pub const RBAC: &str = "/apis/rbac.authorization.k8s.io/v1";
 
 static RUNNING: Mutex<Vec<(Vec<Process>, TempDir)>> = Mutex::new(Vec::new());
 
+#[derive(Clone)]
 pub struct Server {
     pub port: u16,
     pub ca: String,
@@ -34,8 +40,13 @@ impl Server {
         Client::new(self.port, &self.ca).user(user)
     }
 
+    pub fn url(&self) -> String {
+        format!("https://127.0.0.1:{}", self.port)
+    }
+
     pub fn kubeconfig(&self, path: &str, user: Value) -> String {
-        let cluster = json!({"server": format!("https://127.0.0.1:{}{path}", self.port), "certificate-authority-data": STANDARD.encode(&self.ca)});
+        let cluster =
+            json!({"server": self.url() + path, "certificate-authority-data": STANDARD.encode(&self.ca)});
         let kubeconfig = json!({
             "apiVersion": "v1", "kind": "Config", "current-context": "c",
             "contexts": [{"name": "c", "context": {"cluster": "c", "user": "u"}}],
@@ -45,31 +56,107 @@ impl Server {
     }
 }
 
-pub fn stop_all() {
-    RUNNING.lock().unwrap().clear();
+/// A server of one scenario's own, which ends with it.
+pub struct Owned {
+    pub server: Server,
+    command: Command,
+    /// The API server comes first.
+    processes: Vec<Process>,
+    dir: TempDir,
+}
+
+impl Owned {
+    pub async fn kcp(flags: &[String]) -> Self {
+        let (dir, port) = (folder(), free_port());
+        let mut command = kcp_command(dir.path(), ".", port);
+        command.args(flags);
+        let owned = Self::start(command, None, dir, port).await;
+        apply_shipped_rbac(&owned.server.client("masters").at("system:admin")).await;
+        owned
+    }
+
+    pub async fn plain() -> Self {
+        let (dir, port) = (folder(), free_port());
+        let [clients, peers] = [free_port(), free_port()].map(|port| format!("http://127.0.0.1:{port}"));
+        let mut etcd = tool("etcd");
+        etcd.current_dir(&dir).args([
+            "--unsafe-no-fsync",
+            "--listen-client-urls",
+            &clients,
+            "--advertise-client-urls",
+            &clients,
+        ]);
+        etcd.args([
+            "--listen-peer-urls",
+            &peers,
+            "--initial-advertise-peer-urls",
+            &peers,
+            &format!("--initial-cluster=default={peers}"),
+        ]);
+
+        let key = rcgen::KeyPair::generate().unwrap();
+        std::fs::write(dir.path().join("sa.key"), key.serialize_pem()).unwrap();
+        std::fs::write(dir.path().join("sa.pub"), key.public_key_pem()).unwrap();
+        let mut api = tool("kube-apiserver");
+        api.current_dir(&dir).args([
+            "--etcd-servers",
+            &clients,
+            "--cert-dir=.",
+            &format!("--secure-port={port}"),
+        ]);
+        api.args([
+            "--bind-address=127.0.0.1",
+            "--advertise-address=127.0.0.1",
+            "--endpoint-reconciler-type=none",
+        ]);
+        api.args([
+            "--service-account-key-file=sa.pub",
+            "--service-account-signing-key-file=sa.key",
+            "--service-account-issuer=test",
+        ]);
+        api.args(["--token-auth-file=tokens.csv", "--authorization-mode=RBAC"]);
+
+        let etcd = Process::spawn(&mut etcd, dir.path().join("etcd.log"));
+        let owned = Self::start(api, Some(etcd), dir, port).await;
+        let masters = owned.server.client("masters");
+        apply_shipped_rbac(&masters).await;
+        let role =
+            json!({"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": "cluster-admin"});
+        let binding = json!({"metadata": {"name": "admins"}, "roleRef": role, "subjects": [{"kind": "Group", "name": "admins"}]});
+        masters.create(&format!("{RBAC}/clusterrolebindings"), binding).await;
+        eventually!(owned.server.client("admin").get("/api/v1/namespaces").await.code == 200);
+        owned
+    }
+
+    /// Kills the API server, and starts it on the same data.
+    pub async fn restart(&mut self) {
+        self.processes[0].kill();
+        self.processes[0] = Process::spawn(&mut self.command, self.dir.path().join("log"));
+        await_ready(&mut self.processes, || Some(self.server.clone())).await;
+    }
+
+    async fn start(mut command: Command, etcd: Option<Process>, dir: TempDir, port: u16) -> Self {
+        let mut processes =
+            Vec::from_iter([Process::spawn(&mut command, dir.path().join("log"))].into_iter().chain(etcd));
+        let certificate = dir.path().join("apiserver.crt");
+        let server = await_ready(&mut processes, || {
+            Some(Server { port, ca: std::fs::read_to_string(&certificate).ok()? })
+        })
+        .await;
+        Self { server, command, processes, dir }
+    }
+
+    fn shared(self) -> Server {
+        keep(self.processes, self.dir);
+        self.server
+    }
 }
 
 pub async fn kcp() -> &'static Server {
     static KCP: OnceCell<Option<Server>> = OnceCell::const_new();
     once(&KCP, async {
-        let (dir, port) = (folder(), free_port());
-        let mut kcp = tool("kcp");
-        kcp.current_dir(&dir).args([
-            "start",
-            "--root-directory=.",
-            "--bind-address=127.0.0.1",
-            "--token-auth-file=tokens.csv",
-        ]);
-        kcp.arg(format!("--secure-port={port}"));
-        kcp.args(["client", "peer"].map(|kind| format!("--embedded-etcd-{kind}-port={}", free_port())));
-        // Without it, old releases publish and dial the machine's outward address.
-        let help = tool("kcp").args(["start", "options"]).output().unwrap();
-        if String::from_utf8_lossy(&[help.stdout, help.stderr].concat()).contains("--external-hostname") {
-            kcp.arg("--external-hostname=127.0.0.1");
-        }
-        let server = ready(vec![Process::spawn(&mut kcp, dir.path().join("log"))], dir, port).await;
+        let server = Owned::kcp(&[]).await.shared();
         println!("kcp is {}", server.client("masters").at("root").read("/version").await["gitVersion"]);
-        apply_shipped_rbac(&server.client("masters").at("system:admin")).await;
         server
     })
     .await
@@ -77,70 +164,79 @@ pub async fn kcp() -> &'static Server {
 
 pub async fn plain() -> &'static Server {
     static PLAIN: OnceCell<Option<Server>> = OnceCell::const_new();
-    once(&PLAIN, async {
-        let (dir, port) = (folder(), free_port());
-        let [clients, peers] = [free_port(), free_port()].map(|port| format!("http://127.0.0.1:{port}"));
-        let mut etcd = tool("etcd");
-        etcd.current_dir(&dir).args(["--unsafe-no-fsync", "--listen-client-urls", &clients, "--advertise-client-urls", &clients]);
-        etcd.args(["--listen-peer-urls", &peers, "--initial-advertise-peer-urls", &peers, &format!("--initial-cluster=default={peers}")]);
+    once(&PLAIN, async { Owned::plain().await.shared() }).await
+}
 
-        let key = rcgen::KeyPair::generate().unwrap();
-        std::fs::write(dir.path().join("sa.key"), key.serialize_pem()).unwrap();
-        std::fs::write(dir.path().join("sa.pub"), key.public_key_pem()).unwrap();
-        let mut api = tool("kube-apiserver");
-        api.current_dir(&dir).args(["--etcd-servers", &clients, "--cert-dir=.", &format!("--secure-port={port}")]);
-        api.args(["--bind-address=127.0.0.1", "--advertise-address=127.0.0.1", "--endpoint-reconciler-type=none"]);
-        api.args(["--service-account-key-file=sa.pub", "--service-account-signing-key-file=sa.key", "--service-account-issuer=test"]);
-        api.args(["--token-auth-file=tokens.csv", "--authorization-mode=RBAC"]);
+/// Whether this kcp can replicate at all.
+pub fn has_cached_resources() -> bool {
+    kcp_knows("CacheAPIs")
+}
 
-        let processes = vec![Process::spawn(&mut api, dir.path().join("log")), Process::spawn(&mut etcd, dir.path().join("etcd.log"))];
-        let server = ready(processes, dir, port).await;
-        let masters = server.client("masters");
-        apply_shipped_rbac(&masters).await;
-        let role = json!({"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": "cluster-admin"});
-        let binding = json!({"metadata": {"name": "admins"}, "roleRef": role, "subjects": [{"kind": "Group", "name": "admins"}]});
-        masters.create(&format!("{RBAC}/clusterrolebindings"), binding).await;
-        eventually!(server.client("admin").get("/api/v1/namespaces").await.code == 200);
-        server
-    })
-    .await
+fn kcp_knows(option: &str) -> bool {
+    static HELP: LazyLock<String> = LazyLock::new(|| {
+        let help = tool("kcp").args(["start", "options"]).output().unwrap();
+        String::from_utf8_lossy(&[help.stdout, help.stderr].concat()).into_owned()
+    });
+    HELP.contains(option)
+}
+
+/// A shard that runs in `dir`, and keeps its data in `root`.
+pub fn kcp_command(dir: &Path, root: &str, port: u16) -> Command {
+    let mut kcp = tool("kcp");
+    kcp.current_dir(dir).args(["start", "--bind-address=127.0.0.1", "--token-auth-file=tokens.csv"]);
+    kcp.args([format!("--root-directory={root}"), format!("--secure-port={port}")]);
+    kcp.args(["client", "peer"].map(|kind| format!("--embedded-etcd-{kind}-port={}", free_port())));
+    // Without it, old releases publish and dial the machine's outward address.
+    kcp.args(kcp_knows("--external-hostname").then_some("--external-hostname=127.0.0.1"));
+    kcp.args(has_cached_resources().then_some("--feature-gates=CacheAPIs=true"));
+    kcp
+}
+
+/// Runs them until `stop_all`.
+pub fn keep(processes: Vec<Process>, dir: TempDir) {
+    RUNNING.lock().unwrap().push((processes, dir));
+}
+
+pub fn stop_all() {
+    RUNNING.lock().unwrap().clear();
 }
 
 /// A server that cannot start is tried once, and fails every scenario that needs it.
-async fn once(
-    cell: &'static OnceCell<Option<Server>>,
-    start: impl Future<Output = Server> + Send + 'static,
-) -> &'static Server {
+pub async fn once<T: Send + 'static>(
+    cell: &'static OnceCell<Option<T>>,
+    start: impl Future<Output = T> + Send + 'static,
+) -> &'static T {
     cell.get_or_init(async || tokio::spawn(start).await.ok())
         .await
         .as_ref()
         .expect("the server did not start")
 }
 
-fn folder() -> TempDir {
+pub fn folder() -> TempDir {
     let dir = TempDir::new().unwrap();
     std::fs::write(dir.path().join("tokens.csv"), TOKENS).unwrap();
     dir
 }
 
-async fn ready(mut processes: Vec<Process>, dir: TempDir, port: u16) -> Server {
-    let answering = async |dir: &Path| {
-        let server = Server { port, ca: std::fs::read_to_string(dir.join("apiserver.crt")).ok()? };
-        let reply = server.client("masters").try_send("GET", "/readyz", Vec::new()).await.ok()?;
-        (reply.code == 200).then_some(server)
-    };
-    for _ in 0..600 {
+/// `server` gives `None` until the server has written its certificate.
+pub async fn await_ready(processes: &mut [Process], server: impl Fn() -> Option<Server>) -> Server {
+    for _ in 0..1000 {
         processes.iter_mut().for_each(Process::assert_running);
-        if let Some(server) = answering(dir.path()).await {
-            RUNNING.lock().unwrap().push((processes, dir));
+        if let Some(server) = server()
+            && server
+                .client("masters")
+                .try_send("GET", "/readyz", Vec::new())
+                .await
+                .is_ok_and(|reply| reply.code == 200)
+        {
             return server;
         }
         tokio::time::sleep(std::time::Duration::from_millis(300)).await;
     }
-    panic!("not ready after three minutes:\n{}", processes[0].log());
+    panic!("not ready after five minutes:\n{}", processes[0].log());
 }
 
-async fn apply_shipped_rbac(client: &Client) {
+pub async fn apply_shipped_rbac(client: &Client) {
     let text = std::fs::read_to_string(repository().join("config/rbac.yaml")).unwrap();
     for object in serde_saphyr::from_multiple::<Value>(&text).unwrap() {
         client.create(&format!("{RBAC}/{}s", object["kind"].as_str().unwrap().to_lowercase()), object).await;

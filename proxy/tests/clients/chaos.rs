@@ -1,0 +1,151 @@
+//! A minute of churn under every client, while instances are killed and servers restart.
+
+use std::time::Duration;
+
+use tokio::{
+    net::{TcpListener, TcpStream},
+    time::{Instant, sleep},
+};
+use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
+
+use super::informers::{Informers, Kind, truth};
+use crate::harness::{scene::Upstreams, servers::Owned, *};
+
+const CHURN: Duration = Duration::from_secs(60);
+const BETWEEN_KILLS: Duration = Duration::from_secs(6);
+const KILLS_BEFORE_RESTARTS: usize = 6;
+const NAMESPACES: [&str; 4] = ["n0", "n1", "n2", "n3"];
+
+pub async fn no_client_diverges() {
+    let (mut kcp, mut plain) = tokio::join!(Owned::kcp(&[]), Owned::plain());
+    let upstreams = Upstreams {
+        topology: Topology::PlainSource,
+        kcp: kcp.server.clone(),
+        plain: Some(plain.server.clone()),
+    };
+    let mut s = Scene::on(upstreams).await;
+    for name in NAMESPACES {
+        s.provider.add_namespace(name).await;
+    }
+    s.reconfigure(json!({"labelSelector": "colour in (red,green)"})).await;
+    let truth = async |s: &Scene| truth(s, "?labelSelector=colour+in+(red,green)").await;
+
+    // The instances share their CA and nothing else.
+    let mut setup = s.upstreams.setup(s.proxy.setup.config.clone()).await;
+    setup.config["stateDir"] = json!(s.proxy.setup.path(".vwproxy"));
+    let mut second = setup.start().await;
+    let (port, _balancer) = balance([s.proxy.setup.port, second.setup.port]).await;
+    let kubeconfig = s.kubectl().await.0;
+    let direct = std::fs::read_to_string(&kubeconfig).unwrap();
+    std::fs::write(&kubeconfig, direct.replace(&format!(":{}/", s.proxy.setup.port), &format!(":{port}/")))
+        .unwrap();
+    s.add_widget(&s.both, "first", json!({"labels": {"colour": "red"}})).await;
+    let informers = Informers::start(&Kind::ALL, &kubeconfig, &s.group).await;
+    informers.converge(async || truth(&s).await).await;
+
+    let (started, stop) = (Instant::now(), CancellationToken::new());
+    let writes = tokio::spawn(write_widgets(s.provider.admin.clone(), s.group.clone(), stop.clone()));
+    let (consumer, mut rng) = (s.consumer.admin.clone(), fastrand::Rng::with_seed(4));
+    let (mut kills, mut toggles) = (0, 0);
+    // Namespaces change while an instance is away. They rest before the next kill, because a
+    // cut in the middle of a namespace's events is no ordinary reconnect.
+    let mut kill_one = async |s: &mut Scene| {
+        let victim = if kills % 2 == 0 { &mut s.proxy } else { &mut second };
+        victim.process.kill();
+        for _ in 0..3 {
+            toggles += usize::from(toggle(&consumer, NAMESPACES[rng.usize(..4)]).await);
+        }
+        victim.restart().await;
+        kills += 1;
+        sleep(BETWEEN_KILLS).await;
+    };
+    for _ in 0..KILLS_BEFORE_RESTARTS {
+        kill_one(&mut s).await;
+    }
+    informers.assert_relists(0);
+
+    let restarted = CancellationToken::new();
+    let restarts = async {
+        plain.restart().await;
+        kcp.restart().await;
+        restarted.cancel();
+    };
+    tokio::join!(restarts, async {
+        while !restarted.is_cancelled() || started.elapsed() < CHURN {
+            kill_one(&mut s).await;
+        }
+    });
+    kill_one(&mut s).await;
+    stop.cancel();
+    let (writes, lasted) = (writes.await.unwrap(), started.elapsed());
+    informers.converge(async || truth(&s).await).await;
+    assert!(
+        writes > 100 && toggles > 15,
+        "too little happened: {writes} writes, {toggles} namespace changes"
+    );
+    println!(
+        "chaos: {lasted:.0?}, {writes} writes, {toggles} namespace changes, {kills} kills; \
+        no relists before the servers restarted, then {:?}",
+        informers.relists()
+    );
+}
+
+/// Creates, repaints and deletes widgets, across the replica's selector too. Returns how many writes were taken.
+async fn write_widgets(provider: Client, group: String, stop: CancellationToken) -> usize {
+    let (mut rng, mut taken) = (fastrand::Rng::with_seed(5), 0);
+    while !stop.is_cancelled() {
+        let (namespace, name) = (NAMESPACES[rng.usize(..4)], format!("w{}", rng.u8(..5)));
+        let url = format!("/apis/{group}/v1/namespaces/{namespace}/widgets/{name}?fieldManager=chaos");
+        let metadata =
+            json!({"name": name, "labels": {"colour": (["red", "green", "blue"][rng.usize(..3)])}});
+        let widget = json!({"apiVersion": format!("{group}/v1"), "kind": "Widget", "metadata": metadata});
+        let reply = match rng.u8(..5) {
+            0 => provider.try_send("DELETE", &url, Vec::new()).await,
+            _ => {
+                provider
+                    .with("content-type", "application/apply-patch+yaml")
+                    .try_send("PATCH", &url, widget.to_string().into())
+                    .await
+            }
+        };
+        taken += usize::from(reply.is_ok_and(|reply| reply.code < 300));
+        sleep(Duration::from_millis(80)).await;
+    }
+    taken
+}
+
+/// Creates the namespace, or removes it if it exists. Returns whether the server took that.
+async fn toggle(consumer: &Client, name: &str) -> bool {
+    let namespace = json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}, "spec": {"finalizers": []}});
+    let (consumer, url) =
+        (consumer.with("content-type", "application/json"), format!("/api/v1/namespaces/{name}"));
+    let send = async |method, url: &str, body: String| {
+        consumer.try_send(method, url, body.into()).await.map_or(0, |reply| reply.code)
+    };
+    match send("POST", "/api/v1/namespaces", namespace.to_string()).await {
+        409 => {
+            send("DELETE", &url, String::new()).await;
+            send("PUT", &format!("{url}/finalize"), namespace.to_string()).await == 200
+        }
+        code => code == 201,
+    }
+}
+
+/// A load balancer that takes the instances in turn, and skips one that is down.
+async fn balance(ports: [u16; 2]) -> (u16, AbortOnDropHandle<()>) {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let port = listener.local_addr().unwrap().port();
+    let accepting = async move {
+        for turn in 0.. {
+            let (mut client, _) = listener.accept().await.unwrap();
+            tokio::spawn(async move {
+                for port in [ports[turn % 2], ports[(turn + 1) % 2]] {
+                    if let Ok(mut instance) = TcpStream::connect(("127.0.0.1", port)).await {
+                        return drop(tokio::io::copy_bidirectional(&mut client, &mut instance).await);
+                    }
+                }
+            });
+        }
+    };
+    (port, AbortOnDropHandle::new(tokio::spawn(accepting)))
+}

@@ -1,0 +1,82 @@
+package main
+
+import (
+	"encoding/json"
+	"log"
+	"net/http"
+	"os"
+	"strings"
+	"sync"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/tools/cache"
+)
+
+// report is what the client holds, and how often it has read everything to get there.
+type report struct {
+	mutex      sync.Mutex
+	Cache      map[string]string `json:"cache"`
+	Lists      int               `json:"lists"`
+	WatchLists int               `json:"watchLists"`
+}
+
+func newReport() *report {
+	return &report{Cache: map[string]string{}}
+}
+
+func (r *report) change(edit func()) {
+	r.mutex.Lock()
+	defer r.mutex.Unlock()
+	edit()
+	if err := json.NewEncoder(os.Stdout).Encode(r); err != nil {
+		log.Fatal(err)
+	}
+}
+
+func (r *report) put(object any) {
+	r.change(func() { r.Cache[key(object)] = colour(object) })
+}
+
+func (r *report) remove(object any) {
+	r.change(func() { delete(r.Cache, key(object)) })
+}
+
+func (r *report) handler() cache.ResourceEventHandler {
+	return cache.ResourceEventHandlerFuncs{
+		AddFunc:    r.put,
+		UpdateFunc: func(_, object any) { r.put(object) },
+		DeleteFunc: r.remove,
+	}
+}
+
+func key(object any) string {
+	key, err := cache.DeletionHandlingMetaNamespaceKeyFunc(object)
+	if err != nil {
+		log.Fatal(err)
+	}
+	return key
+}
+
+// A label, so that metadata-only clients have it too.
+func colour(object any) string {
+	return object.(metav1.Object).GetLabels()["colour"]
+}
+
+// counter counts on the wire, since informers do not say when they list again.
+type counter struct {
+	next http.RoundTripper
+	out  *report
+}
+
+func (c counter) RoundTrip(request *http.Request) (*http.Response, error) {
+	response, err := c.next.RoundTrip(request)
+	if err != nil || response.StatusCode != http.StatusOK || !strings.HasSuffix(request.URL.Path, "/widgets") {
+		return response, err
+	}
+	if query := request.URL.Query(); query.Get("sendInitialEvents") == "true" {
+		c.out.change(func() { c.out.WatchLists++ })
+	} else if !query.Has("watch") {
+		c.out.change(func() { c.out.Lists++ })
+	}
+	return response, nil
+}

@@ -1,0 +1,194 @@
+//! Real clients that each keep a cache of widgets.
+
+use std::{
+    path::Path,
+    time::{Duration, Instant},
+};
+
+use futures_util::StreamExt;
+use kube_client::{
+    Api, ResourceExt,
+    api::{ApiResource, DynamicObject, GroupVersionKind},
+    config::{KubeConfigOptions, Kubeconfig},
+};
+use kube_runtime::{reflector, watcher};
+use tokio::sync::watch;
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::harness::{
+    process::{Process, repository, tool},
+    *,
+};
+
+/// client-go waits up to a minute between attempts, and may need two.
+const PATIENCE: Duration = Duration::from_secs(180);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Kind {
+    Dynamic,
+    DynamicWatchList,
+    Metadata,
+    MetadataWatchList,
+    RetryWatcher,
+    /// Lists over and over, and never watches.
+    Pager,
+    Manager,
+    Python,
+    KubeRs,
+    KubeRsWatchList,
+}
+
+impl Kind {
+    pub const ALL: [Self; 10] = [
+        Self::Dynamic,
+        Self::DynamicWatchList,
+        Self::Metadata,
+        Self::MetadataWatchList,
+        Self::RetryWatcher,
+        Self::Pager,
+        Self::Manager,
+        Self::Python,
+        Self::KubeRs,
+        Self::KubeRsWatchList,
+    ];
+
+    pub fn uses_watch_list(self) -> bool {
+        matches!(
+            self,
+            Self::DynamicWatchList | Self::MetadataWatchList | Self::Manager | Self::KubeRsWatchList
+        )
+    }
+}
+
+enum Running {
+    Process(Process),
+    Task { reports: watch::Receiver<Value>, _task: AbortOnDropHandle<()> },
+}
+
+pub struct Informers(Vec<(Kind, Running)>);
+
+impl Informers {
+    pub async fn start(kinds: &[Kind], kubeconfig: &Path, group: &str) -> Self {
+        let mut informers = Vec::new();
+        for &kind in kinds {
+            let (program, argument) = match kind {
+                Kind::Dynamic | Kind::DynamicWatchList => ("clients", "dynamic".into()),
+                Kind::Metadata | Kind::MetadataWatchList => ("clients", "metadata".into()),
+                Kind::RetryWatcher => ("clients", "retry-watcher".into()),
+                Kind::Pager => ("clients", "pager".into()),
+                Kind::Manager => ("clients", "manager".into()),
+                Kind::Python => {
+                    ("../python/bin/python", repository().join("proxy/tests/clients/python/watch.py"))
+                }
+                Kind::KubeRs | Kind::KubeRsWatchList => {
+                    informers.push((kind, kube_rs(kind, kubeconfig, group).await));
+                    continue;
+                }
+            };
+            let mut command = tool(program);
+            command.arg(argument).arg(group).env("KUBECONFIG", kubeconfig);
+            command.env("KUBE_FEATURE_WatchListClient", kind.uses_watch_list().to_string());
+            let log = kubeconfig.with_file_name(format!("{kind:?}.log"));
+            informers.push((kind, Running::Process(Process::spawn(&mut command, log))));
+        }
+        Self(informers)
+    }
+
+    /// Waits until every cache equals what `truth` says at that moment.
+    pub async fn converge(&self, truth: impl AsyncFn() -> Value) {
+        let deadline = Instant::now() + PATIENCE;
+        loop {
+            let expected = truth().await;
+            let Some((kind, running)) =
+                self.0.iter().find(|(_, running)| running.report()["cache"] != expected)
+            else {
+                return;
+            };
+            assert!(
+                Instant::now() < deadline,
+                "{kind:?} has {}, not {expected}\n{}",
+                running.report(),
+                running.complaints()
+            );
+            tokio::time::sleep(Duration::from_millis(200)).await;
+        }
+    }
+
+    /// How often each watching client has read everything, after the first time.
+    pub fn relists(&self) -> Vec<(Kind, u64)> {
+        let watching = self.0.iter().filter(|(kind, _)| *kind != Kind::Pager);
+        let relists = watching.map(|(kind, running)| {
+            let report = running.report();
+            let [lists, watch_lists] = ["lists", "watchLists"].map(|key| report[key].as_u64().unwrap());
+            assert_eq!(watch_lists > 0, kind.uses_watch_list(), "{kind:?} has {report}");
+            (*kind, lists + watch_lists - 1)
+        });
+        relists.collect()
+    }
+
+    #[track_caller]
+    pub fn assert_relists(&self, expected: u64) {
+        for (kind, relists) in self.relists() {
+            let (_, running) = self.0.iter().find(|(other, _)| *other == kind).unwrap();
+            assert_eq!(relists, expected, "relists of {kind:?}\n{}", running.complaints());
+        }
+    }
+}
+
+impl Running {
+    fn report(&self) -> Value {
+        match self {
+            Self::Process(process) => {
+                let log = process.log();
+                let mut reports = log.lines().rev().filter(|line| line.starts_with("{\"cache\""));
+                reports.find_map(|line| serde_json::from_str(line).ok()).unwrap_or_default()
+            }
+            Self::Task { reports, .. } => reports.borrow().clone(),
+        }
+    }
+
+    fn complaints(&self) -> String {
+        let Self::Process(process) = self else { return String::new() };
+        process.log().lines().filter(|line| !line.starts_with("{\"cache\"")).collect::<Vec<_>>().join("\n")
+    }
+}
+
+async fn kube_rs(kind: Kind, kubeconfig: &Path, group: &str) -> Running {
+    let kubeconfig = Kubeconfig::read_from(kubeconfig).unwrap();
+    let config =
+        kube_client::Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default()).await.unwrap();
+    let resource = ApiResource::from_gvk(&GroupVersionKind::gvk(group, "v1", "Widget"));
+    let api = Api::<DynamicObject>::all_with(config.try_into().unwrap(), &resource);
+    let (options, counter) = match kind.uses_watch_list() {
+        true => (watcher::Config::default().streaming_lists(), "watchLists"),
+        false => (watcher::Config::default(), "lists"),
+    };
+    let writer = reflector::store::Writer::new(resource);
+    let store = writer.as_reader();
+    let (report, reports) = watch::channel(json!({"lists": 0, "watchLists": 0}));
+    let informer = reflector(writer, watcher(api, options)).for_each(move |event| {
+        report.send_modify(|report| {
+            let listed = u64::from(matches!(event, Ok(watcher::Event::InitDone)));
+            report[counter] = (report[counter].as_u64().unwrap() + listed).into();
+            let entry = |widget: &DynamicObject| {
+                let colour = widget.labels().get("colour").cloned().unwrap_or_default();
+                (format!("{}/{}", widget.namespace().unwrap(), widget.name_any()), colour)
+            };
+            report["cache"] = store.state().iter().map(|widget| entry(widget)).collect();
+        });
+        tokio::time::sleep(Duration::from_millis(if event.is_err() { 200 } else { 0 }))
+    });
+    Running::Task { reports, _task: AbortOnDropHandle::new(tokio::spawn(informer)) }
+}
+
+/// What the caches should hold, worked out without the proxy.
+pub async fn truth(s: &Scene, query: &str) -> Value {
+    let namespaces = s.consumer.admin.names("/api/v1/namespaces").await;
+    let widgets = s.provider.admin.read(&format!("{}{query}", s.all())).await;
+    let entries = widgets["items"].as_array().unwrap().iter().filter_map(|widget| {
+        let namespace = namespaces.iter().find(|name| widget["metadata"]["namespace"] == **name)?;
+        let colour = widget["metadata"]["labels"]["colour"].as_str().unwrap_or_default();
+        Some((format!("{namespace}/{}", name(widget)), colour))
+    });
+    entries.collect()
+}

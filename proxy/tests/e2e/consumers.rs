@@ -1,0 +1,126 @@
+//! Who gets a replica, and what its source serves, as both change on real servers.
+
+use crate::{
+    eventually,
+    harness::{
+        scene::{READ, unique},
+        space::{CRDS, LOGICAL_CLUSTER, Space},
+        *,
+    },
+};
+
+pub async fn a_binding_gives_and_takes_the_replica(mut s: Scene) {
+    // The export has the type too, so without the proxy the consumer would have an empty one of its own.
+    let schema = s.provider.add_schema(&s.group, "Widget", "Namespaced").await;
+    s.provider.export(&[schema]).await;
+    let bound_to = json!({"boundTo": {"workspace": s.provider.path, "export": "catalog"}});
+    s.reconfigure(json!({"consumers": bound_to})).await;
+    let maps = json!({
+        "name": "maps", "group": "", "resource": "configmaps", "labelSelector": "shared", "namespaces": [s.both],
+        "source": {"workspace": s.provider.path}, "consumers": bound_to,
+    });
+    s.proxy.setup.config["replicas"].as_array_mut().unwrap().push(maps);
+    s.provider
+        .grant("vwproxy", None, json!({"apiGroups": [""], "resources": ["configmaps"], "verbs": READ}))
+        .await;
+    s.proxy.restart().await;
+
+    s.via.user("bob").get(&s.all()).await.status(403);
+    assert_eq!(s.proxy.status().await["trackedWorkspaces"], json!([]), "a stranger starts no tracker");
+    assert_eq!(s.via.get(&s.all()).await.code, 404);
+    assert_lacks(&s.via.get("/apis").await.text(), &s.group);
+    let own_maps = format!("/api/v1/namespaces/{}/configmaps", s.both);
+    let own_version = version(&s.via.read(&own_maps).await);
+    let own_maps = format!("{own_maps}?watch=1&resourceVersion={own_version}");
+    let mut own_watch = s.via.watch(&own_maps).await;
+
+    for _ in 0..2 {
+        s.consumer.bind(&s.provider).await;
+        let listed = s.via.read(&s.all()).await;
+        assert_eq!(names(&listed), ["shown"]);
+        let resources = s.via.read(&format!("/apis/{}/v1", s.group)).await["resources"].take();
+        assert_eq!((&resources[0]["name"], &resources[0]["verbs"]), (&json!("widgets"), &json!(READ)));
+        s.via.send("POST", &s.within(&s.both), &json!({})).await.status(405);
+        assert_eq!(s.proxy.status().await["replicas"][0]["conflicts"], json!([]));
+        s.via.watch(&own_maps).await.expect_error(410).await;
+
+        let mut watch = s.via.watch(&s.watch_from(&version(&listed))).await;
+        s.consumer.unbind().await;
+        let withdrawn = watch.expect("DELETED shown").await;
+        watch.expect_error(410).await;
+        eventually!(s.via.get(&s.all()).await.code == 404);
+        assert!(withdrawn["spec"].is_null());
+    }
+    // The watch on the consumer's own ConfigMaps was cut when the replica took them over.
+    while let Ok(event) = own_watch.try_next().await {
+        assert!(event.is_some(), "it would have ended cleanly only at its timeout");
+    }
+
+    // An export of the same name in another workspace is another export.
+    let impostor = s.upstreams.workspace("root", "impostor").await;
+    impostor.export(&[]).await;
+    s.consumer.bind(&impostor).await;
+    assert_eq!(s.via.get(&s.all()).await.code, 404);
+}
+
+pub async fn only_a_verified_type_counts(mut s: Scene) {
+    let (kcp, shard, child) = (&s.upstreams.kcp.clone(), s.upstreams.far_shard(), unique("typed"));
+    let paths = [s.consumer.path.clone(), format!("root:{child}"), "root".into()];
+    s.reconfigure(json!({"consumers": {"paths": paths, "types": ["root:organization", "root:root"]}})).await;
+    let claim = json!({"metadata": {"annotations": {"internal.tenancy.kcp.io/type": "root:organization"}}});
+    s.consumer.admin.patch(LOGICAL_CLUSTER, claim).await;
+    assert_eq!(s.via.get(&s.all()).await.code, 404);
+    s.via.at("root").read(&s.all()).await;
+
+    let organization = Space::on(kcp, shard, "root", &child, "organization").await;
+    organization.add_namespace(&s.both).await;
+    let via = s.via.at(&organization.path);
+    eventually!(via.get(&s.all()).await.code == 200);
+    assert_eq!(s.via.at(&organization.name).names(&s.all()).await, ["shown"]);
+    assert_has(&s.proxy.setup.run("check --config proxy.json").await.ok(), "in 2 workspaces");
+
+    // The path comes back with another type.
+    let watch = via.watch(&format!("{}?watch=1", s.all())).await;
+    organization.delete().await;
+    assert_eq!(watch.rest().await.last().unwrap()["type"], "ERROR");
+    Space::on(kcp, shard, "root", &child, "universal").await.add_namespace(&s.both).await;
+    eventually!(via.get(&s.all()).await.code == 404);
+}
+
+pub async fn conditions_follow_the_type(mut s: Scene) {
+    s.reconfigure(json!({"resource": "gadgets", "namespaced": "reject"})).await;
+    let (gadgets, crd) = (format!("/apis/{}/v1/gadgets", s.group), format!("{CRDS}/gadgets.{}", s.group));
+    let conditions = async || {
+        let replica = s.proxy.status().await["replicas"][0].take();
+        ["Ready", "SourceReachable", "TypeFound", "Valid"].map(|name| condition(&replica, name))
+    };
+    let is_discovered = async || s.via.get(&format!("/apis/{}/v1", s.group)).await.text().contains("gadgets");
+    let missing = ["False ResourceNotFound", "True", "False ResourceNotFound", "Unknown"];
+    assert_eq!(conditions().await, missing);
+
+    s.provider.add_type(&s.group, "Gadget", "Cluster").await;
+    let gadget =
+        json!({"apiVersion": format!("{}/v1", s.group), "kind": "Gadget", "metadata": {"name": "one"}});
+    s.provider.admin.create(&gadgets, gadget).await;
+    eventually!(conditions().await == ["True"; 4]);
+    assert!(is_discovered().await);
+    let mut watch = s.via.watch(&format!("{gadgets}?watch=1")).await;
+    watch.expect("ADDED one").await;
+
+    s.provider.admin.delete(&crd).await;
+    watch.expect("DELETED one").await;
+    watch.expect_error(410).await;
+    eventually!(conditions().await == missing);
+    assert!(!is_discovered().await);
+
+    s.provider.add_type(&s.group, "Gadget", "Namespaced").await;
+    let rejected = "False ResourceNotClusterScoped";
+    eventually!(conditions().await == [rejected, "True", "True", rejected]);
+    assert_has(&s.via.get(&gadgets).await.status(404), "namespaced: reject");
+    assert!(!is_discovered().await);
+    let row = format!(
+        "widgets gadgets.{} {} False True True False False ResourceNotClusterScoped",
+        s.group, s.provider.path
+    );
+    assert_has(&s.proxy.status_table().await, &row);
+}

@@ -1,0 +1,88 @@
+//! `source.endpointSlice` on releases that cannot be installed, from the scripted upstream.
+
+use crate::{
+    eventually,
+    harness::{
+        fake::{Fake, WIDGETS, status},
+        replication::{Release, Replication},
+        *,
+    },
+};
+
+async fn scene(release: Release) -> (Replication, Proxy, Client) {
+    let kcp = Replication::start(release).await;
+    let replica = json!({
+        "name": "widgets", "group": "example.io", "resource": "widgets", "labelSelector": "shared",
+        "source": {"endpointSlice": {"workspace": "root:provider", "name": "widgets"}},
+        "consumers": {"boundTo": {"workspace": "root:provider", "export": "catalog"}},
+    });
+    let (proxy, via) = kcp.proxy(json!([replica])).await;
+    (kcp, proxy, via)
+}
+
+pub async fn every_release_is_found_by_discovery() {
+    for release in [Release::V29, Release::V30, Release::V32, Release::Renamed] {
+        let (kcp, proxy, via) = scene(release).await;
+        via.get(WIDGETS).await.status(404);
+        kcp.set_bound(true);
+        kcp.put("both/private", json!({}));
+        let listed = via.read(WIDGETS).await;
+        assert_eq!(names(&listed), ["shown"], "{release:?}");
+        assert_eq!(listed["items"][0]["metadata"]["annotations"]["vwproxy/replica"], "widgets");
+        for at in ["both/widgets/private", "both/widgets/missing", "hidden/widgets/secret"] {
+            assert_has(
+                &via.get(&format!("/apis/example.io/v1/namespaces/{at}")).await.status(404),
+                "not found",
+            );
+        }
+        // kcp 0.29 leaves watch out.
+        assert_eq!(
+            via.read("/apis/example.io/v1").await["resources"][0]["verbs"],
+            json!(["get", "list", "watch"])
+        );
+
+        let mut watch = via.watch(&format!("{WIDGETS}?watch=1&resourceVersion={}", version(&listed))).await;
+        kcp.put("both/private", json!({"still": "private"}));
+        kcp.put("both/shown", json!({}));
+        watch.expect("DELETED shown").await;
+        kcp.set_namespace("hidden", true);
+        let keeps_history = matches!(release, Release::V32 | Release::Renamed);
+        if keeps_history {
+            watch.expect("ADDED secret").await;
+            kcp.set_bound(false);
+        }
+        watch.expect_error(410).await;
+        let replica = proxy.status().await["replicas"][0].take();
+        assert_eq!(
+            (condition(&replica, "Ready"), condition(&replica, "Degraded").is_empty()),
+            ("True".into(), keeps_history)
+        );
+    }
+}
+
+pub async fn a_slice_cannot_choose_where_the_proxy_goes() {
+    let (kcp, proxy, via) = scene(Release::V32).await;
+    kcp.set_bound(true);
+    let (own, elsewhere) = (kcp.fake.server.url(), Fake::start("h2").await);
+    for url in [
+        format!("{}/services/replication/provider/widgets", elsewhere.server.url()),
+        format!("{own}@127.0.0.1:{}/services/replication/provider/widgets", elsewhere.server.port),
+        format!("{own}/services/replication/../../clusters/root:vault"),
+        format!("{own}/services/apiexport/vault/secrets"),
+        format!("{own}/services/replication/vault/x?"),
+    ] {
+        kcp.publish(&url);
+        let (_proxy, via) = kcp.proxy(proxy.setup.config["replicas"].clone()).await;
+        assert_has(&via.get(WIDGETS).await.status(503), "no endpoint on the shard of root:consumer");
+    }
+    assert!(elsewhere.seen("").is_empty() && kcp.fake.seen("vault").is_empty());
+
+    // On the configured upstream, an endpoint needs no Shard to vouch for it.
+    kcp.publish(&format!("{own}/services/replication/provider/widgets"));
+    kcp.fake.answer("/shards", 403, status(403));
+    eventually!(via.get(WIDGETS).await.code == 200);
+    kcp.fake.answer("/services/", 403, status(403));
+    assert_has(&via.get(WIDGETS).await.status(503), "apiexports/content");
+    kcp.fake.answer("endpointslices/widgets", 404, status(404));
+    eventually!(proxy.status_table().await.contains("root:provider has no endpoint slice \"widgets\""));
+}

@@ -1,0 +1,174 @@
+//! More objects, clusters and patience than a real server here has, from the scripted upstream.
+
+use std::{collections::HashSet, time::Duration};
+
+use crate::{
+    eventually,
+    harness::{fake::*, store::Store, *},
+};
+
+const SOURCE: &str = "/clusters/provider/apis/example.io/v1/widgets";
+const NAMESPACES: &str = "/clusters/consumer/api/v1/namespaces";
+
+fn padded(namespace: &str, name: &str, revision: u64, padding: &str) -> String {
+    format!(
+        r#"{{"metadata":{{"namespace":"{namespace}","name":"{name}","resourceVersion":"{revision}"}},"spec":"{padding}"}}"#
+    )
+}
+
+/// The objects together are a third more than the proxy's memory cap.
+pub async fn a_huge_namespace_streams_into_a_watch() {
+    const OBJECTS: usize = 50_000;
+    let (fake, _proxy, via) = Fake::scene(json!({})).await;
+    let mut watch = via.watch(&format!("{WIDGETS}?watch=1")).await;
+    fake.on("/namespaces/huge/widgets", |_| Some(Answer::Stream));
+    fake.feed(NAMESPACES).await.event("ADDED", object("", "huge", 501)).await;
+    let list = fake.feed("/namespaces/huge/widgets?resourceVersion=10&resourceVersionMatch=Exact").await;
+    let sending = tokio::spawn(async move {
+        let padding = "x".repeat(5_400);
+        list.send(r#"{"metadata":{"resourceVersion":"10"},"items":["#).await;
+        for first in (0..OBJECTS).step_by(50) {
+            let items: Vec<String> =
+                (first..first + 50).map(|index| padded("huge", &index.to_string(), 3, &padding)).collect();
+            list.send(format!("{}{}", if first == 0 { "" } else { "," }, items.join(","))).await;
+        }
+        list.send("]}").await;
+    });
+    for index in 0..OBJECTS {
+        watch.expect(&format!("ADDED {index}")).await;
+    }
+    sending.await.unwrap();
+}
+
+/// Takes the minute that a reader may stall.
+pub async fn a_stalled_reader_is_cut_off_alone() {
+    let (fake, proxy, via) = Fake::scene(json!({})).await;
+    let mut watches = Vec::new();
+    for via in [via.clone(), via.http1(), via] {
+        watches.push((via.watch(&format!("{WIDGETS}?watch=1")).await, fake.feed(SOURCE).await));
+    }
+    let (mut reading, feed) = watches.pop().unwrap();
+    let padding = "x".repeat(200_000);
+    let mut stalled = Vec::new();
+    for (watch, feed) in watches {
+        let event =
+            format!("{{\"type\":\"MODIFIED\",\"object\":{}}}\n", padded("both", "large", 11, &padding));
+        // Far more than every buffer on the way, and than the proxy may hold.
+        let flood = async move {
+            for _ in 0..2_000 {
+                if !feed.offer(event.clone().into()).await {
+                    return;
+                }
+            }
+            panic!("the proxy took all that a stalled reader left unread");
+        };
+        stalled.push((watch, tokio::spawn(flood)));
+    }
+    for revision in 11..300 {
+        feed.event("MODIFIED", object("both", "small", revision)).await;
+        reading.expect("MODIFIED small").await;
+        if proxy.status().await["openWatches"] == 1 {
+            assert!(revision > 20, "the other reader was served throughout the stall");
+            break;
+        }
+        tokio::time::sleep(Duration::from_millis(500)).await;
+    }
+    assert_eq!(proxy.status().await["openWatches"], 1, "stalled readers go without reading again");
+    for (mut watch, flood) in stalled {
+        flood.await.unwrap();
+        while let Ok(event) = watch.try_next().await {
+            assert!(event.is_some(), "a stream that was cut must not look whole");
+        }
+    }
+}
+
+pub async fn a_quiet_provider_outlasts_compaction() {
+    let (fake, _proxy, via) = Fake::scene(json!({})).await;
+    let store = Store::starting_at(10);
+    store.write("provider", "widgets", "new/new", Some(json!({})));
+    let source = store.clone();
+    fake.on("/clusters/provider/apis/example.io", move |seen| {
+        Some(match seen.target.strip_prefix("/clusters/provider")? {
+            "/apis/example.io" => {
+                Answer::Json(200, json!({"versions": [{"version": "v1"}, {"version": "v2"}]}))
+            }
+            path if path.contains("widgets") => Answer::Stored(source.answer("provider", path)),
+            _ => Answer::Json(200, json!({"resources": [{"name": "widgets", "namespaced": true}]})),
+        })
+    });
+    let mut watches = Vec::new();
+    for version in ["v1", "v2"] {
+        watches.push(via.watch(&format!("/apis/example.io/{version}/widgets?watch=1")).await);
+    }
+    // Each version has a watch cache of its own, whose bookmarks only a list moves.
+    eventually!(
+        ["v1", "v2"].iter().all(|version| !fake.seen(&format!("{version}/widgets?limit=1")).is_empty())
+    );
+
+    store.compact();
+    fake.feed(NAMESPACES).await.event("ADDED", object("", "new", 501)).await;
+    for watch in &mut watches {
+        watch.expect("ADDED new").await;
+    }
+    assert_eq!(
+        fake.seen("widgets?resourceVersion=11&resourceVersionMatch=Exact").len(),
+        2,
+        "both met the compaction"
+    );
+}
+
+fn bindings(clusters: std::ops::Range<usize>) -> Vec<Value> {
+    let binding = |index| {
+        let annotations = json!({"kcp.io/cluster": format!("c{index}"), "kcp.io/path": "root:stored"});
+        json!({"metadata": {"name": format!("c{index}"), "resourceVersion": "5", "annotations": annotations}})
+    };
+    clusters.map(binding).collect()
+}
+
+pub async fn thousands_of_clusters_share_their_lookups() {
+    const CLUSTERS: usize = 3_000;
+    let (fake, _proxy, via) = Fake::scene(json!({})).await;
+    let streams = [via.at("*"), via.prefixed("/services/apiexport/provider/catalog/clusters/*")];
+    let mut readers = Vec::new();
+    for via in &streams {
+        let mut watch = via.watch(&format!("{BINDINGS}?watch=1")).await;
+        let feed = fake.feed(BINDINGS).await;
+        let sending = async move {
+            for batch in bindings(0..CLUSTERS).chunks(100) {
+                feed.send(batch.iter().map(|binding| event("ADDED", binding.clone())).collect::<String>())
+                    .await;
+            }
+            feed
+        };
+        let reading = async move {
+            let mut stamped = HashSet::new();
+            while stamped.len() < CLUSTERS {
+                let binding = watch.next().await["object"].take();
+                if let Some(path) = path(&binding) {
+                    assert_eq!(path, format!("root:{}", name(&binding)));
+                    stamped.insert(name(&binding));
+                }
+            }
+        };
+        readers.push(tokio::spawn(async { drop(tokio::join!(sending, reading)) }));
+    }
+    for reader in readers {
+        reader.await.unwrap();
+    }
+    fake.list(BINDINGS, list(&bindings(0..CLUSTERS), 10));
+    let listed = streams[0].read(BINDINGS).await;
+    assert_eq!(listed["items"].as_array().unwrap().iter().filter_map(path).count(), CLUSTERS);
+    let lookups = fake.seen("/clusters/c").len() + fake.seen("/clusters/root:c").len();
+    assert_eq!(lookups, 2 * CLUSTERS, "one by name and one by path, for all streams together");
+}
+
+pub async fn a_flood_of_lookups_is_bounded() {
+    let (fake, _proxy, via) = Fake::scene(json!({})).await;
+    fake.on("/clusters/c", |seen| (!seen.target.contains("consumer")).then_some(Answer::Silence));
+    fake.list("*/apis/apis.kcp.io", list(&bindings(0..200), 10));
+    assert_eq!(via.at("*").names(BINDINGS).await.len(), 200);
+    via.read(WIDGETS).await;
+    let hanging = fake.seen("/clusters/c").iter().filter(|seen| !seen.target.contains("consumer")).count();
+    // 32 at a time; a busy machine may let one round of them time out.
+    assert!((32..=64).contains(&hanging), "{hanging}");
+}

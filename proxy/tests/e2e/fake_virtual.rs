@@ -1,0 +1,210 @@
+//! Namespaced virtual resources, which only kcp 0.29 replicates, from the scripted upstream. No proxy here has a config.
+
+use std::time::Duration;
+
+use crate::{
+    clients::informers::{Informers, Kind},
+    eventually,
+    harness::{
+        fake::{Answer, WIDGETS, list, object, status},
+        replication::{Release, Replication},
+        *,
+    },
+    watching::WATCH_LIST,
+};
+
+const GADGETS: &str = "/apis/other.io/v1/gadgets";
+
+async fn bound(release: Release) -> (Replication, Proxy, Client) {
+    let kcp = Replication::start(release).await;
+    kcp.set_bound(true);
+    let (proxy, via) = kcp.proxy(json!([])).await;
+    (kcp, proxy, via)
+}
+
+fn resume(list: &Value) -> String {
+    format!("{WIDGETS}?watch=1&resourceVersion={}", version(list))
+}
+
+async fn assert_hidden_looks_missing(via: &Client) {
+    let get = async |at: &str| via.get(&format!("/apis/example.io/v1/namespaces/{at}")).await;
+    assert_eq!(get("hidden/widgets/secret").await.status(404), get("both/widgets/secret").await.status(404));
+    assert_eq!(names(&get("hidden/widgets").await.ok()), [""; 0]);
+    assert_eq!(name(&get("both/widgets/shown").await.ok()), "shown");
+}
+
+pub async fn the_first_request_after_a_binding_is_filtered() {
+    for release in [Release::V29, Release::V32] {
+        for first in [
+            WIDGETS,
+            "/apis/example.io/v1/namespaces/hidden/widgets/secret",
+            "/apis/example.io/v1/widgets?watch=1&timeoutSeconds=1",
+        ] {
+            let kcp = Replication::start(release).await;
+            let (proxy, via) = kcp.proxy(json!([])).await;
+            // The proxy follows the bindings already, and their watch never tells of the new one.
+            kcp.fake.list(GADGETS, list(&[], 1));
+            via.read(GADGETS).await;
+            if !first.contains("watch") {
+                via.get(first).await.status(404);
+            }
+            kcp.shard.state().lag = Duration::from_secs(3600);
+            kcp.set_bound(true);
+
+            let reply = via.get(first).await;
+            assert_lacks(&reply.text(), "hidden");
+            assert_eq!(reply.text().contains("shown"), !first.contains("secret"), "{}", reply.text());
+            assert_hidden_looks_missing(&via).await;
+            let listed = via.read(&format!("{WIDGETS}?limit=1")).await;
+            assert_eq!(listed["items"][0]["metadata"]["annotations"], json!({"kcp.io/cluster": "consumer"}));
+            let upgrade = via.http1().with("connection", "upgrade").with("upgrade", "websocket");
+            upgrade.get(&format!("{WIDGETS}?watch=1")).await.status(400);
+
+            let reads = kcp.fake.seen("widgets");
+            assert!(
+                reads.iter().all(|seen| seen.headers["authorization"] == "Bearer alice-token"),
+                "{reads:?}"
+            );
+            assert_has(&proxy.status_table().await, "widgets.example.io provider:catalog True");
+        }
+    }
+}
+
+pub async fn stored_types_pass_and_strangers_start_nothing() {
+    let kcp = Replication::start(Release::V32).await;
+    let (proxy, via) = kcp.proxy(json!([])).await;
+    for code in [401, 403, 500] {
+        kcp.fake.answer(GADGETS, code, status(code));
+        kcp.fake.answer("selfsubjectaccessreviews", 401, status(401));
+        assert_eq!(via.get(GADGETS).await.json(), status(code));
+    }
+    assert_eq!(proxy.status().await["trackedWorkspaces"], json!([]));
+
+    let gadgets = json!({"metadata": {"continue": "x"}, "items": [object("hidden", "own", 7)]});
+    kcp.fake.list(GADGETS, gadgets.clone());
+    let mut lookups = Vec::new();
+    for _ in 0..3 {
+        assert_eq!(via.accept("application/cbor").read(&format!("{GADGETS}?limit=1")).await, gadgets);
+        lookups.push(kcp.fake.seen("/").len() - kcp.fake.seen(GADGETS).len());
+    }
+    assert_eq!(lookups[1], lookups[2], "a type that has been cleared costs nothing more");
+    assert_eq!(
+        kcp.fake.seen("limit=1").iter().filter(|seen| seen.headers["accept"] == "application/cbor").count(),
+        3
+    );
+
+    // An empty storageVersions is only a hint.
+    let stored = [json!({"group": "example.io", "name": "widgets", "storage": {"crd": {}}})];
+    kcp.shard.write("provider", "apiexports", "/catalog", Some(json!({"spec": {"resources": stored}})));
+    kcp.set_bound(true);
+    assert_eq!(via.names(WIDGETS).await, ["secret", "shown"]);
+}
+
+pub async fn a_source_with_history_gives_events() {
+    let (kcp, mut proxy, via) = bound(Release::V32).await;
+    let listed = via.read(WIDGETS).await;
+    kcp.set_namespace("hidden", true);
+    proxy.restart().await;
+    let mut watch = via.watch(&resume(&listed)).await;
+    watch.expect("ADDED secret").await;
+    kcp.set_namespace("both", false);
+    watch.expect("DELETED shown").await;
+    assert_eq!(condition(&proxy.status().await["virtualResources"][0], "Degraded"), "");
+    kcp.set_bound(false);
+    watch.expect_error(410).await;
+    via.get(WIDGETS).await.status(404);
+}
+
+pub async fn a_source_without_history_is_held_to_the_truth() {
+    let (kcp, proxy, via) = bound(Release::V29).await;
+    // kcp would not replay the last of these, whose version is the smaller as text.
+    let listed = via.read(WIDGETS).await;
+    kcp.put("both/99", json!({}));
+    kcp.put("both/100", json!({}));
+    let mut watch = via.watch(&resume(&listed)).await;
+    let mut added = [watch.next().await, watch.next().await].map(|event| name(&event["object"]));
+    added.sort();
+    assert_eq!(added, ["100", "99"]);
+    assert_eq!(
+        condition(&proxy.status().await["virtualResources"][0], "Degraded"),
+        "True ExactListsUnsupported"
+    );
+
+    // Nor would it send the end of the initial events, or say that an object has left a selector.
+    let mut selected = via.watch(&format!("{WIDGETS}?{WATCH_LIST}&labelSelector=shared")).await;
+    selected.expect("ADDED shown").await;
+    assert_eq!(
+        selected.next().await["object"]["metadata"]["annotations"]["k8s.io/initial-events-end"],
+        "true"
+    );
+    kcp.put("both/shown", json!({"private": "yes"}));
+    assert_lacks(&selected.expect("DELETED shown").await.to_string(), "private");
+    let position = watch.expect("MODIFIED shown").await;
+
+    // Nor replay a deletion.
+    let mut resumed = via.watch(&resume(&position)).await;
+    kcp.delete("both/99");
+    resumed.expect("DELETED 99").await;
+    via.watch(&resume(&position)).await.expect_error(410).await;
+    via.get(&format!("{WIDGETS}?resourceVersionMatch=Exact&resourceVersion={}", version(&listed)))
+        .await
+        .status(410);
+    kcp.set_namespace("hidden", true);
+    resumed.expect_error(410).await;
+}
+
+pub async fn informers_converge_on_a_source_without_history() {
+    let (kcp, mut proxy, _) = bound(Release::V29).await;
+    let kubeconfig = proxy.kubectl("root:consumer", "alice").await.0;
+    let kinds = [Kind::Dynamic, Kind::DynamicWatchList, Kind::Python];
+    let informers = Informers::start(&kinds, &kubeconfig, "example.io").await;
+    informers.converge(async || json!({"both/shown": ""})).await;
+    proxy.process.kill();
+    kcp.delete("both/shown");
+    kcp.put("both/new", json!({"colour": "red"}));
+    proxy.restart().await;
+    informers.converge(async || json!({"both/new": "red"})).await;
+    kcp.set_namespace("hidden", true);
+    informers.converge(async || json!({"both/new": "red", "hidden/secret": ""})).await;
+}
+
+pub async fn a_guess_filters_and_leaves_versions_alone() {
+    for (unreadable, release) in
+        [("/apiexports", Release::V29), ("/apiexports", Release::V32), ("/apibindings", Release::V32)]
+    {
+        let (kcp, proxy, via) = bound(release).await;
+        kcp.fake.answer(unreadable, 403, status(403));
+        let listed = via.read(WIDGETS).await;
+        assert_eq!(
+            (names(&listed), version(&listed), version(&listed["items"][0])),
+            (vec!["shown".into()], "98".into(), "97".into())
+        );
+        assert_hidden_looks_missing(&via).await;
+        assert_eq!(condition(&proxy.status().await["virtualResources"][0], "Confirmed"), "False Guessed");
+
+        let mut watch = via.watch(&resume(&listed)).await;
+        kcp.put("hidden/secret", json!({}));
+        kcp.put("both/shown", json!({}));
+        assert_eq!(version(&watch.expect("MODIFIED shown").await), "100");
+        kcp.set_namespace("hidden", true);
+        watch.expect_error(410).await;
+        let cursor = format!("{WIDGETS}?resourceVersion=98{}", "0".repeat(41));
+        assert_eq!(via.names(&cursor).await, ["secret", "shown"]);
+        via.watch(&format!("{cursor}&watch=1")).await.expect_error(410).await;
+    }
+}
+
+pub async fn a_proxy_without_rights_still_passes_ordinary_types() {
+    let (kcp, _proxy, via) = bound(Release::V32).await;
+    kcp.fake.on("consumer/", |seen| {
+        (seen.headers["authorization"] == "Bearer vwproxy-token").then(|| Answer::Json(403, status(403)))
+    });
+    let entry = json!({"name": "gadgets", "namespaced": true, "verbs": ["create", "list"]});
+    kcp.fake.answer("/apis/other.io/v1", 200, json!({"resources": [entry]}));
+    kcp.fake.list(GADGETS, list(&[object("hidden", "own", 7)], 7));
+    assert_eq!(via.names(GADGETS).await, ["own"]);
+    assert_has(&via.get(WIDGETS).await.status(503), "logicalclusters");
+    kcp.fake.forget("consumer/");
+    eventually!(via.get(WIDGETS).await.code == 200);
+    assert_eq!(via.names(WIDGETS).await, ["shown"]);
+}

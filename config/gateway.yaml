@@ -27,3 +27,11 @@ replicas:
     namespaces: [platform-trust]
     consumers:
       paths: ["root:tenants:**"]
+
+  # For whoever has bound the provider's APIExport, wherever that workspace is.
+  - name: images
+    group: cloud.example.com
+    resource: images
+    source: {workspace: "root:provider"}
+    consumers:
+      boundTo: {workspace: "root:provider", export: catalog}

@@ -17,6 +17,7 @@ use http::StatusCode;
 pub use origin::{History, Origin};
 pub use resource_type::{ResourceType, Version};
 pub use source::{Source, SourceError};
+use tokio::time::timeout;
 pub use virtuals::{Serving, VirtualResource, Virtuals};
 
 use crate::{
@@ -25,6 +26,7 @@ use crate::{
     cache::Cache,
     config::{self, BoundTo},
     sync::lock,
+    upstream::Error,
     workspace::{Export, LookupError, Workspace, Workspaces},
 };
 
@@ -33,6 +35,8 @@ const DISCOVERY_LIFETIME: Duration = Duration::from_secs(5);
 const FAILURE_LIFETIME: Duration = Duration::from_millis(500);
 /// How long `/status` remembers what a request came across.
 const SIGHTING_LIFETIME: Duration = Duration::from_secs(3600);
+/// A silent provider must not hold up the workspaces that have nothing from it.
+const EXPORT_PATIENCE: Duration = Duration::from_secs(5);
 const MAX_PER_WORKSPACE: u64 = 100_000;
 const MAX_SIGHTINGS: u64 = 1_000;
 
@@ -42,6 +46,8 @@ pub struct Replica {
     pub history: Arc<History>,
     index: usize,
     last_served: Mutex<Option<Arc<ResourceType>>>,
+    /// Why the last try of a slice's endpoint failed.
+    endpoint_failure: Mutex<Option<SourceError>>,
 }
 
 /// The replicas that one workspace has, out of a request's candidates.
@@ -80,6 +86,8 @@ pub struct Catalog {
     pub reviews: Reviews,
     pub replicas: Vec<Arc<Replica>>,
     sources: Cache<usize, Result<Source, SourceError>>,
+    /// The cluster name behind each `boundTo.workspace`.
+    export_homes: Cache<String, Result<String, LookupError>>,
     /// By replica and the endpoint's URL.
     endpoints: Cache<(usize, String), Result<replication::Dialect, SourceError>>,
     /// By replica and consumer name.
@@ -98,6 +106,7 @@ impl Catalog {
                 history: Arc::default(),
                 index,
                 last_served: Mutex::default(),
+                endpoint_failure: Mutex::default(),
             }))
         };
         Ok(Self {
@@ -105,6 +114,7 @@ impl Catalog {
             reviews: Reviews::new(Duration::from_secs(config.limits.review_seconds)),
             replicas: config.replicas.iter().enumerate().map(replica).collect::<anyhow::Result<_>>()?,
             sources: Cache::new(config.replicas.len() as u64),
+            export_homes: Cache::new(config.replicas.len() as u64),
             endpoints: Cache::new(MAX_PER_WORKSPACE),
             own_types: Cache::new(MAX_PER_WORKSPACE),
             conflicts: Cache::new(MAX_SIGHTINGS),
@@ -157,18 +167,33 @@ impl Catalog {
         }
         let mut bond = None;
         if let Some(bound_to) = &config.consumers.bound_to {
-            let Some(export) = self.export(bound_to).await?.filter(|_| consumer.backend.is_kcp()) else {
+            if !consumer.backend.is_kcp() {
                 return Ok(Standing::NoConsumer);
-            };
+            }
             if let Some(review) = review {
                 self.reviews.authorize(review).await?;
             }
-            let mut bindings = self.workspaces.trackers.follow_bindings(consumer).await?;
+            let trackers = &self.workspaces.trackers;
+            trackers.make_room_for(consumer);
+            let mut bindings = trackers.follow_bindings(consumer).await?;
+            let export = self.export(bound_to).await;
+            let mut current = bindings.current()?;
             // The binding may be newer than its event. Requests for the workspace's own types do not pay to find out.
-            let is_own = is_built_in(&config.group) || bindings.is_unbound(&config.group, &config.resource);
-            if bindings.current()?.to(&export).is_none() && !is_own {
-                bindings.refresh().await?;
+            let is_own =
+                is_built_in(&config.group) || bindings.is_unbound(&current, &config.group, &config.resource);
+            if !is_own && !export.as_ref().is_ok_and(|export| current.to(export).is_some()) {
+                current = bindings.refresh().await?;
             }
+            let export = match export {
+                Ok(export) => export,
+                // A provider that is down or gone takes nothing from those who never bound it.
+                Err(error)
+                    if matches!(error, LookupError::NotFound(_)) || !current.any_to(&bound_to.export) =>
+                {
+                    return Ok(Standing::NoConsumer);
+                }
+                Err(error) => return Err(error.into()),
+            };
             let bond = bond.insert(Bond::to_export(bindings, export));
             if let Some(binding) = bond.binding()?
                 && binding.resource(&config.group, &config.resource).is_some()
@@ -184,11 +209,21 @@ impl Catalog {
         Ok(if yields { Standing::Conflict } else { Standing::Granted(bond) })
     }
 
-    async fn export(&self, BoundTo { workspace, export }: &BoundTo) -> Result<Option<Export>, Status> {
-        match self.workspaces.resolve(workspace).await {
-            Err(LookupError::NotFound(_)) => Ok(None),
-            found => Ok(Some(Export { cluster: found?.name.clone(), name: export.clone() })),
-        }
+    /// While its workspace cannot be looked up, the export is where it last was.
+    async fn export(&self, BoundTo { workspace, export }: &BoundTo) -> Result<Export, LookupError> {
+        let load = async {
+            let last = self.workspaces.once_verified(workspace).await;
+            let found = match (timeout(EXPORT_PATIENCE, self.workspaces.resolve(workspace)).await, last) {
+                (Ok(found @ (Ok(_) | Err(LookupError::NotFound(_)))), _) | (Ok(found), None) => found,
+                (_, Some(last)) => return (Ok(last.name.clone()), DISCOVERY_LIFETIME),
+                (Err(late), None) => {
+                    Err(LookupError::Failed(workspace.clone(), Error::Broken(late.to_string())))
+                }
+            };
+            (found.map(|found| found.name.clone()), FAILURE_LIFETIME)
+        };
+        let cluster = self.export_homes.get_or_load(workspace.clone(), load).await?;
+        Ok(Export { cluster, name: export.clone() })
     }
 
     async fn serves_itself(

@@ -8,6 +8,7 @@ mod event;
 mod fields;
 mod list;
 mod object;
+mod pruned;
 mod scan;
 mod split;
 
@@ -16,6 +17,7 @@ pub use event::{Event, EventType, EventWriter, Table};
 pub use fields::Fields;
 pub use list::{ListMeta, ListWriter};
 pub use object::{Edit, Item, TypeMeta, parse_revision};
+pub use pruned::pruned;
 pub use split::{ListPart, ListSplitter, Split, WatchSplitter};
 
 /// Kubernetes accepts 3 MiB, which escaping can grow six-fold.

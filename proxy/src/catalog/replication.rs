@@ -12,11 +12,13 @@ use crate::{
         query::escape,
     },
     config::EndpointSlice,
+    sync::lock,
     upstream::Error,
     workspace::{Backend, Workspace, Workspaces},
 };
 
 const GROUP: &str = "cache.kcp.io";
+const REPLICATION: &str = "/services/replication/";
 const DIALECT_LIFETIME: Duration = Duration::from_secs(30);
 
 /// The slices' resource, the key of their reference, and what that refers to. The newer names come first.
@@ -68,12 +70,22 @@ impl Slice {
             })?;
             let spec = |key: &str| cached["spec"][key].as_str().unwrap_or_default().to_owned();
             let endpoints = slice["status"]["endpoints"].as_array().into_iter().flatten();
+            // Another provider's replication is not this slice's to point at.
+            let is_own = |url: &&str| {
+                let cluster = url.split_once(REPLICATION).and_then(|(_, rest)| rest.split('/').next());
+                cluster.is_some_and(|cluster| cluster == home.name || cluster == provider.name)
+            };
+            let urls = endpoints
+                .filter_map(|endpoint| endpoint["url"].as_str())
+                .filter(is_own)
+                .map(str::to_owned)
+                .collect();
             return Ok(Self {
                 provider,
                 group: spec("group"),
                 version: spec("version"),
                 resource: spec("resource"),
-                urls: endpoints.filter_map(|endpoint| Some(endpoint["url"].as_str()?.to_owned())).collect(),
+                urls,
             });
         }
         Err(SourceError::Unavailable(format!(
@@ -90,7 +102,7 @@ async fn get(
     name: &str,
 ) -> Result<Option<Value>, SourceError> {
     let url = workspace.url(&format!("{}/{resource}/{}", group_version_path(GROUP, version), escape(name)));
-    match workspace.backend.own.get_json(&url).await {
+    match workspace.backend.own.get_object(&url).await {
         Ok(object) => Ok(Some(object)),
         Err(error) if error.code() == Some(404) => Ok(None),
         Err(error) if error.code() == Some(403) => {
@@ -147,7 +159,9 @@ impl Catalog {
             (Err(refusal(&first_failure.expect("the loop has run"))), Duration::ZERO)
         };
         let key = (replica.index, format!("{}{path}", backend.own.server()));
-        let dialect = self.endpoints.get_or_load(key, learn).await?;
+        let dialect = self.endpoints.get_or_load(key, learn).await;
+        *lock(&replica.endpoint_failure) = dialect.as_ref().err().cloned();
+        let dialect = dialect?;
         Ok((origin(dialect.needs_identity), dialect.keeps_history))
     }
 
@@ -191,7 +205,7 @@ impl Catalog {
 }
 
 fn is_replication(path: &str) -> bool {
-    let names = path.strip_prefix("/services/replication/").and_then(|rest| rest.split_once('/'));
+    let names = path.strip_prefix(REPLICATION).and_then(|rest| rest.split_once('/'));
     names.is_some_and(|(cluster, name)| is_workspace(cluster) && is_dns_subdomain(name))
 }
 

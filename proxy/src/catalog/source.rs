@@ -2,10 +2,12 @@
 
 use std::sync::Arc;
 
+use serde::de::IgnoredAny;
+
 use super::{
     Catalog, DISCOVERY_LIFETIME, FAILURE_LIFETIME, Freshness, Replica, ResourceType, replication::Slice,
 };
-use crate::{config::Namespaced, log::warn_once, sync::lock, workspace::Workspace};
+use crate::{api::group_version_path, config::Namespaced, log::warn_once, sync::lock, workspace::Workspace};
 
 #[derive(Clone)]
 pub struct Source {
@@ -61,6 +63,23 @@ impl Catalog {
             (source, lifetime)
         };
         self.sources.get_or_load(replica.index, load).await
+    }
+
+    /// `source`, and whether its objects can be read too. A slice can be tried only for a consumer, so the last try counts.
+    pub async fn try_source(&self, replica: &Replica) -> Result<(), SourceError> {
+        let source = self.source(replica, Freshness::Cached).await?;
+        if source.endpoints.is_some() {
+            return lock(&replica.endpoint_failure).clone().map_or(Ok(()), Err);
+        }
+        let config = &replica.config;
+        let namespace = config.namespaces.iter().flatten().next().map(|name| format!("/namespaces/{name}"));
+        let version = group_version_path(&config.group, &source.served.versions[0].name);
+        let path = format!("{version}{}/{}?limit=1", namespace.unwrap_or_default(), config.resource);
+        match source.workspace.backend.own.get_json::<IgnoredAny>(&source.workspace.url(&path)).await {
+            // Discovery will catch up with a type that is gone.
+            Err(error) if error.code() != Some(404) => Err(SourceError::unavailable(error)),
+            _ => Ok(()),
+        }
     }
 
     async fn discover(&self, replica: &Replica) -> Result<Source, SourceError> {

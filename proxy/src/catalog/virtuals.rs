@@ -3,6 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use serde_json::Value;
+use tokio::time::timeout;
 
 use super::{
     Bond, DISCOVERY_LIFETIME, FAILURE_LIFETIME, History, MAX_PER_WORKSPACE, MAX_SIGHTINGS, Origin,
@@ -16,6 +17,9 @@ use crate::{
     workspace::{Backend, Bindings, BoundResource, Export, Follower, LookupError, Workspace, Workspaces},
 };
 
+/// How long an answer that upstream has given is held back for a lookup.
+const PATIENCE: Duration = Duration::from_secs(5);
+const LAST_KNOWN: Duration = Duration::from_secs(86_400);
 const PROBE_LIFETIME: Duration = Duration::from_secs(30);
 
 /// How a workspace serves a type.
@@ -60,7 +64,8 @@ type Key = (Option<Export>, String);
 pub struct Virtuals {
     workspaces: Arc<Workspaces>,
     /// By key and schema.
-    storage: Cache<(Key, String), Result<Storage, Status>>,
+    storage: Cache<(Key, String), Storage>,
+    last_storage: Cache<(Key, String), Storage>,
     /// By consumer name, qualified resource and schema.
     types: Cache<[String; 3], Option<Arc<ResourceType>>>,
     /// By spelling of the workspace, and the type's URL.
@@ -74,6 +79,7 @@ impl Virtuals {
         Self {
             workspaces,
             storage: Cache::new(MAX_PER_WORKSPACE),
+            last_storage: Cache::new(MAX_PER_WORKSPACE),
             types: Cache::new(MAX_PER_WORKSPACE),
             harmless: Cache::new(MAX_PER_WORKSPACE),
             probes: Cache::new(MAX_SIGHTINGS),
@@ -99,6 +105,9 @@ impl Virtuals {
         was_served: bool,
     ) -> Result<Serving, Status> {
         let (group, name) = (&resource.group, &resource.resource);
+        if self.harmless.get(&harmless_key(spelling, resource)).await.is_some() {
+            return Ok(Serving::AsItIs);
+        }
         let consumer = match self.workspaces.resolve(spelling).await {
             // A mount, which kcp has no bindings for.
             Err(LookupError::NotFound(_)) => return Ok(Serving::AsItIs),
@@ -109,13 +118,21 @@ impl Virtuals {
             let mut bindings = self.workspaces.trackers.follow_bindings(consumer).await?;
             let mut current = bindings.current()?;
             let is_known = bindings.is_live() && current.serving(group, name).is_some();
-            if !is_known && !bindings.is_unbound(group, name) {
+            if !is_known && !bindings.is_unbound(&current, group, name) {
                 current = bindings.refresh().await?;
-                bindings.set_unbound(group, name, was_served && current.serving(group, name).is_none());
+                bindings.set_unbound(
+                    &current,
+                    group,
+                    name,
+                    was_served && current.serving(group, name).is_none(),
+                );
             }
-            Ok::<_, Status>((consumer, bindings, current))
+            Ok((consumer, bindings, current))
         };
-        match followed.await {
+        let late = |_| {
+            Err(Status::unavailable(format!("the APIBindings of {spelling} took more than {PATIENCE:?}")))
+        };
+        match timeout(PATIENCE, followed).await.unwrap_or_else(late) {
             Ok((consumer, bindings, current)) => self.judge(consumer, bindings, &current, resource).await,
             Err(_) if self.looks_harmless(backend, spelling, resource, caller).await? => Ok(Serving::AsItIs),
             Err(doubt) => {
@@ -150,18 +167,14 @@ impl Virtuals {
         }
         let (export, schema) = (binding.export.clone(), bound.schema.clone());
         let key = (Some(export.clone()), qualified_resource(group, name));
-        let load = async {
-            let storage = read_storage(&consumer.backend, &export, resource).await;
-            let lifetime = if storage.is_ok() { DISCOVERY_LIFETIME } else { FAILURE_LIFETIME };
-            (storage, lifetime)
-        };
-        let served = match self.storage.get_or_load((key.clone(), schema.clone()), load).await? {
-            Storage::Stored => return Ok(Serving::AsItIs),
-            Storage::Unreadable(why) => Err(why),
-            Storage::Virtual => served
-                .filter(|served| served.namespaced && served.version(&resource.version).is_some())
-                .ok_or_else(|| format!("the discovery of {consumer} does not have it as asked for")),
-        };
+        let served =
+            match self.storage(&consumer.backend, (key.clone(), schema.clone()), &export, resource).await {
+                Storage::Stored => return Ok(Serving::AsItIs),
+                Storage::Unreadable(why) => Err(why),
+                Storage::Virtual => served
+                    .filter(|served| served.namespaced && served.version(&resource.version).is_some())
+                    .ok_or_else(|| format!("the discovery of {consumer} does not have it as asked for")),
+            };
         Ok(Serving::Virtual(Box::new(VirtualResource {
             consumer: consumer.clone(),
             bond: Some(Bond::to_resource(follower, export.clone(), [group, name, &schema])),
@@ -190,6 +203,29 @@ impl Virtuals {
 
     pub fn sightings(&self) -> Vec<(Key, Sighting)> {
         self.sightings.entries()
+    }
+
+    /// kcp serves a virtual resource while its provider's shard is down, so the proxy does too.
+    async fn storage(
+        &self,
+        kcp: &Backend,
+        key: (Key, String),
+        export: &Export,
+        resource: &Resource,
+    ) -> Storage {
+        let load = async {
+            let late = |_| Err(format!("APIExport {:?} took more than {PATIENCE:?}", export.name));
+            let storage =
+                match timeout(PATIENCE, read_storage(kcp, export, resource)).await.unwrap_or_else(late) {
+                    Ok(storage) => {
+                        self.last_storage.insert(key.clone(), storage.clone(), LAST_KNOWN).await;
+                        storage
+                    }
+                    Err(why) => self.last_storage.get(&key).await.unwrap_or(Storage::Unreadable(why)),
+                };
+            (storage, DISCOVERY_LIFETIME)
+        };
+        self.storage.get_or_load(key.clone(), load).await
     }
 
     async fn sight(&self, key: Key, doubt: Option<String>) -> Arc<History> {
@@ -224,10 +260,6 @@ impl Virtuals {
         resource: &Resource,
         caller: &Caller,
     ) -> Result<bool, Status> {
-        let key = (spelling.to_owned(), resource.collection(None));
-        if self.harmless.get(&key).await.is_some() {
-            return Ok(true);
-        }
         let url = backend.url(spelling, &group_version_path(&resource.group, &resource.version));
         let document = match backend.callers.get_json_as::<Value>(caller.headers.clone(), &url).await {
             Err(error) if error.code() == Some(404) => Value::Null,
@@ -243,23 +275,27 @@ impl Virtuals {
                 || entry["verbs"].as_array().is_some_and(|verbs| verbs.contains(&"create".into()))
         });
         if harmless {
-            self.harmless.insert(key, (), DISCOVERY_LIFETIME).await;
+            self.harmless.insert(harmless_key(spelling, resource), (), DISCOVERY_LIFETIME).await;
         }
         Ok(harmless)
     }
 }
 
-/// Only v1alpha2 has `storage`.
-async fn read_storage(kcp: &Backend, export: &Export, resource: &Resource) -> Result<Storage, Status> {
+fn harmless_key(spelling: &str, resource: &Resource) -> (String, String) {
+    (spelling.to_owned(), resource.collection(None))
+}
+
+/// Only v1alpha2 has `storage`. `Err` is for an outage.
+async fn read_storage(kcp: &Backend, export: &Export, resource: &Resource) -> Result<Storage, String> {
     let url =
         kcp.url(&export.cluster, &format!("/apis/apis.kcp.io/v1alpha2/apiexports/{}", escape(&export.name)));
     let about = format!("vwproxy cannot read APIExport {:?} in {}", export.name, export.cluster);
-    let object: Value = match kcp.own.get_json(&url).await {
+    let object = match kcp.own.get_object(&url).await {
         Ok(object) => object,
         Err(error) if matches!(error.code(), Some(403 | 404)) => {
             return Ok(Storage::Unreadable(format!("{about}: {error}")));
         }
-        Err(error) => return Err(Status::unavailable(format!("{about}: {error}"))),
+        Err(error) => return Err(format!("{about}: {error}")),
     };
     let mut entries = object["spec"]["resources"].as_array().into_iter().flatten();
     Ok(match entries.find(|entry| entry["group"] == resource.group && entry["name"] == resource.resource) {

@@ -188,7 +188,7 @@ impl Check<'_> {
         let mut complete = true;
         while let Some(path) = queue.pop_front() {
             let url = kcp.url(&path, &format!("/apis/tenancy.kcp.io/v1alpha1/workspaces?limit={MAX_WALKED}"));
-            match kcp.own.get_json::<Value>(&url).await {
+            match kcp.own.get_object(&url).await {
                 Ok(children) => {
                     let ready = children["items"]
                         .as_array()

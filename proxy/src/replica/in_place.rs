@@ -33,11 +33,11 @@ impl Replicas {
                         Box::pin(self.virtuals.judge(&consumer, follower, &bindings, &resource)).await;
                     return Box::pin(self.act(call, workspace, resource, judged, None)).await;
                 }
-                None if follower.is_unbound(group, name) => {
+                None if follower.is_unbound(&bindings, group, name) => {
                     let response = call.forward().await?;
                     // The type is gone, and may come back from a binding.
                     if response.status() == StatusCode::NOT_FOUND && resource.verb != Verb::Get {
-                        follower.set_unbound(group, name, false);
+                        follower.set_unbound(&bindings, group, name, false);
                     }
                     return Ok(response);
                 }

@@ -133,7 +133,10 @@ async fn write_namespace(app: &App, call: Call, workspace: &str) -> Result<Respo
     if response.status().is_success() && app.workspaces.trackers.count() > 0 {
         match app.workspaces.resolve(workspace).await {
             Ok(written) => app.workspaces.trackers.mark_behind(Some(&written.name)),
-            Err(LookupError::Failed(..)) => app.workspaces.trackers.mark_behind(None),
+            Err(LookupError::Failed(..)) => {
+                let last = app.workspaces.once_verified(workspace).await;
+                app.workspaces.trackers.mark_behind(last.as_ref().map(|last| last.name.as_str()));
+            }
             // The proxy cannot be tracking a workspace that it may not read.
             Err(_) => {}
         }

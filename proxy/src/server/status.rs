@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::App;
 use crate::{
-    catalog::{Catalog, Freshness, History, Replica, SourceError},
+    catalog::{Catalog, History, Replica, SourceError},
     workspace::Backend,
 };
 
@@ -59,7 +59,7 @@ async fn shards(app: &App) -> Vec<Value> {
 }
 
 async fn replica(catalog: &Catalog, replica: &Replica) -> Value {
-    let error = catalog.source(replica, Freshness::Cached).await.err();
+    let error = catalog.try_source(replica).await.err();
     // Each condition can be judged only if those before it hold.
     let failed_at = error.as_ref().map(|error| match error {
         SourceError::Unavailable(_) => 0,

@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     api::{Request, Response, body},
-    rewrite::Malformed,
+    rewrite::{Malformed, pruned},
 };
 
 /// Bodies up to this size are kept, so that their request can be sent again.
@@ -167,6 +167,12 @@ impl Client {
         target: &str,
     ) -> Result<T, Error> {
         self.exchange_json(Method::GET, target, headers, Bytes::new()).await
+    }
+
+    /// For an object or list that tenants can write, whose depth must not fail the lookup.
+    pub async fn get_object(&self, target: &str) -> Result<serde_json::Value, Error> {
+        let answer = async { self.get(target, JSON).await?.collect().await };
+        Ok(pruned(&within(LOOKUP_TIMEOUT, answer).await?)?)
     }
 
     pub async fn post_json<T: DeserializeOwned>(

@@ -4,7 +4,12 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use serde_json::Value;
 
-use crate::{api::accept::Format, rewrite::Malformed, upstream::mirror::Contents};
+use crate::{
+    api::accept::Format,
+    digest,
+    rewrite::{Malformed, pruned},
+    upstream::mirror::Contents,
+};
 
 #[derive(Clone, Default)]
 pub struct Bindings(Arc<BTreeMap<Box<str>, Arc<Binding>>>);
@@ -12,6 +17,8 @@ pub struct Bindings(Arc<BTreeMap<Box<str>, Arc<Binding>>>);
 pub struct Binding {
     pub export: Export,
     is_bound: bool,
+    /// A digest of its name and resourceVersion.
+    version: u64,
     resources: Vec<BoundResource>,
 }
 
@@ -35,6 +42,15 @@ impl Bindings {
     /// The finished binding to `export`.
     pub fn to(&self, export: &Export) -> Option<&Arc<Binding>> {
         self.0.values().find(|binding| binding.is_bound && binding.export == *export)
+    }
+
+    pub fn any_to(&self, export_name: &str) -> bool {
+        self.0.values().any(|binding| binding.export.name == export_name)
+    }
+
+    /// Differs after any change to any binding.
+    pub fn version(&self) -> u64 {
+        self.0.values().fold(0, |sum, binding| sum.wrapping_add(binding.version))
     }
 
     /// The binding from which the workspace has this type. kcp goes by the list alone, whatever the phase.
@@ -67,6 +83,7 @@ impl Binding {
                 cluster: text(&status["apiExportClusterName"]),
                 name: text(&object["spec"]["reference"]["export"]["name"]),
             },
+            version: digest::short(["name", "resourceVersion"].map(|key| text(&object["metadata"][key]))),
             is_bound: status["phase"] == "Bound",
             resources: resources.collect(),
         }
@@ -77,7 +94,7 @@ impl Contents for Bindings {
     const FORMAT: Format = Format::Object;
 
     fn put(&mut self, name: &str, object: &[u8]) -> Result<(), Malformed> {
-        let binding = Binding::read(&serde_json::from_slice(object)?);
+        let binding = Binding::read(&pruned(object)?);
         Arc::make_mut(&mut self.0).insert(name.into(), Arc::new(binding));
         Ok(())
     }
@@ -88,5 +105,30 @@ impl Contents for Bindings {
 
     fn len(&self) -> usize {
         self.0.len()
+    }
+}
+
+/// The groups and resources that a workspace serves from no binding.
+#[derive(Default)]
+pub(super) struct Unbound {
+    /// Of the bindings that this was found under.
+    version: u64,
+    types: Vec<(String, String)>,
+}
+
+impl Unbound {
+    const MAX_TYPES: usize = 1_000;
+
+    pub fn contains(&self, bindings: &Bindings, group: &str, resource: &str) -> bool {
+        self.version == bindings.version()
+            && self.types.iter().any(|known| known.1 == resource && known.0 == group)
+    }
+
+    pub fn set(&mut self, bindings: &Bindings, group: &str, resource: &str, is_unbound: bool) {
+        let is_current = std::mem::replace(&mut self.version, bindings.version()) == bindings.version();
+        self.types.retain(|known| is_current && (known.1 != resource || known.0 != group));
+        if is_unbound && self.types.len() < Self::MAX_TYPES {
+            self.types.push((group.to_owned(), resource.to_owned()));
+        }
     }
 }

@@ -2,7 +2,6 @@
 
 use std::{sync::Arc, time::Duration};
 
-use serde_json::Value;
 use tokio::{sync::Semaphore, task::JoinHandle};
 
 use super::{Backend, Backends, LOGICAL_CLUSTERS, Shards, Workspace, tracker::Trackers};
@@ -141,7 +140,7 @@ impl Workspaces {
         let load = async {
             let kcp = &workspace.backend;
             let url = kcp.url(parent, &format!("/apis/tenancy.kcp.io/v1alpha1/workspaces/{child}"));
-            let why = match kcp.own.get_json::<Value>(&url).await {
+            let why = match kcp.own.get_object(&url).await {
                 Ok(object) if object["spec"]["cluster"] != workspace.name => {
                     "it has been replaced".to_owned()
                 }
@@ -229,7 +228,7 @@ impl Workspaces {
 
 /// The cluster's name and the path that it claims.
 async fn logical_cluster(kcp: &Backend, spelling: &str) -> Result<(String, String), Error> {
-    let cluster: Value = kcp.own.get_json(&kcp.url(spelling, &format!("{LOGICAL_CLUSTERS}/cluster"))).await?;
+    let cluster = kcp.own.get_object(&kcp.url(spelling, &format!("{LOGICAL_CLUSTERS}/cluster"))).await?;
     let annotation = |key| cluster["metadata"]["annotations"][key].as_str().unwrap_or_default().to_owned();
     let name = annotation(CLUSTER_ANNOTATION);
     if !is_workspace(&name) {

@@ -145,13 +145,14 @@ impl<T: Contents> Follower<T> {
 }
 
 impl Follower<Bindings> {
-    /// Whether the workspace was found to serve this type from no binding.
-    pub fn is_unbound(&self, group: &str, resource: &str) -> bool {
-        self.is_live() && self.tracker.is_unbound(group, resource)
+    /// Whether the workspace was found to serve this type from none of these very bindings. A
+    /// new binding changes several times before it serves, so its first event is warning enough.
+    pub fn is_unbound(&self, bindings: &Bindings, group: &str, resource: &str) -> bool {
+        self.is_live() && self.tracker.unbound().contains(bindings, group, resource)
     }
 
-    pub fn set_unbound(&self, group: &str, resource: &str, is_unbound: bool) {
-        self.tracker.set_unbound(group, resource, is_unbound);
+    pub fn set_unbound(&self, bindings: &Bindings, group: &str, resource: &str, is_unbound: bool) {
+        self.tracker.unbound().set(bindings, group, resource, is_unbound);
     }
 }
 

@@ -14,6 +14,7 @@ use super::{Backend, Index, LOGICAL_CLUSTERS};
 use crate::{api::names::is_dns_subdomain, cache::Cache, log::warn_once, sync::lock, upstream::Error};
 
 const SHARDS: &str = "/clusters/root/apis/core.kcp.io/v1alpha1/shards";
+const MAX_HOMES: u64 = 100_000;
 const MAX_SHARDS: usize = 1_000;
 /// A name that is not known has Shards listed again, at most this often.
 const RELIST: Duration = Duration::from_secs(1);
@@ -47,6 +48,8 @@ pub struct Shards {
     resync: Duration,
     known: Mutex<Option<Known>>,
     listing: Cache<(), Result<(), Error>>,
+    /// By logical cluster name.
+    homes: Cache<String, Result<Option<Arc<Shard>>, Error>>,
 }
 
 struct Known {
@@ -61,6 +64,7 @@ impl Shards {
             wildcard_is_open: Cache::new(1),
             known: Mutex::default(),
             listing: Cache::new(1),
+            homes: Cache::new(MAX_HOMES),
             kcp,
             admin,
             resync,
@@ -95,20 +99,31 @@ impl Shards {
 
     /// The shard that has the logical cluster.
     pub async fn holding(self: &Arc<Self>, cluster: &str) -> Result<Option<Arc<Shard>>, Error> {
-        if let Some(shard) = self.all().await?.iter().find(|shard| shard.index.holds(cluster)) {
+        let known = self.all().await?;
+        if let Some(shard) = known.iter().find(|shard| shard.index.holds(cluster)) {
             return Ok(Some(shard.clone()));
         }
-        // Lists on the wrong shard can be an empty 200; only the LogicalCluster tells.
-        let target = self.kcp.url(cluster, &format!("{LOGICAL_CLUSTERS}/cluster"));
-        // With the root shard down, the others still have their workspaces.
-        let shards = match self.relist().await {
-            Ok(shards) => shards,
-            Err(_) => self.all().await?,
+        let load = async {
+            let mut found = self.ask(&known, cluster).await;
+            if !matches!(found, Ok(Some(_)))
+                && let Ok(mut shards) = self.relist().await.map(|shards| shards.to_vec())
+            {
+                shards.retain(|shard| !known.iter().any(|asked| Arc::ptr_eq(asked, shard)));
+                found =
+                    self.ask(&shards, cluster).await.and_then(|new| new.map_or(found, |new| Ok(Some(new))));
+            }
+            let lifetime = if matches!(found, Ok(Some(_))) { RENEW } else { RELIST };
+            (found, lifetime)
         };
+        self.homes.get_or_load(cluster.to_owned(), load).await
+    }
+
+    /// Lists on the wrong shard can be an empty 200; only the LogicalCluster tells.
+    async fn ask(&self, shards: &[Arc<Shard>], cluster: &str) -> Result<Option<Arc<Shard>>, Error> {
+        let target = &self.kcp.url(cluster, &format!("{LOGICAL_CLUSTERS}/cluster"));
         let mut answers = FuturesUnordered::new();
-        for shard in shards.iter() {
-            let target = &target;
-            answers.push(async move { (shard, shard.index.client.get_json::<Value>(target).await) });
+        for shard in shards {
+            answers.push(async move { (shard, shard.index.client.get_object(target).await) });
         }
         let mut failure = None;
         while let Some((shard, answer)) = answers.next().await {

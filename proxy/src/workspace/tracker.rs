@@ -1,7 +1,7 @@
 //! Follows a workspace's existence, namespaces and bindings, from their first use until it is idle.
 
 use std::{
-    sync::{Arc, Mutex, OnceLock, Weak},
+    sync::{Arc, Mutex, MutexGuard, OnceLock, Weak},
     time::Duration,
 };
 
@@ -10,7 +10,8 @@ use serde_json::{Value, json};
 use tokio::time::Instant;
 
 use super::{
-    Bindings, Follower, Index, LOGICAL_CLUSTERS, Loss, Shards, Workspace, follower::Subscription, index::Slot,
+    Bindings, Follower, Index, LOGICAL_CLUSTERS, Loss, Shards, Workspace, bindings::Unbound,
+    follower::Subscription, index::Slot,
 };
 use crate::{
     api::snapshot::Snapshot,
@@ -22,7 +23,6 @@ use crate::{
 const NAMESPACES: &str = "/api/v1/namespaces";
 /// Every release serves this version, and the fields in use are the same in v1alpha2.
 const BINDINGS: &str = "/apis/apis.kcp.io/v1alpha1/apibindings";
-const MAX_UNBOUND_TYPES: usize = 1_000;
 
 pub struct Trackers {
     by_name: DashMap<String, Arc<Tracker>>,
@@ -39,8 +39,7 @@ pub(super) struct Tracker {
     pub existence: Option<Arc<Part<Snapshot>>>,
     namespaces: OnceLock<Arc<Part<Snapshot>>>,
     bindings: OnceLock<Arc<Part<Bindings>>>,
-    /// Groups and resources that the workspace serves from no binding.
-    unbound: Mutex<Vec<(String, String)>>,
+    unbound: Mutex<Unbound>,
     last_used: Mutex<Instant>,
 }
 
@@ -53,6 +52,7 @@ impl Trackers {
 
     /// Follows the workspace's existence and, if asked, its namespaces. Waits for their first state.
     pub async fn follow(&self, workspace: &Arc<Workspace>, with_namespaces: bool) -> Result<Follower, Loss> {
+        self.make_room_for(workspace);
         let tracker = self.tracker(workspace).await?;
         let namespaces = with_namespaces.then(|| {
             let part = tracker.namespaces.get_or_init(|| tracker.part(|index| &index.namespaces, NAMESPACES));
@@ -66,6 +66,15 @@ impl Trackers {
         let part = tracker.bindings.get_or_init(|| tracker.part(|index| &index.bindings, BINDINGS));
         let bindings = Subscription::new("apibindings", part);
         self.sync(tracker, Some(bindings)).await
+    }
+
+    /// Any read of a custom type starts a tracker, and those must not crowd out a replica's.
+    pub fn make_room_for(&self, workspace: &Workspace) {
+        if !self.by_name.contains_key(&workspace.name) && self.by_name.len() >= self.limits.tracked_workspaces
+        {
+            self.by_name
+                .retain(|_, tracker| Arc::strong_count(tracker) > 1 || tracker.namespaces.get().is_some());
+        }
     }
 
     /// The workspace's bindings, if live watches follow them already. Starts nothing.
@@ -172,16 +181,8 @@ impl Tracker {
         *lock(&self.last_used) = Instant::now();
     }
 
-    pub fn is_unbound(&self, group: &str, resource: &str) -> bool {
-        lock(&self.unbound).iter().any(|known| known.1 == resource && known.0 == group)
-    }
-
-    pub fn set_unbound(&self, group: &str, resource: &str, is_unbound: bool) {
-        let mut unbound = lock(&self.unbound);
-        unbound.retain(|known| known.1 != resource || known.0 != group);
-        if is_unbound && unbound.len() < MAX_UNBOUND_TYPES {
-            unbound.push((group.to_owned(), resource.to_owned()));
-        }
+    pub fn unbound(&self) -> MutexGuard<'_, Unbound> {
+        lock(&self.unbound)
     }
 
     fn describe(&self) -> Value {

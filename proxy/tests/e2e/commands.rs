@@ -45,6 +45,10 @@ pub async fn check_names_what_is_missing(mut s: Scene) {
     );
 
     s.via.get("/api/v1/secrets").await.status(503);
+    assert_eq!(
+        condition(&s.proxy.status().await["replicas"][0], "SourceReachable"),
+        "False SourceUnavailable"
+    );
     assert_eq!(s.proxy.process.log().matches("cannot read its source").count(), 1, "a fault is logged once");
 
     let kcp = servers::kcp().await;
@@ -85,6 +89,12 @@ pub async fn mistakes_exit_with_1() {
         assert_eq!(lines[2], r#"bad.yaml:4:1: unknown key "replica"; did you mean "replicas"?"#);
     }
     assert_has(&setup.run("check --config absent.yaml").await.failed(), "cannot read absent.yaml");
+
+    for (admin, expected) in
+        [(format!("127.0.0.1:{}", setup.admin), "is vwproxy running"), ("https://x".into(), "is not a URL")]
+    {
+        assert_has(&setup.run(&format!("status --admin {admin}")).await.failed(), expected);
+    }
 
     let server = Fake::start("h2").await.server;
     let with_user = |user| server.kubeconfig("", user);
@@ -139,6 +149,12 @@ pub async fn state_is_kept_and_own_pairs_are_used() {
     assert!(files(&proxy)[0] == first[0] && files(&proxy)[1] != first[1]);
     via.read(WIDGETS).await;
     eventually!(proxy.admin("/readyz").await.0 == 200);
+    let printed =
+        proxy.setup.run(&format!("status --admin 127.0.0.1:{} -o json", proxy.setup.admin)).await.ok();
+    assert_eq!(
+        serde_json::from_str::<Value>(&printed).unwrap()["replicas"],
+        proxy.status().await["replicas"]
+    );
     assert_has(&proxy.admin("/metrics").await.1, r#"vwproxy_requests_total{route="replica",code="200"} 1"#);
 
     let pair = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap();

@@ -4,7 +4,7 @@ use crate::{
     eventually,
     harness::{
         scene::{READ, unique},
-        space::{CRDS, LOGICAL_CLUSTER, Space},
+        space::{CRDS, EXPORTS, LOGICAL_CLUSTER, Space, WORKSPACES},
         *,
     },
 };
@@ -123,4 +123,37 @@ pub async fn conditions_follow_the_type(mut s: Scene) {
         s.group, s.provider.path
     );
     assert_has(&s.proxy.status_table().await, &row);
+}
+
+/// Every object that the proxy looks into here is one that a tenant can write.
+pub async fn deep_objects_break_no_lookup(mut s: Scene) {
+    s.provider.export(&[]).await;
+    s.consumer.bind(&s.provider).await;
+    let fields = format!("{}{{}}{}", r#"{"f:a":"#.repeat(200), "}".repeat(200));
+    let entry = format!(
+        r#"{{"manager":"deep","operation":"Apply","apiVersion":"@","fieldsType":"FieldsV1","fieldsV1":{fields}}}"#
+    );
+    let workspace = format!("{WORKSPACES}/{}", s.consumer.path.trim_start_matches("root:"));
+    for (client, url) in [
+        (s.consumer.admin.clone(), LOGICAL_CLUSTER.to_owned()),
+        (s.consumer.admin.clone(), format!("{}/catalog", fake::BINDINGS)),
+        (s.consumer.admin.at("root"), workspace),
+        (s.provider.admin.clone(), format!("{EXPORTS}/catalog")),
+    ] {
+        let version = url.split('/').skip(2).take(2).collect::<Vec<_>>().join("/");
+        let patch = format!(r#"{{"metadata":{{"managedFields":[{}]}}}}"#, entry.replace('@', &version));
+        let reply = client
+            .with("content-type", "application/merge-patch+json")
+            .try_send("PATCH", &url, patch.into())
+            .await
+            .unwrap();
+        assert_has(&reply.text(), &r#"{"f:a":"#.repeat(200));
+    }
+    let bound_to = json!({"workspace": s.provider.path, "export": "catalog"});
+    s.reconfigure(
+        json!({"consumers": {"paths": [s.consumer.path], "types": ["root:universal"], "boundTo": bound_to}}),
+    )
+    .await;
+    assert_eq!(s.via.names(&s.all()).await, ["shown"]);
+    s.proxy.setup.run("check --config proxy.json").await.ok();
 }

@@ -3,7 +3,7 @@
 use crate::{
     eventually,
     harness::{
-        fake::{Fake, WIDGETS, status},
+        fake::{Fake, WIDGETS, list, object, status},
         replication::{Release, Replication},
         *,
     },
@@ -69,7 +69,9 @@ pub async fn a_slice_cannot_choose_where_the_proxy_goes() {
         format!("{own}@127.0.0.1:{}/services/replication/provider/widgets", elsewhere.server.port),
         format!("{own}/services/replication/../../clusters/root:vault"),
         format!("{own}/services/apiexport/vault/secrets"),
-        format!("{own}/services/replication/vault/x?"),
+        format!("{own}/services/replication/vault/widgets"),
+        format!("{own}/services/replication/provider/vault?"),
+        format!("{own}/services/replication/provider/../vault/widgets"),
     ] {
         kcp.publish(&url);
         let (_proxy, via) = kcp.proxy(proxy.setup.config["replicas"].clone()).await;
@@ -83,6 +85,27 @@ pub async fn a_slice_cannot_choose_where_the_proxy_goes() {
     eventually!(via.get(WIDGETS).await.code == 200);
     kcp.fake.answer("/services/", 403, status(403));
     assert_has(&via.get(WIDGETS).await.status(503), "apiexports/content");
+    let (cold, via) = kcp.proxy(proxy.setup.config["replicas"].clone()).await;
+    via.get(WIDGETS).await.status(503);
+    assert_eq!(condition(&cold.status().await["replicas"][0], "SourceReachable"), "False SourceUnavailable");
     kcp.fake.answer("endpointslices/widgets", 404, status(404));
     eventually!(proxy.status_table().await.contains("root:provider has no endpoint slice \"widgets\""));
+}
+
+pub async fn a_lost_provider_spares_those_who_never_bound_it() {
+    // A deleted workspace is a 403 on old releases and behind the front proxy.
+    for (code, was_known) in [(502, true), (403, true), (502, false), (403, false)] {
+        let (kcp, mut proxy, via) = scene(Release::V32).await;
+        kcp.set_bound(true);
+        via.read(WIDGETS).await;
+        kcp.fake.answer("provider/apis/core.kcp.io", code, status(code));
+        kcp.fake.list("root:own/apis/example.io/v1/widgets", list(&[object("a", "own", 7)], 7));
+        if was_known {
+            kcp.fake.feed("provider/apis/core.kcp.io").await.abort().await;
+        } else {
+            proxy.restart().await;
+        }
+        eventually!(via.get(WIDGETS).await.code == 503);
+        assert_eq!(via.at("root:own").names(WIDGETS).await, ["own"]);
+    }
 }

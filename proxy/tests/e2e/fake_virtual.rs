@@ -6,7 +6,7 @@ use crate::{
     clients::informers::{Informers, Kind},
     eventually,
     harness::{
-        fake::{Answer, WIDGETS, list, object, status},
+        fake::{Answer, Fake, WIDGETS, list, object, status},
         replication::{Release, Replication},
         *,
     },
@@ -207,4 +207,52 @@ pub async fn a_proxy_without_rights_still_passes_ordinary_types() {
     kcp.fake.forget("consumer/");
     eventually!(via.get(WIDGETS).await.code == 200);
     assert_eq!(via.names(WIDGETS).await, ["shown"]);
+}
+
+pub async fn a_type_that_was_cleared_is_checked_again_after_any_binding_changes() {
+    let kcp = Replication::start(Release::V32).await;
+    let (proxy, via) = kcp.proxy(json!([])).await;
+    kcp.fake.list(WIDGETS, list(&[object("both", "own", 7)], 7));
+    assert_eq!(via.names(WIDGETS).await, ["own"]);
+    kcp.fake.forget(WIDGETS);
+    // The proxy hears that the binding is made, and not that it is bound.
+    kcp.shard.write("consumer", "apibindings", "/catalog", Some(json!({})));
+    eventually!(proxy.status().await["trackedWorkspaces"][0]["bindings"] == 1);
+    kcp.shard.state().lag = Duration::from_secs(3600);
+    kcp.set_bound(true);
+    assert_eq!(via.names(WIDGETS).await, ["shown"]);
+}
+
+pub async fn outages_elsewhere_spare_what_kcp_still_serves() {
+    let (kcp, _proxy, via) = bound(Release::V32).await;
+    let listed = via.read(WIDGETS).await;
+    kcp.fake.answer("/clusters/provider/", 502, json!(""));
+    let asked = kcp.fake.seen("/apiexports/").len();
+    eventually!(via.read(WIDGETS).await == listed && kcp.fake.seen("/apiexports/").len() > asked);
+    let (_cold, via) = kcp.proxy(json!([])).await;
+    assert_eq!(via.names(WIDGETS).await, ["shown"]);
+
+    // Bindings that never come hold an ordinary type up once, and not for each read.
+    kcp.fake.on("/clusters/silent/apis/apis.kcp.io", |_| Some(Answer::Silence));
+    kcp.fake.answer(
+        "/apis/other.io/v1",
+        200,
+        json!({"resources": [{"name": "gadgets", "verbs": ["create"]}]}),
+    );
+    kcp.fake.list(GADGETS, list(&[object("hidden", "own", 7)], 7));
+    for _ in 0..3 {
+        assert_eq!(via.at("root:silent").names(GADGETS).await, ["own"]);
+    }
+    assert_eq!(kcp.fake.seen("silent/apis/other.io/v1").len(), 4, "three reads and one of discovery");
+}
+
+pub async fn ordinary_reads_do_not_crowd_out_replicas() {
+    let (fake, proxy, via) = Fake::scene(json!({"trackedWorkspaces": 2})).await;
+    fake.answer("/apis/other.io/v1", 200, json!({"resources": [{"name": "gadgets", "verbs": ["create"]}]}));
+    fake.list(GADGETS, list(&[], 7));
+    for workspace in ["root:a", "root:b", "root:c"] {
+        assert_eq!(via.at(workspace).names(GADGETS).await, [""; 0]);
+    }
+    assert_eq!(proxy.status().await["trackedWorkspaces"].as_array().unwrap().len(), 2);
+    via.read(WIDGETS).await;
 }

@@ -83,6 +83,7 @@ fn main() -> ExitCode {
     }
     staged!([Wildcard, Sharded, Indexed], consumers: a_binding_gives_and_takes_the_replica, only_a_verified_type_counts);
     staged!([Kcp, PlainSource], consumers: conditions_follow_the_type);
+    staged!([Wildcard], consumers: deep_objects_break_no_lookup);
     staged!([Kcp], differential: every_read_equals_a_real_servers);
     staged!([Wildcard, Sharded, Indexed], watching: namespace_changes_become_events, a_watch_resumes_on_any_instance);
     staged!([Wildcard, Sharded, Indexed], reading: a_hidden_object_looks_missing);
@@ -164,8 +165,11 @@ fn main() -> ExitCode {
         informers_converge_on_a_source_without_history,
         a_guess_filters_and_leaves_versions_alone,
         a_proxy_without_rights_still_passes_ordinary_types,
+        a_type_that_was_cleared_is_checked_again_after_any_binding_changes,
+        outages_elsewhere_spare_what_kcp_still_serves,
+        ordinary_reads_do_not_crowd_out_replicas,
     );
-    alone!(fake_replication: every_release_is_found_by_discovery, a_slice_cannot_choose_where_the_proxy_goes);
+    alone!(fake_replication: every_release_is_found_by_discovery, a_slice_cannot_choose_where_the_proxy_goes, a_lost_provider_spares_those_who_never_bound_it);
 
     let is_impossible = |trial: &Trial| {
         trial.name().starts_with("replication::") && !harness::servers::has_cached_resources()

@@ -2,8 +2,6 @@
 
 use std::collections::BTreeSet;
 
-use serde_json::Value;
-
 use super::{Check, READ, on};
 use crate::{
     auth::Attributes,
@@ -123,7 +121,7 @@ impl Check<'_> {
     async fn export(&mut self, replica: &Replica, BoundTo { workspace, export }: &BoundTo, key: &str) {
         let Some(home) = self.open(workspace, key).await else { return };
         let url = home.url(&format!("/apis/apis.kcp.io/v1alpha1/apiexports/{export}"));
-        if home.backend.own.get_json::<Value>(&url).await.is_err_and(|error| error.code() == Some(404)) {
+        if home.backend.own.get_object(&url).await.is_err_and(|error| error.code() == Some(404)) {
             self.problem(key, format!("{workspace} has no APIExport {export:?}"));
         } else if replica.config.source.endpoint_slice.is_some() {
             let content = Attributes {

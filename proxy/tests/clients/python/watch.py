@@ -35,7 +35,7 @@ class Informer:
 
     def follow(self) -> None:
         if self.version is None:
-            listed = self.read(*self.resource)
+            listed: Any = self.read(*self.resource)
             self.cache = dict(entry(widget) for widget in listed["items"])
             self.version = listed["metadata"]["resourceVersion"]
             self.lists += 1

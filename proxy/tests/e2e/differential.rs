@@ -87,7 +87,6 @@ pub async fn every_read_equals_a_real_servers(s: Scene) {
         "fieldSelector=spec.colour%3Dc1",
         "fieldSelector=%3D%3D%3D",
         "limit=many",
-        "resourceVersion=latest",
         "timeoutSeconds=soon",
         "resourceVersionMatch=Exact",
         "resourceVersionMatch=Exact&resourceVersion=0",

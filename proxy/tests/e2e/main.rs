@@ -83,7 +83,7 @@ fn main() -> ExitCode {
     }
     staged!([Wildcard, Sharded, Indexed], consumers: a_binding_gives_and_takes_the_replica, only_a_verified_type_counts);
     staged!([Kcp, PlainSource], consumers: conditions_follow_the_type);
-    staged!([Wildcard], consumers: deep_objects_break_no_lookup);
+    staged!([Indexed], consumers: deep_objects_break_no_lookup);
     staged!([Kcp], differential: every_read_equals_a_real_servers);
     staged!([Wildcard, Sharded, Indexed], watching: namespace_changes_become_events, a_watch_resumes_on_any_instance);
     staged!([Wildcard, Sharded, Indexed], reading: a_hidden_object_looks_missing);

@@ -13,7 +13,10 @@ use std::sync::Arc;
 
 pub use cursor::Cursor;
 use futures_util::future::select_all;
-use http::StatusCode;
+use http::{
+    StatusCode,
+    header::{CONTENT_ENCODING, CONTENT_TYPE},
+};
 use options::Options;
 use read::Read;
 use tokio_util::sync::CancellationToken;
@@ -25,7 +28,7 @@ use crate::{
     },
     auth::{Attributes, Review},
     call::Call,
-    catalog::{Bond, Catalog, Freshness, Grant, Granted, Virtuals},
+    catalog::{Bond, Catalog, Freshness, Grant, Granted, Replica, Virtuals},
 };
 
 pub struct Replicas {
@@ -71,14 +74,14 @@ impl Replicas {
         self.answer(Read::of_replica(&self.catalog, grant, consumer, resource, options).await?, review).await
     }
 
-    /// Leaves a request to the workspace. A watch is cut when a binding gives the type to a
+    /// Leaves a request to the workspace. A watch is ended when a binding gives the type to a
     /// replica, so that its client comes back for that.
     async fn leave(
         self: &Arc<Self>,
         call: Call,
         workspace: &str,
         resource: Resource,
-        awaited: Vec<Bond>,
+        awaited: Vec<(Arc<Replica>, Bond)>,
     ) -> Result<Response, Status> {
         let is_watch = resource.verb == Verb::Watch;
         let response = match call.backend.is_kcp() && resource.may_be_virtual() {
@@ -88,8 +91,14 @@ impl Replicas {
         if !is_watch || awaited.is_empty() || response.status() != StatusCode::OK {
             return Ok(response);
         }
-        let formed = select_all(awaited.into_iter().map(|bond| Box::pin(bond.formed())));
-        Ok(response.map(|content| body::aborted_by(content, async { drop(formed.await) })))
+        let taken = select_all(awaited.into_iter().map(|(replica, bond)| Box::pin(bond.takes_over(replica))));
+        let headers = response.headers();
+        let is_lines =
+            headers.get(CONTENT_TYPE).is_some_and(|media| media.as_bytes().starts_with(b"application/json"))
+                && !headers.contains_key(CONTENT_ENCODING);
+        let relist = Status::expired("an APIBinding has given this type to a replica; list again");
+        let last_line = is_lines.then(|| relist.to_event());
+        Ok(response.map(|content| body::ended_by(content, async { drop(taken.await) }, last_line)))
     }
 
     async fn answer(self: &Arc<Self>, mut read: Read, review: Review) -> Result<Response, Status> {

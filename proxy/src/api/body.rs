@@ -122,15 +122,25 @@ impl http_body::Body for Streamed {
     }
 }
 
-/// `body`, until `trigger` aborts it wherever it stands.
-pub fn aborted_by(mut body: Body, trigger: impl Future<Output = ()> + Send + 'static) -> Body {
-    let mut trigger = Some(Box::pin(trigger));
-    let frames = futures_util::stream::poll_fn(move |cx| {
-        trigger.take_if(|trigger| trigger.as_mut().poll(cx).is_ready());
-        match trigger {
-            Some(_) => http_body::Body::poll_frame(Pin::new(&mut body), cx),
-            None => Poll::Ready(Some(Err("the response was aborted".into()))),
-        }
+/// `body` until `trigger`. Then `last_line` ends it if it stands between two lines; else it is aborted.
+pub fn ended_by(
+    body: Body,
+    trigger: impl Future<Output = ()> + Send + 'static,
+    last_line: Option<String>,
+) -> Body {
+    let start = Some((body, Box::pin(trigger), last_line, true));
+    let frames = futures_util::stream::unfold(start, async |state| {
+        let (mut body, mut trigger, last_line, between_lines) = state?;
+        let frame = tokio::select! {
+            biased;
+            () = &mut trigger => {
+                let last = last_line.filter(|_| between_lines).map(|line| Frame::data(line.into()));
+                return Some((last.ok_or_else(|| "the response was aborted".into()), None));
+            }
+            frame = body.frame() => frame?,
+        };
+        let last_byte = frame.as_ref().ok().and_then(|frame| frame.data_ref()?.last().copied());
+        Some((frame, Some((body, trigger, last_line, last_byte.map_or(between_lines, |byte| byte == b'\n')))))
     });
     StreamBody::new(frames).boxed_unsync()
 }

@@ -41,6 +41,12 @@ impl Attributes {
         Self { verb: "create", group, resource, ..Self::default() }
     }
 
+    /// With a verb, the right to read through an APIExport's virtual workspaces.
+    pub fn export_content(export: &str) -> Self {
+        let (group, resource) = ("apis.kcp.io".into(), "apiexports".into());
+        Self { group, resource, subresource: "content".into(), name: export.to_owned(), ..Self::default() }
+    }
+
     pub fn of(resource: &Resource, query: &Query) -> Self {
         Self {
             verb: resource.verb.as_str(),

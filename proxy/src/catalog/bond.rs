@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::Replica;
 use crate::workspace::{Binding, Bindings, Export, Follower, Loss};
 
 #[derive(Clone)]
@@ -39,9 +40,13 @@ impl Bond {
         self.bindings.changed().await;
     }
 
-    /// Returns once the binding is there.
-    pub async fn formed(mut self) {
-        while !matches!(self.holds(), Ok(true)) {
+    /// Returns once a binding gives `replica` a type that the workspace serves.
+    pub async fn takes_over(mut self, replica: Arc<Replica>) {
+        let config = &replica.config;
+        let wins = |binding: Arc<Binding>| {
+            !config.yields() || binding.resource(&config.group, &config.resource).is_some()
+        };
+        while !self.binding().is_ok_and(|binding| binding.is_some_and(wins)) {
             self.changed().await;
         }
     }

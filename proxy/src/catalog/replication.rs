@@ -2,15 +2,17 @@
 
 use std::{sync::Arc, time::Duration};
 
+use http::HeaderMap;
 use serde_json::Value;
 
-use super::{Bond, Catalog, Origin, Replica, Source, SourceError};
+use super::{Bond, Catalog, Origin, Replica, Source, SourceError, Standing};
 use crate::{
     api::{
         group_version_path,
         names::{is_dns_subdomain, is_workspace},
         query::escape,
     },
+    auth::{self, Attributes},
     config::EndpointSlice,
     sync::lock,
     upstream::Error,
@@ -50,10 +52,12 @@ impl Slice {
         home: &Arc<Workspace>,
         keys: &EndpointSlice,
     ) -> Result<Self, SourceError> {
+        let mut hint = "; that takes kcp 0.29 or later, with the CacheAPIs feature gate";
         for [slices, reference, cached_resources] in KINDS {
             let served =
                 super::ResourceType::discover(home, GROUP, slices).await.map_err(SourceError::unavailable)?;
             let Some(served) = served else { continue };
+            hint = "";
             let version = &served.versions[0].name;
             let Some(slice) = get(home, version, slices, &keys.name).await? else { continue };
 
@@ -75,11 +79,20 @@ impl Slice {
                 let cluster = url.split_once(REPLICATION).and_then(|(_, rest)| rest.split('/').next());
                 cluster.is_some_and(|cluster| cluster == home.name || cluster == provider.name)
             };
-            let urls = endpoints
+            let urls: Vec<String> = endpoints
                 .filter_map(|endpoint| endpoint["url"].as_str())
                 .filter(is_own)
                 .map(str::to_owned)
                 .collect();
+            let mut conditions = slice["status"]["conditions"].as_array().into_iter().flatten();
+            if let Some(fault) =
+                conditions.find(|condition| condition["status"] == "False" && urls.is_empty())
+            {
+                let [name, why] = ["type", "message"].map(|key| fault[key].as_str().unwrap_or_default());
+                return Err(SourceError::Unavailable(format!(
+                    "its slice has no endpoint, and {name} is False: {why:.500}"
+                )));
+            }
             return Ok(Self {
                 provider,
                 group: spec("group"),
@@ -89,7 +102,7 @@ impl Slice {
             });
         }
         Err(SourceError::Unavailable(format!(
-            "{home} has no endpoint slice {:?} in {GROUP}, which takes kcp 0.29 or later with the CacheAPIs feature gate",
+            "{home} has no endpoint slice {:?} in {GROUP}{hint}",
             keys.name
         )))
     }
@@ -118,12 +131,13 @@ impl Catalog {
         &self,
         replica: &Replica,
         source: &Source,
-        consumer: &Workspace,
+        consumer: &Arc<Workspace>,
         bond: Option<&mut Bond>,
     ) -> Result<(Origin, bool), SourceError> {
         let Some(urls) = &source.endpoints else {
             return Ok((Origin::workspace(&source.workspace, None, replica.history.clone()), true));
         };
+        *lock(&replica.last_consumer) = Some(consumer.clone());
         let (backend, path) = self.endpoint_for(urls, consumer).await?;
         let config = &replica.config;
         let binding = bond.and_then(|bond| bond.binding().ok()?);
@@ -159,10 +173,28 @@ impl Catalog {
             (Err(refusal(&first_failure.expect("the loop has run"))), Duration::ZERO)
         };
         let key = (replica.index, format!("{}{path}", backend.own.server()));
-        let dialect = self.endpoints.get_or_load(key, learn).await;
-        *lock(&replica.endpoint_failure) = dialect.as_ref().err().cloned();
-        let dialect = dialect?;
+        let dialect = self.endpoints.get_or_load(key, learn).await?;
         Ok((origin(dialect.needs_identity), dialect.keeps_history))
+    }
+
+    /// Tries the slice's endpoint for the last consumer that read it, or else only the proxy's right to.
+    pub(super) async fn try_endpoint(&self, replica: &Replica, source: &Source) -> Result<(), SourceError> {
+        let last = lock(&replica.last_consumer).clone();
+        if let Some(consumer) = last
+            && let Ok(Standing::Granted(mut bond)) = self.standing(replica, &consumer).await
+        {
+            self.origin(replica, source, &consumer, bond.as_mut()).await?;
+        }
+        let Some(bound_to) = &replica.config.consumers.bound_to else { return Ok(()) };
+        let (kcp, content) = (
+            &source.workspace.backend,
+            Attributes { verb: "list", ..Attributes::export_content(&bound_to.export) },
+        );
+        match auth::allowed(&kcp.own, kcp, &bound_to.workspace, HeaderMap::new(), &content).await {
+            Ok(true) => Ok(()),
+            Ok(false) => Err(lacks_content()),
+            Err(error) => Err(refusal(&error)),
+        }
     }
 
     /// The server and path of the endpoint on the consumer's shard. A provider writes the
@@ -210,10 +242,11 @@ fn is_replication(path: &str) -> bool {
 }
 
 fn refusal(error: &Error) -> SourceError {
-    SourceError::Unavailable(match error.code() {
-        Some(403) => {
-            "vwproxy needs get, list and watch on apiexports/content for the export in boundTo".into()
-        }
-        _ => error.to_string(),
-    })
+    if error.code() == Some(403) { lacks_content() } else { SourceError::unavailable(error) }
+}
+
+fn lacks_content() -> SourceError {
+    SourceError::unavailable(
+        "vwproxy needs get, list and watch on apiexports/content for the export in boundTo",
+    )
 }

@@ -65,11 +65,11 @@ impl Catalog {
         self.sources.get_or_load(replica.index, load).await
     }
 
-    /// `source`, and whether its objects can be read too. A slice can be tried only for a consumer, so the last try counts.
+    /// `source`, and whether its objects can be read too.
     pub async fn try_source(&self, replica: &Replica) -> Result<(), SourceError> {
         let source = self.source(replica, Freshness::Cached).await?;
         if source.endpoints.is_some() {
-            return lock(&replica.endpoint_failure).clone().map_or(Ok(()), Err);
+            return self.try_endpoint(replica, &source).await;
         }
         let config = &replica.config;
         let namespace = config.namespaces.iter().flatten().next().map(|name| format!("/namespaces/{name}"));

@@ -35,10 +35,10 @@ pub async fn run(Loaded { config, report }: Loaded, backends: Backends) -> Resul
         check.warn("mode", why);
     }
     // Behind a server that fails, everything else would fail for the same reason.
+    if let Some(shards) = workspaces.shards.as_ref().filter(|_| check.problems == 0) {
+        check.kcp(shards).await;
+    }
     if check.problems == 0 {
-        if let Some(shards) = &workspaces.shards {
-            check.kcp(shards).await;
-        }
         let has_patterns = config.replicas.iter().any(|replica| {
             replica.consumers.paths.as_ref().is_none_or(|paths| !paths.iter().all(|path| is_literal(path)))
         });

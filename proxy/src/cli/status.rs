@@ -38,8 +38,9 @@ impl Wanted {
         let admin = &self.admin;
         let written = if admin.contains("://") { admin.clone() } else { format!("http://{admin}") };
         let url = written.parse::<Uri>().ok().filter(|url| url.scheme_str() == Some("http"));
-        let url =
-            url.with_context(|| format!("--admin: {admin:?} is not a URL such as http://{DEFAULT_ADMIN}"))?;
+        let url = url.with_context(|| {
+            format!("--admin: {admin:?} is not a URL of plain HTTP, such as http://{DEFAULT_ADMIN}")
+        })?;
         let status = tokio::time::timeout(TIMEOUT, fetch(&url)).await.unwrap_or_else(|late| Err(late.into()));
         let status = status.with_context(|| {
             format!("no status from {admin}; is vwproxy running, with this as its admin.address?")
@@ -132,7 +133,7 @@ fn conditions(entry: &Value, fields: &[&str], names: &[&str]) -> Vec<String> {
     if let Some(first) = conflicts.first() {
         let others =
             if conflicts.len() > 1 { format!(" and {} more", conflicts.len() - 1) } else { String::new() };
-        message.push(format!("their own type wins in {first}{others}"));
+        message.push(format!("the consumer's own type wins in {first}{others}; set namespaces or shadow"));
     }
     let mut row = cells(fields.iter().map(|key| &entry[key]));
     row.extend(names.iter().map(|name| status(name).unwrap_or("-".into())));

@@ -86,7 +86,7 @@ async fn superseded(
 ) -> String {
     loop {
         sleep(TICK).await;
-        if let Ok(Standing::Conflict) = catalog.standing(replica, consumer, None, Freshness::Cached).await {
+        if let Ok(Standing::Conflict) = catalog.standing(replica, consumer).await {
             return format!("the workspace now serves {} itself", replica.resource());
         }
         match catalog.source(replica, Freshness::Cached).await {

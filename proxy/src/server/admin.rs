@@ -16,6 +16,7 @@ use super::{App, listener::accept, status};
 use crate::{
     api::{Response, Status, body, json_response},
     catalog::Freshness,
+    log::warn_once,
     workspace::Backend,
 };
 
@@ -51,7 +52,12 @@ pub async fn await_upstream(app: Arc<App>) {
     let needed = backends.iter().filter(|backend| backend.is_kcp() || backends.kcp.is_none());
     select_all(needed.map(|backend| Box::pin(await_answer(backend)))).await;
     app.ready.store(true, Ordering::Relaxed);
-    // So that a replica that cannot work is in the log before anyone asks for it.
+    // So that what cannot work is in the log before anyone asks for it.
+    if let Some(shards) = app.workspaces.shards.as_ref().filter(|_| backends.shard_admin.is_some())
+        && let Err(error) = shards.all().await
+    {
+        warn_once(&format!("upstream.shards cannot list Shards: {error}"));
+    }
     let catalog = &app.replicas.catalog;
     join_all(catalog.replicas.iter().map(|replica| catalog.source(replica, Freshness::Cached))).await;
 }

@@ -142,7 +142,11 @@ impl Shards {
             return Ok(self.upstream_is_indexed().await.then(|| self.upstream_index.clone()));
         }
         let nowhere = || Error::Broken("no shard has it, or upstream.shards is not in system:masters".into());
-        Ok(Some(self.holding(cluster).await?.ok_or_else(nowhere)?.index.clone()))
+        let shard = self
+            .holding(cluster)
+            .await
+            .map_err(|error| Error::Broken(format!("with upstream.shards: {error}")))?;
+        Ok(Some(shard.ok_or_else(nowhere)?.index.clone()))
     }
 
     pub async fn upstream_is_indexed(&self) -> bool {

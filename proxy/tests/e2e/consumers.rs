@@ -1,5 +1,7 @@
 //! Who gets a replica, and what its source serves, as both change on real servers.
 
+use http_body_util::BodyExt;
+
 use crate::{
     eventually,
     harness::{
@@ -33,6 +35,8 @@ pub async fn a_binding_gives_and_takes_the_replica(mut s: Scene) {
     let own_version = version(&s.via.read(&own_maps).await);
     let own_maps = format!("{own_maps}?watch=1&resourceVersion={own_version}");
     let mut own_watch = s.via.watch(&own_maps).await;
+    let binary =
+        s.via.accept("application/vnd.kubernetes.protobuf").open("GET", &own_maps, Vec::new()).await.unwrap();
 
     for _ in 0..2 {
         s.consumer.bind(&s.provider).await;
@@ -51,10 +55,10 @@ pub async fn a_binding_gives_and_takes_the_replica(mut s: Scene) {
         eventually!(s.via.get(&s.all()).await.code == 404);
         assert!(withdrawn["spec"].is_null());
     }
-    // The watch on the consumer's own ConfigMaps was cut when the replica took them over.
-    while let Ok(event) = own_watch.try_next().await {
-        assert!(event.is_some(), "it would have ended cleanly only at its timeout");
-    }
+    // The watches on the consumer's own ConfigMaps ended when the replica took them over.
+    own_watch.expect_error(410).await;
+    let mut binary = binary.into_body();
+    while in_time("the cut", binary.frame()).await.expect("only a timeout ends it cleanly").is_ok() {}
 
     // An export of the same name in another workspace is another export.
     let impostor = s.upstreams.workspace("root", "impostor").await;
@@ -63,10 +67,28 @@ pub async fn a_binding_gives_and_takes_the_replica(mut s: Scene) {
     assert_eq!(s.via.get(&s.all()).await.code, 404);
 }
 
+pub async fn a_binding_leaves_a_consumers_own_type_alone(mut s: Scene) {
+    s.provider.export(&[]).await;
+    s.reconfigure(json!({"consumers": {"boundTo": {"workspace": s.provider.path, "export": "catalog"}}}))
+        .await;
+    s.consumer.add_type(&s.group, "Widget", "Namespaced").await;
+    let mut watch = s.via.watch(&format!("{}?watch=1", s.all())).await;
+    s.consumer.bind(&s.provider).await;
+    eventually!(
+        s.via.names(&s.all()).await.is_empty() && s.proxy.status_table().await.contains("own type wins")
+    );
+    let own = json!({"apiVersion": format!("{}/v1", s.group), "kind": "Widget", "metadata": {"name": "own"}});
+    s.via.create(&s.within(&s.both), own).await;
+    watch.expect("ADDED own").await;
+}
+
 pub async fn only_a_verified_type_counts(mut s: Scene) {
     let (kcp, shard, child) = (&s.upstreams.kcp.clone(), s.upstreams.far_shard(), unique("typed"));
     let paths = [s.consumer.path.clone(), format!("root:{child}"), "root".into()];
-    s.reconfigure(json!({"consumers": {"paths": paths, "types": ["root:organization", "root:root"]}})).await;
+    s.reconfigure(
+        json!({"consumers": {"paths": paths, "types": ["root:organization", "root:root", "root:universl"]}}),
+    )
+    .await;
     let claim = json!({"metadata": {"annotations": {"internal.tenancy.kcp.io/type": "root:organization"}}});
     s.consumer.admin.patch(LOGICAL_CLUSTER, claim).await;
     assert_eq!(s.via.get(&s.all()).await.code, 404);
@@ -77,7 +99,10 @@ pub async fn only_a_verified_type_counts(mut s: Scene) {
     let via = s.via.at(&organization.path);
     eventually!(via.get(&s.all()).await.code == 200);
     assert_eq!(s.via.at(&organization.name).names(&s.all()).await, ["shown"]);
-    assert_has(&s.proxy.setup.run("check --config proxy.json").await.ok(), "in 2 workspaces");
+    let report = s.proxy.setup.run("check --config proxy.json").await.ok();
+    assert_has(&report, "in 2 workspaces");
+    assert_has(&report, "types[2]: no workspace was found of the type root:universl");
+    assert_lacks(&report, "types[0]");
 
     // The path comes back with another type.
     let watch = via.watch(&format!("{}?watch=1", s.all())).await;

@@ -74,8 +74,12 @@ pub async fn a_slice_cannot_choose_where_the_proxy_goes() {
         format!("{own}/services/replication/provider/../vault/widgets"),
     ] {
         kcp.publish(&url);
-        let (_proxy, via) = kcp.proxy(proxy.setup.config["replicas"].clone()).await;
+        let (fresh, via) = kcp.proxy(proxy.setup.config["replicas"].clone()).await;
         assert_has(&via.get(WIDGETS).await.status(503), "no endpoint on the shard of root:consumer");
+        assert_has(
+            &fresh.status_table().await,
+            "SourceUnavailable: its source is unavailable: its slice has no endpoint",
+        );
     }
     assert!(elsewhere.seen("").is_empty() && kcp.fake.seen("vault").is_empty());
 
@@ -88,6 +92,13 @@ pub async fn a_slice_cannot_choose_where_the_proxy_goes() {
     let (cold, via) = kcp.proxy(proxy.setup.config["replicas"].clone()).await;
     via.get(WIDGETS).await.status(503);
     assert_eq!(condition(&cold.status().await["replicas"][0], "SourceReachable"), "False SourceUnavailable");
+    kcp.fake.forget("/services/");
+    assert_eq!(condition(&cold.status().await["replicas"][0], "SourceReachable"), "True");
+
+    let fault = json!({"type": "APIExportValid", "status": "False", "message": "not referenced"});
+    let slice = json!({"spec": {"cachedResource": {"name": "widgets"}}, "status": {"conditions": [fault]}});
+    kcp.fake.answer("endpointslices/widgets", 200, slice);
+    eventually!(proxy.status_table().await.contains("APIExportValid is False: not referenced"));
     kcp.fake.answer("endpointslices/widgets", 404, status(404));
     eventually!(proxy.status_table().await.contains("root:provider has no endpoint slice \"widgets\""));
 }

@@ -95,7 +95,7 @@ pub async fn each_shard_has_one_watch_per_type() {
     setup.config["upstream"]["shards"] = json!({"kubeconfig": "shards", "route": false});
     let both = servers::Server { port: first.server.port, ca: first.server.ca.clone() + &second.server.ca };
     setup.write("shards", both.kubeconfig("", json!({"token": "masters-token"})));
-    let proxy = setup.start().await;
+    let mut proxy = setup.start().await;
 
     all_see(&proxy, &["a", "b", "c", "d"], &["old"]).await;
     eventually!(watched(&first) == INDEX && watched(&second) == INDEX);
@@ -118,6 +118,12 @@ pub async fn each_shard_has_one_watch_per_type() {
     eventually!(proxy.client().at("root:c").user("alice").get(WIDGETS).await.code == 503);
     assert_has(&proxy.status_table().await, &format!("second {} False", second.server.url()));
     all_see(&proxy, &["a", "b"], &["old"]).await;
+
+    // The caller's own token is not at fault.
+    first.answer(SHARDS, 401, status(401));
+    proxy.restart().await;
+    eventually!(proxy.process.log().contains("upstream.shards cannot list Shards"));
+    assert_has(&proxy.client().at("root:a").user("alice").get(WIDGETS).await.status(503), "upstream.shards");
 }
 
 pub async fn only_shards_are_dialled() {

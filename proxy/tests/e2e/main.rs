@@ -83,12 +83,13 @@ fn main() -> ExitCode {
     }
     staged!([Wildcard, Sharded, Indexed], consumers: a_binding_gives_and_takes_the_replica, only_a_verified_type_counts);
     staged!([Kcp, PlainSource], consumers: conditions_follow_the_type);
+    staged!([Kcp], consumers: a_binding_leaves_a_consumers_own_type_alone);
     staged!([Indexed], consumers: deep_objects_break_no_lookup);
     staged!([Kcp], differential: every_read_equals_a_real_servers);
     staged!([Wildcard, Sharded, Indexed], watching: namespace_changes_become_events, a_watch_resumes_on_any_instance);
     staged!([Wildcard, Sharded, Indexed], reading: a_hidden_object_looks_missing);
     staged!([Sharded], routing: only_verified_paths_get_replicas);
-    alone!(replication: a_quiet_provider_outlasts_compaction, kcps_own_routing_is_filtered_in_place);
+    alone!(replication: a_quiet_provider_outlasts_compaction, kcps_own_routing_is_filtered_in_place, the_example_serves_plans);
     staged!([Kcp, Sharded], replication: a_slice_leads_to_the_replicas);
     staged!(everywhere, reading:
         kubectl_treats_a_replica_as_native,

@@ -67,6 +67,7 @@ pub async fn a_slice_leads_to_the_replicas(mut s: Scene) {
     .await;
     let check = async || s.proxy.setup.run("check --config proxy.json").await;
     assert_has(&check().await.failed(), "resources: [apiexports/content], verbs: [get, list, watch]");
+    assert_has(&s.proxy.status_table().await, "apiexports/content");
     s.provider
         .grant(
             "vwproxy",
@@ -156,4 +157,42 @@ pub async fn a_quiet_provider_outlasts_compaction() {
     });
     s.consumer.add_namespace(&s.hidden).await;
     watch.expect("ADDED secret").await;
+}
+
+pub async fn the_example_serves_plans() {
+    let upstreams = Upstreams::shared(Topology::Kcp).await;
+    let (provider, consumer) =
+        tokio::join!(upstreams.workspace("root", "provider"), upstreams.workspace("root", "consumer"));
+    let replica = json!({
+        "name": "plans", "group": "cloud.example.com", "resource": "plans",
+        "source": {"endpointSlice": {"workspace": provider.path, "name": "plans"}},
+        "consumers": {"boundTo": {"workspace": provider.path, "export": "catalog"}},
+    });
+    let proxy = upstreams.setup(json!({"replicas": [replica]})).await.start().await;
+    let kubectl = proxy.kubectl(&provider.path, "admin").await;
+    let apply = async |name: &str, identity: &str| {
+        let text =
+            std::fs::read_to_string(process::repository().join("examples/replication").join(name)).unwrap();
+        proxy.setup.write(name, text.replace("IDENTITY_HASH", identity));
+        kubectl.ok(&format!("apply -f {}", proxy.setup.path(name).display())).await
+    };
+    apply("provider.yaml", "").await;
+    kubectl.ok("wait cachedresource/plans --for=jsonpath={.status.identityHash} --timeout=80s").await;
+    apply(
+        "export.yaml",
+        kubectl.ok("get cachedresource plans -o jsonpath={.status.identityHash}").await.trim(),
+    )
+    .await;
+
+    let plans = "/apis/cloud.example.com/v1/plans";
+    provider
+        .admin
+        .create_soon(
+            plans,
+            json!({"apiVersion": "cloud.example.com/v1", "kind": "Plan", "metadata": {"name": "small"}}),
+        )
+        .await;
+    consumer.bind(&provider).await;
+    let via = proxy.client().at(&consumer.path).user("admin");
+    eventually!(via.get(&format!("{plans}/small")).await.text().contains("vwproxy/replica"));
 }

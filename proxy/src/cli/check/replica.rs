@@ -29,6 +29,7 @@ impl Check<'_> {
         let named = patterns.iter().filter(|path| is_literal(path));
         let paths: BTreeSet<&String> =
             named.chain(existing).filter(|path| config.has_consumer(path)).collect();
+        self.types(replica, &paths, key).await;
         let key = format!("{key}.consumers{}", if patterns.is_empty() { "" } else { ".paths" });
         let mut served = 0;
         for path in paths {
@@ -41,6 +42,21 @@ impl Check<'_> {
                 "replica {name}: {resource} from {}, in {served} workspace{plural}",
                 config.source
             ));
+        }
+    }
+
+    /// A misspelt type matches nothing, and says nothing.
+    async fn types(&mut self, replica: &Replica, paths: &BTreeSet<&String>, key: &str) {
+        let Some(wanted) = &replica.config.consumers.types else { return };
+        let (workspaces, mut found) = (&self.catalog.workspaces, BTreeSet::new());
+        for path in paths {
+            if let Ok(workspace) = workspaces.resolve(path).await {
+                found.extend(workspaces.type_of(&workspace).await.ok().flatten());
+            }
+        }
+        for (index, name) in wanted.iter().enumerate().filter(|(_, name)| !found.contains(*name)) {
+            let message = format!("no workspace was found of the type {name}; the types found are {found:?}");
+            self.warn(&format!("{key}.consumers.types[{index}]"), message);
         }
     }
 
@@ -69,7 +85,7 @@ impl Check<'_> {
             return false;
         }
         let is_named = consumers.paths.iter().flatten().any(|named| named == path);
-        match self.catalog.standing(replica, &consumer, None, Freshness::Cached).await {
+        match self.catalog.standing(replica, &consumer).await {
             Ok(Standing::Granted(mut bond)) => {
                 if source.is_none_or(|source| source.served.namespaced) {
                     self.needs(&consumer, key, on("", "namespaces"), &READ[1..]).await;
@@ -124,12 +140,7 @@ impl Check<'_> {
         if home.backend.own.get_object(&url).await.is_err_and(|error| error.code() == Some(404)) {
             self.problem(key, format!("{workspace} has no APIExport {export:?}"));
         } else if replica.config.source.endpoint_slice.is_some() {
-            let content = Attributes {
-                subresource: "content".into(),
-                name: export.clone(),
-                ..on("apis.kcp.io", "apiexports")
-            };
-            self.needs(&home, key, content, READ).await;
+            self.needs(&home, key, Attributes::export_content(export), READ).await;
         }
     }
 }

@@ -124,7 +124,7 @@ impl Read {
                 // The source's own words may name objects that the caller cannot see.
                 let cause = match error.code() {
                     Some(401 | 403) => format!("vwproxy needs get, list and watch on {needed} there"),
-                    Some(code) => format!("it answered {code}; vwproxy's log has the details"),
+                    Some(code) => format!("it answered {code}"),
                     None => error.to_string(),
                 };
                 replica.status(&SourceError::Unavailable(cause))

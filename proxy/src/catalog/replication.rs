@@ -177,7 +177,7 @@ impl Catalog {
         Ok((origin(dialect.needs_identity), dialect.keeps_history))
     }
 
-    /// Tries the slice's endpoint for the last consumer that read it, or else only the proxy's right to.
+    /// Tries the slice's endpoint for the last consumer that asked, and the proxy's right to read it.
     pub(super) async fn try_endpoint(&self, replica: &Replica, source: &Source) -> Result<(), SourceError> {
         let last = lock(&replica.last_consumer).clone();
         if let Some(consumer) = last

@@ -59,6 +59,8 @@ pub async fn no_client_diverges() {
         kills += 1;
         sleep(BETWEEN_KILLS).await;
     };
+    // client-go lists again by itself if a watch ends in its first second, and these have just begun.
+    sleep(BETWEEN_KILLS).await;
     for _ in 0..KILLS_BEFORE_RESTARTS {
         kill_one(&mut s).await;
     }

@@ -36,6 +36,12 @@ pub fn group_version_path(group: &str, version: &str) -> String {
     }
 }
 
+/// The raw path of a type's objects in `namespace`, or everywhere.
+pub fn collection_path(group: &str, version: &str, namespace: Option<&str>, resource: &str) -> String {
+    let namespace = namespace.map(|name| format!("/namespaces/{}", query::escape(name))).unwrap_or_default();
+    format!("{}{namespace}/{}", group_version_path(group, version), query::escape(resource))
+}
+
 /// An object's `apiVersion`.
 pub fn api_version(group: &str, version: &str) -> String {
     match group {

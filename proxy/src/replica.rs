@@ -66,12 +66,15 @@ impl Replicas {
                 format!("several replicas claim this request in {consumer}; separate their consumers");
             return Err(Status::new(StatusCode::INTERNAL_SERVER_ERROR, message));
         };
-        let about =
-            format!("{} is the read-only replica {:?}", grant.replica.resource(), grant.replica.config.name);
-        refuse_all_but_reads(&about, &resource, call.is_upgrade())?;
+        let about = || {
+            format!("{} is the read-only replica {:?}", grant.replica.resource(), grant.replica.config.name)
+        };
+        refuse_all_but_reads(about, &resource, call.is_upgrade())?;
 
         let options = Options::parse(&resource, &call.info.query, call.request.headers())?;
-        self.answer(Read::of_replica(&self.catalog, grant, consumer, resource, options).await?, review).await
+        let verb = resource.verb;
+        self.answer(verb, Read::of_replica(&self.catalog, grant, consumer, resource, options).await, review)
+            .await
     }
 
     /// Leaves a request to the workspace. A watch is ended when a binding gives the type to a
@@ -101,25 +104,44 @@ impl Replicas {
         Ok(response.map(|content| body::ended_by(content, async { drop(taken.await) }, last_line)))
     }
 
-    async fn answer(self: &Arc<Self>, mut read: Read, review: Review) -> Result<Response, Status> {
-        if let Some(mistake) = read.options.mistake.take() {
-            return Ok(read.refuse(mistake).await);
-        }
-        match read.resource.verb {
-            Verb::Watch => watch::serve(self.clone(), read, review).await,
-            Verb::List => read.list().await,
-            _ => read.get().await,
+    async fn answer(
+        self: &Arc<Self>,
+        verb: Verb,
+        read: Result<Read, Status>,
+        review: Review,
+    ) -> Result<Response, Status> {
+        let answer = async {
+            let mut read = read?;
+            if let Some(mistake) = read.options.mistake.take() {
+                return Ok(read.refuse(mistake).await);
+            }
+            match verb {
+                Verb::Watch => watch::serve(self.clone(), read, review).await,
+                Verb::List => read.list().await,
+                _ => read.get().await,
+            }
+        };
+        match answer.await {
+            Err(status) if verb == Verb::Watch && status.code == StatusCode::GONE => {
+                Ok(status.into_watch_response())
+            }
+            answer => answer,
         }
     }
 }
 
-fn refuse_all_but_reads(about: &str, resource: &Resource, is_upgrade: bool) -> Result<(), Status> {
+fn refuse_all_but_reads(
+    about: impl Fn() -> String,
+    resource: &Resource,
+    is_upgrade: bool,
+) -> Result<(), Status> {
     let refusal = if resource.ambiguous {
         Status::bad_request("the path has an empty, . or .. segment")
     } else if !resource.verb.is_read() {
         let message = format!(
-            "{} is not supported: {about}; change it in its source workspace",
-            resource.verb.as_str()
+            "{} is not supported: {}; change it in its source workspace",
+            resource.verb.as_str(),
+            about()
         );
         Status::new(StatusCode::METHOD_NOT_ALLOWED, message)
     } else if resource
@@ -132,7 +154,8 @@ fn refuse_all_but_reads(about: &str, resource: &Resource, is_upgrade: bool) -> R
         return Err(Status::object_not_found(&resource.group, &resource.resource, name));
     } else if is_upgrade {
         Status::bad_request(format!(
-            "{about}, which cannot be read over an upgraded connection; use a plain GET"
+            "{}, which cannot be read over an upgraded connection; use a plain GET",
+            about()
         ))
     } else {
         return Ok(());

@@ -3,9 +3,9 @@
 use http::{Method, StatusCode, Uri};
 
 use super::{
-    Status, group_version_path,
+    Status, collection_path,
     names::is_built_in,
-    query::{Query, escape, selected_name, unescape},
+    query::{Query, selected_name, unescape},
 };
 
 #[derive(Clone, Debug)]
@@ -218,10 +218,8 @@ impl Resource {
         self.verb.is_read() && !names_cluster_scoped && !is_built_in(&self.group)
     }
 
-    /// The raw path of the type's objects in `namespace`, or everywhere.
     pub fn collection(&self, namespace: Option<&str>) -> String {
-        let namespace = namespace.map(|name| format!("/namespaces/{}", escape(name))).unwrap_or_default();
-        format!("{}{namespace}/{}", group_version_path(&self.group, &self.version), escape(&self.resource))
+        collection_path(&self.group, &self.version, namespace, &self.resource)
     }
 
     /// The name that authorization sees.

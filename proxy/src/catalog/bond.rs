@@ -5,7 +5,6 @@ use std::sync::Arc;
 use super::Replica;
 use crate::workspace::{Binding, Bindings, Export, Follower, Loss};
 
-#[derive(Clone)]
 pub struct Bond {
     bindings: Follower<Bindings>,
     export: Export,

@@ -130,15 +130,14 @@ impl Catalog {
                 }
                 Err(error) => return Err(error.into()),
             };
-            let bond = bond.insert(Bond::to_export(bindings, export));
-            if let Some(binding) = bond.binding()?
-                && binding.resource(&config.group, &config.resource).is_some()
-            {
-                self.conflicts.remove(&(replica.index, consumer.to_string())).await;
-                return Ok(Standing::Granted(Some(bond.clone())));
-            }
-            if !bond.holds()? {
-                return Ok(Standing::Unbound(bond.clone()));
+            let mut to_export = Bond::to_export(bindings, export);
+            match to_export.binding()? {
+                None => return Ok(Standing::Unbound(to_export)),
+                Some(binding) if binding.resource(&config.group, &config.resource).is_some() => {
+                    self.conflicts.remove(&(replica.index, consumer.to_string())).await;
+                    return Ok(Standing::Granted(Some(to_export)));
+                }
+                Some(_) => bond = Some(to_export),
             }
         }
         let yields = config.yields() && self.serves_itself(replica, consumer, inquiry.freshness).await?;

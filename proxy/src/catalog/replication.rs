@@ -8,7 +8,7 @@ use serde_json::Value;
 use super::{Bond, Catalog, Origin, Replica, Source, SourceError, Standing};
 use crate::{
     api::{
-        group_version_path,
+        collection_path,
         names::{is_dns_subdomain, is_workspace},
         query::escape,
     },
@@ -114,7 +114,7 @@ async fn get(
     resource: &str,
     name: &str,
 ) -> Result<Option<Value>, SourceError> {
-    let url = workspace.url(&format!("{}/{resource}/{}", group_version_path(GROUP, version), escape(name)));
+    let url = workspace.url(&format!("{}/{}", collection_path(GROUP, version, None, resource), escape(name)));
     match workspace.backend.own.get_object(&url).await {
         Ok(object) => Ok(Some(object)),
         Err(error) if error.code() == Some(404) => Ok(None),
@@ -157,8 +157,8 @@ impl Catalog {
         };
 
         let learn = async {
-            let version = group_version_path(&config.group, &source.served.versions[0].name);
-            let collection = format!("{version}/{}", config.resource);
+            let version = &source.served.versions[0].name;
+            let collection = collection_path(&config.group, version, None, &config.resource);
             let mut first_failure = None;
             for needs_identity in [false, true] {
                 match origin(needs_identity).keeps_history(&collection, None).await {

@@ -7,7 +7,7 @@ use serde::de::IgnoredAny;
 use super::{
     Catalog, DISCOVERY_LIFETIME, FAILURE_LIFETIME, Freshness, Replica, ResourceType, replication::Slice,
 };
-use crate::{api::group_version_path, config::Namespaced, log::warn_once, sync::lock, workspace::Workspace};
+use crate::{api::collection_path, config::Namespaced, log::warn_once, sync::lock, workspace::Workspace};
 
 #[derive(Clone)]
 pub struct Source {
@@ -72,9 +72,9 @@ impl Catalog {
             return self.try_endpoint(replica, &source).await;
         }
         let config = &replica.config;
-        let namespace = config.namespaces.iter().flatten().next().map(|name| format!("/namespaces/{name}"));
-        let version = group_version_path(&config.group, &source.served.versions[0].name);
-        let path = format!("{version}{}/{}?limit=1", namespace.unwrap_or_default(), config.resource);
+        let namespace = config.namespaces.iter().flatten().next().map(String::as_str);
+        let version = &source.served.versions[0].name;
+        let path = collection_path(&config.group, version, namespace, &config.resource) + "?limit=1";
         match source.workspace.backend.own.get_json::<IgnoredAny>(&source.workspace.url(&path)).await {
             // Discovery will catch up with a type that is gone.
             Err(error) if error.code() != Some(404) => Err(SourceError::unavailable(error)),

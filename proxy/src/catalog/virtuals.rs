@@ -133,7 +133,7 @@ impl Virtuals {
             Err(Status::unavailable(format!("the APIBindings of {spelling} took more than {PATIENCE:?}")))
         };
         match timeout(PATIENCE, followed).await.unwrap_or_else(late) {
-            Ok((consumer, bindings, current)) => self.judge(consumer, bindings, &current, resource).await,
+            Ok((consumer, bindings, current)) => Ok(self.judge(consumer, bindings, &current, resource).await),
             Err(_) if self.looks_harmless(backend, spelling, resource, caller).await? => Ok(Serving::AsItIs),
             Err(doubt) => {
                 let key = (None, qualified_resource(group, name));
@@ -155,32 +155,32 @@ impl Virtuals {
         follower: Follower<Bindings>,
         bindings: &Bindings,
         resource: &Resource,
-    ) -> Result<Serving, Status> {
+    ) -> Serving {
         let (group, name) = (&resource.group, &resource.resource);
         let Some((binding, bound)) = bindings.serving(group, name).filter(|(_, bound)| !bound.is_stored)
         else {
-            return Ok(Serving::AsItIs);
+            return Serving::AsItIs;
         };
         let served = self.served(consumer, resource, bound).await;
         if resource.namespace.is_none() && served.as_ref().is_some_and(|served| !served.namespaced) {
-            return Ok(Serving::AsItIs);
+            return Serving::AsItIs;
         }
         let (export, schema) = (binding.export.clone(), bound.schema.clone());
         let key = (Some(export.clone()), qualified_resource(group, name));
         let served =
             match self.storage(&consumer.backend, (key.clone(), schema.clone()), &export, resource).await {
-                Storage::Stored => return Ok(Serving::AsItIs),
+                Storage::Stored => return Serving::AsItIs,
                 Storage::Unreadable(why) => Err(why),
                 Storage::Virtual => served
                     .filter(|served| served.namespaced && served.version(&resource.version).is_some())
                     .ok_or_else(|| format!("the discovery of {consumer} does not have it as asked for")),
             };
-        Ok(Serving::Virtual(Box::new(VirtualResource {
+        Serving::Virtual(Box::new(VirtualResource {
             consumer: consumer.clone(),
             bond: Some(Bond::to_resource(follower, export.clone(), [group, name, &schema])),
             history: self.sight(key, served.as_ref().err().cloned()).await,
             confirmed: served.ok().map(|served| Confirmed { export, schema, served }),
-        })))
+        }))
     }
 
     /// Asked with a caller's credentials. What it learns holds for every consumer of the export.

@@ -91,9 +91,7 @@ fn listeners(config: &Config, report: &mut Report) {
 
 fn resource(replica: &Replica, key: &str, report: &mut Report) {
     let Replica { name, group, resource, .. } = replica;
-    if !is_dns_subdomain(name) {
-        report.mistake(&format!("{key}.name"), format!("{name:?} is not a name of a-z, 0-9, - and ."));
-    }
+    object_name(name, &format!("{key}.name"), report);
     if matches!(group.as_str(), "core" | "v1") {
         report.mistake(&format!("{key}.group"), "write the core group as \"\"");
     } else if !group.is_empty() && !is_dns_subdomain(group) {
@@ -211,8 +209,12 @@ fn kcp_object(config: &Config, path: &str, (field, name): (&str, &str), key: &st
     } else {
         workspace(config, path, &path_key, report);
     }
+    object_name(name, &format!("{key}.{field}"), report);
+}
+
+fn object_name(name: &str, key: &str, report: &mut Report) {
     if !is_dns_subdomain(name) {
-        report.mistake(&format!("{key}.{field}"), format!("{name:?} is not a name of a-z, 0-9, - and ."));
+        report.mistake(key, format!("{name:?} is not a name of a-z, 0-9, - and ."));
     }
 }
 

@@ -31,7 +31,7 @@ impl Replicas {
                 Some(false) => {
                     let judged =
                         Box::pin(self.virtuals.judge(&consumer, follower, &bindings, &resource)).await;
-                    return Box::pin(self.act(call, workspace, resource, judged, None)).await;
+                    return Box::pin(self.act(call, workspace, resource, Ok(judged), None)).await;
                 }
                 None if follower.is_unbound(&bindings, group, name) => {
                     let response = call.forward().await?;
@@ -89,15 +89,13 @@ impl Replicas {
         let review = review(&call, found.as_ref().map_or(workspace, |found| &found.consumer.name), &resource);
         self.catalog.reviews.authorize(&review).await?;
         let about =
-            format!("{} is a virtual resource", qualified_resource(&resource.group, &resource.resource));
+            || format!("{} is a virtual resource", qualified_resource(&resource.group, &resource.resource));
         let found = found?;
-        refuse_all_but_reads(&about, &resource, call.is_upgrade())?;
+        refuse_all_but_reads(about, &resource, call.is_upgrade())?;
         let options = Options::parse(&resource, &call.info.query, call.request.headers())?;
-        let is_watch = resource.verb == Verb::Watch;
-        match Read::in_place(self, *found, review.caller.clone(), resource, options).await {
-            Err(status) if is_watch && status.code == StatusCode::GONE => Ok(status.into_watch_response()),
-            read => self.answer(read?, review).await,
-        }
+        let verb = resource.verb;
+        let read = Read::in_place(self, *found, review.caller.clone(), resource, options).await;
+        self.answer(verb, read, review).await
     }
 }
 

@@ -7,7 +7,6 @@ mod stop;
 use std::{sync::Arc, time::Duration};
 
 use driver::Driver;
-use http::StatusCode;
 use stop::Stop;
 use tokio::time::{Instant, sleep, sleep_until};
 
@@ -19,7 +18,7 @@ use crate::{
         json_response,
     },
     auth::Review,
-    catalog::{Catalog, Freshness, Replica, Source, SourceError, Standing},
+    catalog::{Catalog, Freshness, Replica, SourceError, Standing},
     workspace::Workspace,
 };
 
@@ -36,21 +35,19 @@ enum Opening {
 pub async fn serve(replicas: Arc<Replicas>, mut read: Read, review: Review) -> Result<Response, Status> {
     // The source is asked before the 200, so that a bad selector is an HTTP error.
     let opening = match read.versions {
-        Versions::Merged => driver::open(&mut read).await.map(Opening::Merged),
-        _ => relay::open(&mut read).await.map(Box::new).map(Opening::Relayed),
-    };
-    let opening = match opening {
-        Err(status) if status.code == StatusCode::GONE => return Ok(status.into_watch_response()),
-        opening => opening?,
+        Versions::Merged => Opening::Merged(driver::open(&mut read).await?),
+        _ => Opening::Relayed(Box::new(relay::open(&mut read).await?)),
     };
     Ok(json_response(body::streamed(async move |writer| {
         let deadline = read.options.timeout.map(|timeout| Instant::now() + timeout);
         let consumer = read.consumer.clone();
-        let rerouted =
-            read.rerouted.as_ref().map(|rerouted| (rerouted.replica.clone(), rerouted.source.clone()));
+        let rerouted = read
+            .rerouted
+            .as_ref()
+            .map(|rerouted| (rerouted.replica.clone(), rerouted.source.served.namespaced));
         let superseded = async {
-            let (replica, source) = rerouted.as_ref()?;
-            Some(superseded(&replicas.catalog, replica, source, &consumer).await)
+            let (replica, namespaced) = rerouted.as_ref()?;
+            Some(superseded(&replicas.catalog, replica, *namespaced, &consumer).await)
         };
         let streaming = async {
             match opening {
@@ -81,7 +78,7 @@ pub async fn serve(replicas: Arc<Replicas>, mut read: Read, review: Review) -> R
 async fn superseded(
     catalog: &Catalog,
     replica: &Replica,
-    source: &Source,
+    namespaced: bool,
     consumer: &Arc<Workspace>,
 ) -> String {
     loop {
@@ -90,7 +87,7 @@ async fn superseded(
             return format!("the workspace now serves {} itself", replica.resource());
         }
         match catalog.source(replica, Freshness::Cached).await {
-            Ok(now) if now.served.namespaced == source.served.namespaced => {}
+            Ok(now) if now.served.namespaced == namespaced => {}
             Err(SourceError::Unavailable(_) | SourceError::TypeNotFound(_)) => {}
             _ => return format!("{} has changed its scope", replica.resource()),
         }

@@ -30,9 +30,13 @@ pub async fn document(app: &App) -> Value {
     })
 }
 
+fn server(name: &str, url: &str, error: Option<impl ToString>) -> Value {
+    let message = error.map(|error| error.to_string());
+    json!({"name": name, "server": url, "reachable": message.is_none(), "message": message})
+}
+
 async fn upstream(backend: &Backend) -> Value {
-    let error = backend.probe().await.err().map(|error| error.to_string());
-    json!({"name": backend.name(), "server": backend.own.server(), "reachable": error.is_none(), "message": error})
+    server(backend.name(), backend.own.server(), backend.probe().await.err())
 }
 
 /// The shards of `upstream.shards`.
@@ -42,19 +46,15 @@ async fn shards(app: &App) -> Vec<Value> {
     else {
         return Vec::new();
     };
-    let entry = |name: &str, server: &str, error: Option<String>| json!({"name": name, "server": server, "reachable": error.is_none(), "message": error});
     match shards.all().await {
         Ok(all) => {
-            join_all(all.iter().map(async |shard| {
-                entry(
-                    &shard.name,
-                    &shard.base_url,
-                    shard.index.probe().await.err().map(|error| error.to_string()),
-                )
-            }))
+            join_all(
+                all.iter()
+                    .map(async |shard| server(&shard.name, &shard.base_url, shard.index.probe().await.err())),
+            )
             .await
         }
-        Err(error) => vec![entry("root", admin.own.server(), Some(format!("cannot list Shards: {error}")))],
+        Err(error) => vec![server("root", admin.own.server(), Some(format!("cannot list Shards: {error}")))],
     }
 }
 

@@ -40,7 +40,6 @@ impl From<Loss> for Status {
 }
 
 /// Follows a workspace's existence and at most one of its collections.
-#[derive(Clone)]
 pub struct Follower<T: Contents = Snapshot> {
     existence: Option<Subscription<Snapshot>>,
     collection: Option<Subscription<T>>,
@@ -48,7 +47,6 @@ pub struct Follower<T: Contents = Snapshot> {
     tracker: Arc<Tracker>,
 }
 
-#[derive(Clone)]
 pub(super) struct Subscription<T: Contents> {
     resource: &'static str,
     /// Before `part`, which must be the last to let go of the signal.

@@ -7,8 +7,6 @@ use crate::{
     harness::{fake::*, *},
 };
 
-const NAMESPACES: &str = "/clusters/consumer/api/v1/namespaces";
-const SOURCE: &str = "/clusters/provider/apis/example.io/v1/widgets";
 const NEW_WIDGETS: &str = "/clusters/provider/apis/example.io/v1/namespaces/new/widgets";
 
 async fn scene(limits: Value) -> (Fake, Proxy, Client) {

@@ -7,9 +7,6 @@ use crate::{
     harness::{fake::*, store::Store, *},
 };
 
-const SOURCE: &str = "/clusters/provider/apis/example.io/v1/widgets";
-const NAMESPACES: &str = "/clusters/consumer/api/v1/namespaces";
-
 fn padded(namespace: &str, name: &str, revision: u64, padding: &str) -> String {
     format!(
         r#"{{"metadata":{{"namespace":"{namespace}","name":"{name}","resourceVersion":"{revision}"}},"spec":"{padding}"}}"#

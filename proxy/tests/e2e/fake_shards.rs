@@ -5,7 +5,6 @@ use crate::{
     harness::{fake::*, proxy::Setup, store::Store, *},
 };
 
-const SLICES: &str = "/apis/apis.kcp.io/v1alpha1/apiexportendpointslices";
 const SHARDS: &str = "/clusters/root/apis/core.kcp.io/v1alpha1/shards";
 
 /// Makes `fake` a shard with these clusters, each with the namespace `both`, whose wildcard `masters` may read.

@@ -5,14 +5,12 @@ use std::collections::BTreeMap;
 use crate::{
     eventually,
     harness::{
-        fake::BINDINGS,
+        fake::{BINDINGS, SLICES},
         scene::{READ, Upstreams, unique},
         space::{EXPORTS, LOGICAL_CLUSTER, Space},
         *,
     },
 };
-
-const SLICES: &str = "/apis/apis.kcp.io/v1alpha1/apiexportendpointslices";
 
 struct Stage {
     upstreams: Upstreams,

@@ -28,6 +28,9 @@ use crate::eventually;
 
 pub const WIDGETS: &str = "/apis/example.io/v1/widgets";
 pub const BINDINGS: &str = "/apis/apis.kcp.io/v1alpha1/apibindings";
+pub const SLICES: &str = "/apis/apis.kcp.io/v1alpha1/apiexportendpointslices";
+pub const SOURCE: &str = "/clusters/provider/apis/example.io/v1/widgets";
+pub const NAMESPACES: &str = "/clusters/consumer/api/v1/namespaces";
 pub const STREAM_LIMIT: u32 = 10;
 
 type Body = UnsyncBoxBody<Bytes, &'static str>;
@@ -267,8 +270,7 @@ async fn respond(
     }
     let response = Response::builder().header("content-type", "application/json");
     let response = match answer {
-        Answer::Json(code, value) => return Ok(response.status(code).body(full(value.to_string())).unwrap()),
-        Answer::Stored(Reply::Json(code, value)) => {
+        Answer::Json(code, value) | Answer::Stored(Reply::Json(code, value)) => {
             return Ok(response.status(code).body(full(value.to_string())).unwrap());
         }
         Answer::Stored(Reply::Events(events)) => {

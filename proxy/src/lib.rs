@@ -10,6 +10,9 @@ mod config;
 mod digest;
 mod discovery;
 mod endpoints;
+#[cfg(any(test, feature = "fuzz"))]
+#[doc(hidden)]
+pub mod fuzz;
 mod log;
 mod replica;
 mod rewrite;

@@ -18,6 +18,8 @@ use http::{
     header::{CONTENT_ENCODING, CONTENT_TYPE},
 };
 use options::Options;
+#[cfg(any(test, feature = "fuzz"))]
+pub use present::filter_list;
 use read::Read;
 use tokio_util::sync::CancellationToken;
 

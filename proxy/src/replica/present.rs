@@ -173,5 +173,30 @@ impl ListFilter {
     }
 }
 
+/// A whole list as a consumer gets it whose only namespace is `shown`.
+#[cfg(any(test, feature = "fuzz"))]
+pub fn filter_list<'a>(chunks: impl IntoIterator<Item = &'a [u8]>) -> Result<Vec<u8>, Malformed> {
+    use crate::rewrite::{ListSplitter, Split};
+
+    let presenter = Presenter {
+        cluster: "me".into(),
+        replica: Some("r".into()),
+        keep_bookkeeping: false,
+        omit_row_objects: false,
+    };
+    let mut view = View { seal: 1, scope: Scope::AllNamespaces, namespaces: Default::default() };
+    view.namespaces.insert("shown");
+    let (mut splitter, mut filter) =
+        (ListSplitter::default(), ListFilter::new(presenter, view, Versions::Merged, None));
+    let mut out = Vec::new();
+    for chunk in chunks {
+        let mut parts = Vec::new();
+        splitter.push(chunk, &mut parts)?;
+        out.extend(filter.push(parts)?);
+    }
+    splitter.finish()?;
+    Ok([out, filter.finish()?].concat())
+}
+
 #[cfg(test)]
 mod tests;

@@ -6,7 +6,7 @@ use serde_json::{Map, Value, json};
 use super::*;
 use crate::{
     api::snapshot::Snapshot,
-    rewrite::{ListSplitter, MAX_DEPTH, MAX_OBJECT_BYTES, Split, WatchSplitter},
+    rewrite::{MAX_DEPTH, MAX_OBJECT_BYTES, Split, WatchSplitter},
 };
 
 fn view() -> View {
@@ -22,22 +22,7 @@ fn chunks<'a>(bytes: &'a [u8], sizes: &[usize]) -> Vec<&'a [u8]> {
 }
 
 fn filter(bytes: &[u8], sizes: &[usize]) -> Result<Vec<u8>, Malformed> {
-    let presenter = Presenter {
-        cluster: "me".into(),
-        replica: Some("r".into()),
-        keep_bookkeeping: false,
-        omit_row_objects: false,
-    };
-    let (mut splitter, mut filter) =
-        (ListSplitter::default(), ListFilter::new(presenter, view(), Versions::Merged, None));
-    let mut out = Vec::new();
-    for chunk in chunks(bytes, sizes) {
-        let mut parts = Vec::new();
-        splitter.push(chunk, &mut parts)?;
-        out.extend(filter.push(parts)?);
-    }
-    splitter.finish()?;
-    Ok([out, filter.finish()?].concat())
+    filter_list(chunks(bytes, sizes))
 }
 
 /// The same job, done on a parsed document.

@@ -2,12 +2,14 @@
 
 pub mod accept;
 pub mod body;
+pub mod ending;
 pub mod labels;
 pub mod names;
 pub mod query;
 pub mod request;
 pub mod snapshot;
 pub mod status;
+pub mod trace;
 
 pub use body::Body;
 pub use status::Status;
@@ -20,8 +22,13 @@ pub const CLUSTER_ANNOTATION: &str = "kcp.io/cluster";
 /// The annotation that holds a workspace's path.
 pub const PATH_ANNOTATION: &str = "kcp.io/path";
 
+/// Marks a response whose body the proxy has written.
+#[derive(Clone, Copy)]
+pub struct Rewritten;
+
 pub fn json_response(body: Body) -> Response {
     let mut response = Response::new(body);
+    response.extensions_mut().insert(Rewritten);
     let headers = response.headers_mut();
     headers.insert(http::header::CONTENT_TYPE, http::HeaderValue::from_static("application/json"));
     headers.insert(http::header::CACHE_CONTROL, http::HeaderValue::from_static("no-cache, private"));

@@ -3,16 +3,15 @@
 use std::sync::Arc;
 
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode, header, uri::Authority};
-use hyper::upgrade::OnUpgrade;
-use hyper_util::rt::TokioIo;
 
 use crate::{
     api::{
-        Request, Response, Status,
+        Request, Response, Rewritten, Status,
         accept::Format,
-        body::{self, BoxError},
+        body,
         query::escape,
         request::{RequestInfo, Verb},
+        trace::Trace,
     },
     auth::{Attributes, Caller, Review, is_identity_header},
     upstream::Chunks,
@@ -27,6 +26,7 @@ pub struct Call {
     pub target: String,
     /// The proxy, as the caller reaches it.
     pub host: Option<Authority>,
+    pub trace: Arc<Trace>,
 }
 
 /// A successful answer in JSON, whose headers no longer describe its bytes.
@@ -44,6 +44,7 @@ impl Call {
         workspace: Option<&str>,
         backend: Arc<Backend>,
         host: Option<Authority>,
+        trace: Arc<Trace>,
     ) -> Self {
         let raw = request.uri().path_and_query().map_or("/", |target| target.as_str());
         let target = match (workspace, &info.workspace) {
@@ -55,7 +56,7 @@ impl Call {
             }
             _ => raw.to_owned(),
         };
-        Self { request, info, backend, target, host }
+        Self { request, info, backend, target, host, trace }
     }
 
     /// The same read, to be made again.
@@ -69,6 +70,7 @@ impl Call {
             backend: self.backend.clone(),
             target: self.target.clone(),
             host: None,
+            trace: self.trace.clone(),
         }
     }
 
@@ -116,16 +118,16 @@ impl Call {
         let (mut head, content) = response.into_parts();
         let chunks = Chunks::new(&head.headers, content);
         forget_representation(&mut head.headers);
+        head.extensions.insert(Rewritten);
         Ok(Ok(Rewritable { head, chunks, format }))
     }
 
     /// Sends the request with the caller's own credentials, and returns the answer as it is.
-    pub async fn forward(mut self) -> Result<Response, Status> {
-        let downstream = self.is_upgrade().then(|| hyper::upgrade::on(&mut self.request));
-        let mut response = self.backend.callers.send(&self.target, self.request).await?;
-        match downstream.filter(|_| response.status() == StatusCode::SWITCHING_PROTOCOLS) {
-            Some(downstream) => drop(tokio::spawn(tunnel(downstream, hyper::upgrade::on(&mut response)))),
-            None => remove_hop_by_hop(response.headers_mut()),
+    pub async fn forward(self) -> Result<Response, Status> {
+        let client = self.backend.client_for(self.request.headers());
+        let mut response = client.send(&self.target, self.request).await?;
+        if response.status() != StatusCode::SWITCHING_PROTOCOLS {
+            remove_hop_by_hop(response.headers_mut());
         }
         match (&self.info.workspace, &self.info.shard) {
             (Some(workspace), _) => keep_redirect_within("clusters", workspace, response.headers_mut()),
@@ -134,11 +136,6 @@ impl Call {
         }
         Ok(response)
     }
-}
-
-async fn tunnel(downstream: OnUpgrade, upstream: OnUpgrade) -> Result<(u64, u64), BoxError> {
-    let (downstream, upstream) = tokio::try_join!(downstream, upstream)?;
-    Ok(tokio::io::copy_bidirectional(&mut TokioIo::new(downstream), &mut TokioIo::new(upstream)).await?)
 }
 
 /// Neither kcp nor a plain cluster puts the prefix in a redirect. Without it, a client would

@@ -2,6 +2,7 @@
 
 mod bond;
 mod grant;
+mod lists;
 mod origin;
 mod replication;
 mod resource_type;
@@ -9,6 +10,7 @@ mod source;
 mod virtuals;
 
 use std::{
+    collections::HashMap,
     sync::{Arc, Mutex},
     time::Duration,
 };
@@ -16,6 +18,7 @@ use std::{
 pub use bond::Bond;
 pub use grant::{Grant, Granted, Standing};
 use http::StatusCode;
+use lists::Lists;
 pub use origin::{History, Origin};
 pub use resource_type::{ResourceType, Version};
 pub use source::{Source, SourceError};
@@ -42,6 +45,8 @@ pub struct Replica {
     pub config: config::Replica,
     pub selector: Option<Selector>,
     pub history: Arc<History>,
+    /// Shared by the replicas of one source workspace.
+    pub lists: Lists,
     index: usize,
     last_served: Mutex<Option<Arc<ResourceType>>>,
     /// A slice's endpoint can be tried only for a consumer.
@@ -72,12 +77,16 @@ pub struct Catalog {
 
 impl Catalog {
     pub fn new(config: &config::Config, workspaces: Arc<Workspaces>) -> anyhow::Result<Self> {
+        let (mut lists, source_lists) = (HashMap::new(), config.limits.source_lists);
         let replica = |(index, config): (usize, &config::Replica)| {
+            let lists =
+                lists.entry(config.source.path().to_owned()).or_insert_with(|| Lists::new(source_lists));
             let selector = config.label_selector.as_deref().map(str::parse).transpose();
             Ok(Arc::new(Replica {
                 selector: selector.map_err(anyhow::Error::msg)?,
                 config: config.clone(),
                 history: Arc::default(),
+                lists: lists.clone(),
                 index,
                 last_served: Mutex::default(),
                 last_consumer: Mutex::default(),

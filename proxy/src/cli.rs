@@ -2,25 +2,24 @@
 
 mod check;
 mod kubeconfig;
+mod route;
 mod status;
 
-use std::{
-    io::{IsTerminal, Read, Write},
-    path::PathBuf,
-    process::ExitCode,
-};
+use std::{io::Write, path::PathBuf, process::ExitCode};
 
 use anyhow::{Context, Result, ensure};
-use clap::{ArgGroup, Args, Parser, Subcommand};
-use tracing_subscriber::{EnvFilter, filter::LevelFilter};
+use clap::{ArgGroup, Args, CommandFactory, Parser, Subcommand};
+use tracing::level_filters::LevelFilter;
 
 use crate::{
     config::{self, Loaded, Mode, Overrides},
-    server::{self, state::Identity},
-    workspace::Backends,
+    files::Files,
+    log,
+    server::{
+        self,
+        inputs::{ConfigFile, Inputs},
+    },
 };
-
-const MAX_CONFIG_BYTES: u64 = 16 << 20;
 
 /// A virtual workspace proxy for kcp: routed, filtered replicas and stamped APIBindings.
 #[derive(Parser)]
@@ -49,10 +48,19 @@ enum Command {
         #[command(flatten)]
         wanted: kubeconfig::Wanted,
     },
+    /// Say where a request would go, which rule chose that, and what would be done to the answer
+    Route {
+        #[command(flatten)]
+        config: ConfigArgs,
+        #[command(flatten)]
+        wanted: route::Wanted,
+    },
     /// Show a running proxy's upstreams, replicas with their conditions, workspaces and watches
     Status(status::Wanted),
     /// Print the JSON Schema of the config file
     Schema,
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
 }
 
 #[derive(Args)]
@@ -70,6 +78,9 @@ struct ConfigArgs {
     /// Replaces listen.address
     #[arg(long, value_name = "IP:PORT")]
     listen: Option<String>,
+    /// Replaces admin.address
+    #[arg(long, value_name = "IP:PORT")]
+    admin: Option<String>,
     /// Replaces mode
     #[arg(long)]
     mode: Option<Mode>,
@@ -80,9 +91,7 @@ pub fn main() -> ExitCode {
     let command = Cli::parse().command;
     // The other commands print their findings themselves.
     let level = if matches!(command, Command::Serve(_)) { LevelFilter::INFO } else { LevelFilter::OFF };
-    let filter = EnvFilter::builder().with_default_directive(level.into()).from_env_lossy();
-    let logs = tracing_subscriber::fmt().with_env_filter(filter).with_target(false);
-    logs.with_writer(std::io::stderr).with_ansi(std::io::stderr().is_terminal()).init();
+    log::start(level);
     // Fails only if a provider is installed already.
     drop(rustls::crypto::aws_lc_rs::default_provider().install_default());
 
@@ -101,68 +110,40 @@ pub fn main() -> ExitCode {
 impl Command {
     async fn run(self) -> Result<()> {
         match self {
-            Self::Serve(args) => {
-                let (loaded, backends) = args.load_with_files().await?;
-                server::run(loaded.config, backends).await
-            }
+            Self::Serve(args) => server::run(args.file()).await,
             Self::Check { config: args, offline: true } => {
-                let Loaded { report, .. } = args.load()?;
-                ensure!(report.is_clean(), "{report}");
+                args.read()?;
                 print("ok: the file has no mistakes; nothing else was checked\n")
             }
             Self::Check { config: args, offline: false } => {
-                let (loaded, backends) = args.load_with_files().await?;
-                check::run(loaded, backends).await
+                let mut files = Files::default();
+                let loaded = args.file().read(&mut files)?;
+                check::run(Inputs::load(loaded, &Default::default(), &mut files).await?).await
             }
-            Self::Kubeconfig { config: args, wanted } => {
-                let Loaded { config, report } = args.load()?;
-                ensure!(report.is_clean(), "{report}");
-                print(&wanted.render(&config).await?)
-            }
+            Self::Kubeconfig { config: args, wanted } => print(&wanted.render(&args.read()?.config).await?),
+            Self::Route { config: args, wanted } => print(&wanted.render(&args.read()?).await?),
             Self::Status(wanted) => print(&wanted.render().await?),
             Self::Schema => print(&format!("{:#}\n", config::schema())),
+            Self::Completions { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Cli::command(), "vwproxy", &mut script);
+                print(&String::from_utf8_lossy(&script))
+            }
         }
     }
 }
 
 impl ConfigArgs {
-    fn load(self) -> Result<Loaded> {
-        let mut bytes = b"{}".to_vec();
-        if let Some(path) = &self.config {
-            bytes.clear();
-            let read = std::fs::File::open(path)
-                .and_then(|file| file.take(MAX_CONFIG_BYTES + 1).read_to_end(&mut bytes));
-            let size = read.with_context(|| format!("cannot read {}", path.display()))?;
-            ensure!(
-                size as u64 <= MAX_CONFIG_BYTES,
-                "{} is larger than {} MiB",
-                path.display(),
-                MAX_CONFIG_BYTES >> 20
-            );
-        }
-        let overrides = Overrides {
-            kubeconfig: self.kubeconfig,
-            context: self.context,
-            listen: self.listen,
-            mode: self.mode,
-        };
-        Ok(config::read(&self.config.unwrap_or_default(), &bytes, &overrides))
+    fn file(self) -> ConfigFile {
+        let Self { config, kubeconfig, context, listen, admin, mode } = self;
+        ConfigFile { path: config, overrides: Overrides { kubeconfig, context, listen, admin, mode } }
     }
 
-    /// Also reads the files that the config names, and reports their mistakes with its own.
-    async fn load_with_files(self) -> Result<(Loaded, Backends)> {
-        let mut loaded = self.load()?;
-        let Loaded { config, report } = &mut loaded;
-        let backends = Backends::load(config, report).await;
-        let pair_was_read =
-            ["listen.tls.certFile", "listen.tls.keyFile"].iter().all(|key| report.was_read(key));
-        if let Some(Err(error)) =
-            config.listen.tls.as_ref().filter(|_| pair_was_read).map(Identity::configured)
-        {
-            report.mistake("listen.tls", format!("{error:#}"));
-        }
-        ensure!(report.is_clean(), "{report}");
-        Ok((loaded, backends))
+    /// The file alone, if it has no mistakes.
+    fn read(self) -> Result<Loaded> {
+        let loaded = self.file().read(&mut Files::default())?;
+        ensure!(loaded.report.is_clean(), "{}", loaded.report);
+        Ok(loaded)
     }
 }
 

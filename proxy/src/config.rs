@@ -4,14 +4,16 @@ mod file;
 mod pattern;
 mod report;
 mod shape;
+mod tuning;
 mod validate;
 mod yaml;
 
 use std::path::{Path, PathBuf};
 
-pub use file::{BoundTo, Config, EndpointSlice, Limits, Mode, Namespaced, Replica, Tls, schema};
+pub use file::{BoundTo, Config, EndpointSlice, Mode, Namespaced, Replica, Tls, schema};
 pub use pattern::{is_literal, matches};
 pub use report::Report;
+pub use tuning::{Access, Limits, Log, LogFormat, Quota, Timeouts, Tracking};
 pub use validate::why_unreachable;
 
 /// Flags that replace the file's values.
@@ -20,11 +22,13 @@ pub struct Overrides {
     pub kubeconfig: Option<PathBuf>,
     pub context: Option<String>,
     pub listen: Option<String>,
+    pub admin: Option<String>,
     pub mode: Option<Mode>,
 }
 
 /// A config as read, with the place of each key so that later findings can point at it.
 /// It may be served only while the report has no mistakes.
+#[derive(Clone)]
 pub struct Loaded {
     pub config: Config,
     pub report: Report,
@@ -63,6 +67,10 @@ impl Overrides {
         if let Some(address) = &self.listen {
             config.listen.address = address.clone();
             report.overridden("listen.address", "--listen");
+        }
+        if let Some(address) = &self.admin {
+            config.admin = Some(file::Admin { address: address.clone() });
+            report.overridden("admin.address", "--admin");
         }
         config.mode = self.mode.unwrap_or(config.mode);
     }

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use http::{StatusCode, uri::Authority};
-use tokio_util::sync::CancellationToken;
 
 use crate::{
     api::{
@@ -18,12 +17,7 @@ use crate::{
     workspace::{Backend, Shards},
 };
 
-pub async fn serve(
-    shards: Arc<Shards>,
-    shutdown: CancellationToken,
-    call: Call,
-    verb: Verb,
-) -> Result<Response, Status> {
+pub async fn serve(shards: Arc<Shards>, call: Call, verb: Verb) -> Result<Response, Status> {
     let host = call.host.clone().ok_or_else(|| Status::bad_request("the request needs a Host header"))?;
     let rewriter = Rewriter { shards, host };
     let Rewritable { head, chunks, .. } = match call.forward_for_rewriting(verb, "endpoint URLs").await? {
@@ -34,9 +28,7 @@ pub async fn serve(
         Verb::List | Verb::DeleteCollection => {
             body::streamed(|writer| rewriter.list(Reader::new(chunks), writer))
         }
-        Verb::Watch => body::streamed(async move |writer| {
-            shutdown.run_until_cancelled(rewriter.watch(Reader::new(chunks), writer)).await.unwrap_or(Ok(()))
-        }),
+        Verb::Watch => body::streamed(|writer| rewriter.watch(Reader::new(chunks), writer)),
         _ => {
             let mut out = Vec::new();
             rewriter.write(&chunks.collect().await?, &mut out).await.map_err(|status| match verb {

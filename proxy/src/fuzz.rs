@@ -141,7 +141,10 @@ fn rewrite(raw: &[u8], is_row: bool) {
     let Ok(item) = Item::parse(raw, is_row) else { return };
     for tombstone in [false, true] {
         let mut out = Vec::new();
-        if item.write(&Edit { annotations: &[("a", Some("b"))], tombstone, ..Edit::default() }, &mut out).is_ok() {
+        if item
+            .write(&Edit { annotations: &[("a", Some("b"))], tombstone, ..Edit::default() }, &mut out)
+            .is_ok()
+        {
             let edited = Item::parse(&out, is_row).expect("an edited object is an object");
             assert_eq!(edited.annotation("a"), Ok(Some("b".into())));
             assert_eq!(edited.namespace().ok(), item.namespace().ok());
@@ -155,8 +158,13 @@ fn assert_is_json(bytes: &[u8]) {
 
 #[test]
 fn every_kept_case_holds() {
-    let checks: [(_, fn(&[u8])); 5] =
-        [("path", path), ("query", query), ("accept", accept), ("cursor", cursor), ("body", body)];
+    let checks = [
+        ("path", path as fn(&[u8])),
+        ("query", query),
+        ("accept", accept),
+        ("cursor", cursor),
+        ("body", body),
+    ];
     for (target, check) in checks {
         let folder = format!("{}/fuzz/cases/{target}", env!("CARGO_MANIFEST_DIR"));
         let cases: Vec<_> = std::fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()).collect();

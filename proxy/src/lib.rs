@@ -10,10 +10,13 @@ mod config;
 mod digest;
 mod discovery;
 mod endpoints;
+mod files;
 #[cfg(any(test, feature = "fuzz"))]
 #[doc(hidden)]
 pub mod fuzz;
 mod log;
+mod metrics;
+mod rate;
 mod replica;
 mod rewrite;
 mod route;

@@ -7,26 +7,26 @@ mod merge;
 mod options;
 mod present;
 mod read;
+mod relists;
 mod watch;
 
 use std::sync::Arc;
 
 pub use cursor::Cursor;
 use futures_util::future::select_all;
-use http::{
-    StatusCode,
-    header::{CONTENT_ENCODING, CONTENT_TYPE},
-};
+use http::StatusCode;
 use options::Options;
 #[cfg(any(test, feature = "fuzz"))]
 pub use present::filter_list;
 use read::Read;
-use tokio_util::sync::CancellationToken;
+pub use relists::Relists;
 
 use crate::{
     api::{
-        Response, Status, body,
+        Response, Status,
+        ending::{Ending, end_on},
         request::{Resource, Verb},
+        trace::Trace,
     },
     auth::{Attributes, Review},
     call::Call,
@@ -36,7 +36,7 @@ use crate::{
 pub struct Replicas {
     pub catalog: Arc<Catalog>,
     pub virtuals: Virtuals,
-    pub shutdown: CancellationToken,
+    pub relists: Relists,
 }
 
 impl Replicas {
@@ -57,6 +57,11 @@ impl Replicas {
             }
             Some(found) => found,
         };
+        if let Ok(Granted { replicas, .. }) = &found
+            && let [grant] = &replicas[..]
+        {
+            call.trace.replica.get_or_init(|| grant.replica.config.name.clone());
+        }
         // Nothing about the replica, not even that it is in trouble, reaches a caller who is refused.
         self.catalog.reviews.authorize(&review).await?;
         let Granted { consumer, replicas, mut unchecked, .. } = found?;
@@ -75,8 +80,8 @@ impl Replicas {
 
         let options = Options::parse(&resource, &call.info.query, call.request.headers())?;
         let verb = resource.verb;
-        self.answer(verb, Read::of_replica(&self.catalog, grant, consumer, resource, options).await, review)
-            .await
+        let read = Read::of_replica(&self.catalog, grant, consumer, resource, options).await;
+        self.answer(verb, read, review, call.trace).await
     }
 
     /// Leaves a request to the workspace. A watch is ended when a binding gives the type to a
@@ -97,13 +102,11 @@ impl Replicas {
             return Ok(response);
         }
         let taken = select_all(awaited.into_iter().map(|(replica, bond)| Box::pin(bond.takes_over(replica))));
-        let headers = response.headers();
-        let is_lines =
-            headers.get(CONTENT_TYPE).is_some_and(|media| media.as_bytes().starts_with(b"application/json"))
-                && !headers.contains_key(CONTENT_ENCODING);
-        let relist = Status::expired("an APIBinding has given this type to a replica; list again");
-        let last_line = is_lines.then(|| relist.to_event());
-        Ok(response.map(|content| body::ended_by(content, async { drop(taken.await) }, last_line)))
+        Ok(end_on(response, async {
+            taken.await;
+            let relist = Status::expired("an APIBinding has given this type to a replica; list again");
+            Ending { status: Some(relist), ..Ending::default() }
+        }))
     }
 
     async fn answer(
@@ -111,9 +114,11 @@ impl Replicas {
         verb: Verb,
         read: Result<Read, Status>,
         review: Review,
+        trace: Arc<Trace>,
     ) -> Result<Response, Status> {
         let answer = async {
             let mut read = read?;
+            read.origin.trace = trace.headers();
             if let Some(mistake) = read.options.mistake.take() {
                 return Ok(read.refuse(mistake).await);
             }
@@ -125,6 +130,7 @@ impl Replicas {
         };
         match answer.await {
             Err(status) if verb == Verb::Watch && status.code == StatusCode::GONE => {
+                self.relists.wait().await;
                 Ok(status.into_watch_response())
             }
             answer => answer,
@@ -132,7 +138,7 @@ impl Replicas {
     }
 }
 
-fn refuse_all_but_reads(
+pub fn refuse_all_but_reads(
     about: impl Fn() -> String,
     resource: &Resource,
     is_upgrade: bool,

@@ -55,6 +55,14 @@ pub enum Action {
 }
 
 impl Action {
+    /// Indexes into the config's replicas.
+    pub fn candidates(&self) -> &[usize] {
+        match self {
+            Self::Replica { candidates, .. } | Self::Discovery { candidates, .. } => candidates,
+            _ => &[],
+        }
+    }
+
     pub fn label(&self) -> &'static str {
         match self {
             Self::Pass | Self::InPlace { .. } | Self::NamespaceWrite { .. } => "pass",
@@ -90,7 +98,8 @@ pub fn plan(
     Ok(Plan { workspace, action })
 }
 
-fn action(config: &Config, info: &RequestInfo, workspace: Option<&str>) -> Result<Action, Status> {
+/// For a request whose workspace is settled.
+pub fn action(config: &Config, info: &RequestInfo, workspace: Option<&str>) -> Result<Action, Status> {
     let addressed = info.service.as_ref().map_or(workspace, |service| service.cluster.as_deref());
     let single = addressed.filter(|workspace| is_workspace(workspace)).map(str::to_owned);
     let could_have = |replica: &Replica, workspace: &str| {
@@ -147,7 +156,17 @@ fn action(config: &Config, info: &RequestInfo, workspace: Option<&str>) -> Resul
     })
 }
 
-pub fn no_workspace() -> Status {
+/// For a request that no configured server takes.
+pub fn no_server(workspace: Option<&str>) -> Status {
+    workspace.map_or_else(no_workspace, |workspace| {
+        Status::new(
+            StatusCode::NOT_FOUND,
+            format!("vwproxy has no cluster at {workspace:?}, and no upstream"),
+        )
+    })
+}
+
+fn no_workspace() -> Status {
     Status::bad_request(
         "the request names no workspace: end the server URL with /clusters/<workspace>, or set defaultWorkspace",
     )

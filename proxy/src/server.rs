@@ -1,56 +1,79 @@
 //! Wires the proxy together and runs its listeners.
 
+mod access;
 mod admin;
+mod dispatch;
+mod generation;
+mod gzip;
 mod handle;
+pub mod inputs;
+mod limiter;
 mod listener;
-mod metrics;
 #[cfg(test)]
 mod model;
+mod open;
+mod patience;
+mod reload;
 pub mod state;
 mod status;
 
 use std::{
     net::SocketAddr,
-    sync::{Arc, atomic::AtomicBool},
+    sync::{Arc, Mutex, OnceLock, atomic::AtomicBool},
     time::Duration,
 };
 
 use anyhow::Context;
+use generation::Generation;
+use inputs::{ConfigFile, Inputs};
+use reload::Reloader;
 use tokio::{
-    net::TcpListener,
+    net::{TcpListener, TcpSocket},
     signal::unix::{SignalKind, signal},
+    sync::watch,
 };
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use crate::{
-    auth::Door,
-    catalog::{Catalog, Virtuals},
-    config::{Config, Mode},
-    discovery::Discovery,
-    replica::Replicas,
-    workspace::{Backends, Workspaces},
+    auth::Names,
+    config::{Config, LogFormat},
+    files::Files,
+    log,
+    metrics::METRICS,
 };
 
 pub const DEFAULT_ADMIN: &str = "127.0.0.1:9090";
-/// How long requests may finish after a signal.
-const DRAIN: Duration = Duration::from_secs(5);
+/// At a shutdown, watches end this far apart on average, if the grace period has room for that.
+const WATCH_SPACING: Duration = Duration::from_millis(50);
 
+/// What lasts as long as the process.
 struct App {
-    config: Config,
-    door: Door,
-    workspaces: Arc<Workspaces>,
-    replicas: Arc<Replicas>,
-    discovery: Arc<Discovery>,
-    metrics: metrics::Metrics,
+    generation: watch::Sender<Arc<Generation>>,
+    limiter: limiter::Limiter,
+    names: Names,
+    /// Why the last reload has not applied everything.
+    reload_errors: Mutex<Vec<String>>,
     /// Set once upstream has answered.
     ready: AtomicBool,
     shutdown: CancellationToken,
+    /// Over how long watches end. Set before `shutdown`.
+    drain: OnceLock<Duration>,
+    /// Connections and tunnels.
+    tasks: TaskTracker,
 }
 
 /// Serves until SIGINT or SIGTERM.
-pub async fn run(config: Config, backends: Backends) -> anyhow::Result<()> {
+pub async fn run(file: ConfigFile) -> anyhow::Result<()> {
     let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-    let identity = state::serving_identity(&config)?;
+    let hangup = signal(SignalKind::hangup())?;
+    let mut files = Files::default();
+    let inputs = Inputs::load(file.read(&mut files)?, &Default::default(), &mut files).await?;
+    let config = &inputs.loaded.config;
+    log::use_json(config.log.format == LogFormat::Json);
+    // Container runtimes start processes with 1,024, and Go programs raise that by themselves.
+    if let Err(error) = rlimit::increase_nofile_limit(u64::MAX) {
+        tracing::warn!("cannot raise the limit on open files: {error}");
+    }
     let listener = bind(&config.listen.address).await.context("listen.address")?;
     let admin_listener = match &config.admin {
         Some(admin) => Some(bind(&admin.address).await.context("admin.address")?),
@@ -61,23 +84,16 @@ pub async fn run(config: Config, backends: Backends) -> anyhow::Result<()> {
             .ok(),
     };
     let address = listener.local_addr()?;
-    let door = match config.mode {
-        Mode::Gateway => Door::Gateway,
-        Mode::Sidecar => {
-            let workspace =
-                backends.sidecar_workspace(&config).inspect_err(|why| tracing::warn!("{why}")).ok();
-            Door::sidecar(&state::write_sidecar_kubeconfig(&config, &identity, address, workspace)?)
-        }
-    };
-    let app = Arc::new(App::new(config, backends, door)?);
+    let reloader = Reloader::start(file, files, inputs, address)?;
+    let app = reloader.app.clone();
 
     tokio::spawn(admin::await_upstream(app.clone()));
     if let Some(listener) = admin_listener {
         tracing::info!("admin on http://{}", listener.local_addr()?);
         tokio::spawn(admin::serve(app.clone(), listener));
     }
-    let connections = TaskTracker::new();
-    connections.spawn(listener::serve(app.clone(), listener, identity.server_config()?, connections.clone()));
+    app.tasks.spawn(listener::serve(app.clone(), listener, reloader.tls.clone()));
+    reloader.spawn(hangup)?;
     tracing::info!("serving on https://{address}");
 
     let mut signalled = async || {
@@ -87,36 +103,55 @@ pub async fn run(config: Config, backends: Backends) -> anyhow::Result<()> {
         }
     };
     signalled().await;
-    tracing::info!("shutting down");
-    app.shutdown.cancel();
-    connections.close();
     tokio::select! {
-        _ = tokio::time::timeout(DRAIN, connections.wait()) => {}
+        () = app.shut_down() => {}
         () = signalled() => {}
     }
     Ok(())
 }
 
 impl App {
-    fn new(config: Config, backends: Backends, door: Door) -> anyhow::Result<Self> {
-        let workspaces = Arc::new(Workspaces::new(backends, config.limits));
-        let catalog = Arc::new(Catalog::new(&config, workspaces.clone())?);
-        let virtuals = Virtuals::new(workspaces.clone());
-        let shutdown = CancellationToken::new();
-        Ok(Self {
-            discovery: Arc::new(Discovery::new(catalog.clone())),
-            replicas: Arc::new(Replicas { catalog, virtuals, shutdown: shutdown.clone() }),
-            metrics: metrics::Metrics::new(),
+    fn new(generation: Generation) -> Arc<Self> {
+        Arc::new(Self {
+            generation: watch::Sender::new(Arc::new(generation)),
+            limiter: limiter::Limiter::new(),
+            names: Names::default(),
+            reload_errors: Mutex::default(),
             ready: AtomicBool::new(false),
-            config,
-            door,
-            workspaces,
-            shutdown,
+            shutdown: CancellationToken::new(),
+            drain: OnceLock::new(),
+            tasks: TaskTracker::new(),
         })
+    }
+
+    fn current(&self) -> Arc<Generation> {
+        self.generation.borrow().clone()
+    }
+
+    async fn shut_down(&self) {
+        let grace = Duration::from_secs(self.current().config.timeouts.shutdown_seconds);
+        let watches = METRICS.open_watches();
+        // The last watch still needs time to finish its event.
+        let drain = *self.drain.get_or_init(|| WATCH_SPACING.mul_f64(watches as f64).min(grace.mul_f64(0.8)));
+        tracing::info!(
+            "shutting down: {watches} watches end within {drain:.1?}, and requests have {grace:?}"
+        );
+        self.shutdown.cancel();
+        self.tasks.close();
+        if tokio::time::timeout(grace, self.tasks.wait()).await.is_err() {
+            tracing::warn!("cutting {} connections that are still open", self.tasks.len());
+        }
     }
 }
 
 async fn bind(address: &str) -> anyhow::Result<TcpListener> {
     let address: SocketAddr = Config::socket_address(address).map_err(anyhow::Error::msg)?;
-    TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))
+    let listen = || {
+        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        socket.set_reuseaddr(true)?;
+        socket.bind(address)?;
+        // After a restart, every client connects at once.
+        socket.listen(4096)
+    };
+    listen().with_context(|| format!("cannot listen on {address}"))
 }

@@ -6,7 +6,6 @@ mod watch;
 use std::sync::Arc;
 
 use paths::Paths;
-use tokio_util::sync::CancellationToken;
 
 use crate::{
     api::{
@@ -15,6 +14,7 @@ use crate::{
         request::{Resource, Verb},
     },
     call::{Call, Rewritable},
+    metrics::METRICS,
     rewrite::{
         Edit, EventWriter, Fields, Item, ListPart, ListSplitter, ListWriter, Malformed, Table, TypeMeta,
     },
@@ -25,7 +25,6 @@ use crate::{
 /// `workspace` is unset where the URL names no single one.
 pub async fn serve(
     workspaces: Arc<Workspaces>,
-    shutdown: CancellationToken,
     call: Call,
     workspace: Option<String>,
     resource: Resource,
@@ -48,9 +47,7 @@ pub async fn serve(
                 kind: "APIBinding".into(),
             };
             let stamper = watch::Stamper::new(paths, EventWriter::new(format, type_meta), bookmarks);
-            body::streamed(async move |writer| {
-                shutdown.run_until_cancelled(stamper.run(Reader::new(chunks), writer)).await.unwrap_or(Ok(()))
-            })
+            body::streamed(|writer| stamper.run(Reader::new(chunks), writer))
         }
         _ => body::full(single(&chunks.collect().await?, paths).await.map_err(Error::from)?),
     };
@@ -98,5 +95,6 @@ async fn list(mut reader: Reader<ListSplitter>, mut paths: Paths, writer: Writer
 
 /// With no verified path the annotation goes, whatever was stored.
 fn write_stamped(item: &Item<'_>, path: Option<&str>, out: &mut Vec<u8>) -> Result<(), Malformed> {
+    METRICS.stamped.of(if path.is_some() { "verified" } else { "unknown" }).inc();
     item.write(&Edit { annotations: &[(PATH_ANNOTATION, path)], ..Edit::default() }, out)
 }

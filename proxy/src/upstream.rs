@@ -4,15 +4,20 @@ mod client;
 mod credentials;
 mod dial;
 pub mod kubeconfig;
+mod login;
 pub mod mirror;
 mod pool;
 mod reader;
+mod sender;
 
 pub use client::Client;
 #[cfg(test)]
 pub use client::InMemory;
+pub use dial::tune;
 use http::StatusCode;
+pub use login::{Login, Renewal};
 pub use reader::{Chunks, Reader};
+pub use sender::Role;
 
 use crate::{api::Status, rewrite::Malformed};
 

@@ -5,12 +5,13 @@ mod bindings;
 mod directory;
 mod follower;
 mod index;
+mod router;
 mod shards;
 mod tracker;
 
 use std::sync::Arc;
 
-pub use backend::{Backend, Backends};
+pub use backend::{Backend, Backends, REMOTE_USER};
 pub use bindings::{Binding, Bindings, BoundResource, Export};
 pub use directory::{LookupError, Workspaces};
 pub use follower::{Follower, Loss};

@@ -7,30 +7,18 @@ use std::{
 };
 
 use bytes::Bytes;
-use http_body::Frame;
-use http_body_util::{BodyExt, Empty, Full, StreamBody, combinators::UnsyncBoxBody};
-use tokio::sync::mpsc::{self, error::SendTimeoutError};
-use tokio_util::sync::CancellationToken;
+use http_body::{Frame, SizeHint};
+use http_body_util::{BodyExt, Empty, Full, combinators::UnsyncBoxBody};
+use tokio::{
+    sync::mpsc,
+    time::{Sleep, sleep},
+};
 
 use crate::log::warn_once;
 
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 pub type Body = UnsyncBoxBody<Bytes, BoxError>;
-
-/// How long a client may leave a rewritten response unread.
-const STALL_TIMEOUT: Duration = Duration::from_secs(60);
-
-tokio::task_local! {
-    /// Drops the HTTP/1 connection or the HTTP/2 stream that is being served. hyper does not
-    /// poll a body whose client has stopped reading, so the body cannot abort it by itself.
-    static HANG_UP: CancellationToken;
-}
-
-/// Runs a connection or a stream so that a body written for it can cut it off.
-pub async fn until_stalled(serving: impl Future<Output = ()>) {
-    let hang_up = CancellationToken::new();
-    HANG_UP.scope(hang_up.clone(), hang_up.run_until_cancelled(serving)).await;
-}
+pub type Polled = Poll<Option<Result<Frame<Bytes>, BoxError>>>;
 
 pub fn empty() -> Body {
     Empty::new().map_err(|never| match never {}).boxed_unsync()
@@ -50,7 +38,7 @@ where
     E: std::fmt::Display + Send,
 {
     let (sender, receiver) = mpsc::channel(1);
-    let work = write(Writer { sender: sender.clone(), hang_up: HANG_UP.try_with(Clone::clone).ok() });
+    let work = write(Writer { sender: sender.clone() });
     tokio::spawn(async move {
         tokio::select! {
             biased;
@@ -66,7 +54,6 @@ where
 
 pub struct Writer {
     sender: mpsc::Sender<Piece>,
-    hang_up: Option<CancellationToken>,
 }
 
 #[derive(Clone, Copy, Debug, thiserror::Error)]
@@ -80,13 +67,7 @@ impl Writer {
         if bytes.is_empty() {
             return Ok(());
         }
-        match self.sender.send_timeout(Piece::Data(bytes), STALL_TIMEOUT).await {
-            Err(SendTimeoutError::Timeout(_)) => {
-                self.hang_up.as_ref().inspect(|hang_up| hang_up.cancel());
-                Err(Stalled)
-            }
-            sent => sent.map_err(|_| Stalled),
-        }
+        self.sender.send(Piece::Data(bytes)).await.map_err(|_| Stalled)
     }
 }
 
@@ -104,10 +85,7 @@ impl http_body::Body for Streamed {
     type Data = Bytes;
     type Error = BoxError;
 
-    fn poll_frame(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled {
         if self.ended {
             return Poll::Ready(None);
         }
@@ -122,27 +100,40 @@ impl http_body::Body for Streamed {
     }
 }
 
-/// `body` until `trigger`. Then `last_line` ends it if it stands between two lines; else it is aborted.
-pub fn ended_by(
+/// Aborts `body` if it keeps its reader waiting for `limit`, and tells `on_silence`.
+pub fn unless_silent(body: Body, limit: Duration, on_silence: impl Fn() + Send + Unpin + 'static) -> Body {
+    Impatient { body, limit, on_silence, waiting: None }.boxed_unsync()
+}
+
+struct Impatient<F> {
     body: Body,
-    trigger: impl Future<Output = ()> + Send + 'static,
-    last_line: Option<String>,
-) -> Body {
-    let start = Some((body, Box::pin(trigger), last_line, true));
-    let frames = futures_util::stream::unfold(start, async |state| {
-        let (mut body, mut trigger, last_line, between_lines) = state?;
-        let frame = tokio::select! {
-            biased;
-            () = &mut trigger => {
-                let last = last_line.filter(|_| between_lines).map(|line| Frame::data(line.into()));
-                return Some((last.ok_or_else(|| "the response was aborted".into()), None));
-            }
-            frame = body.frame() => frame?,
-        };
-        let last_byte = frame.as_ref().ok().and_then(|frame| frame.data_ref()?.last().copied());
-        Some((frame, Some((body, trigger, last_line, last_byte.map_or(between_lines, |byte| byte == b'\n')))))
-    });
-    StreamBody::new(frames).boxed_unsync()
+    limit: Duration,
+    on_silence: F,
+    waiting: Option<Pin<Box<Sleep>>>,
+}
+
+impl<F: Fn() + Unpin> http_body::Body for Impatient<F> {
+    type Data = Bytes;
+    type Error = BoxError;
+
+    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled {
+        let Self { body, limit, on_silence, waiting } = &mut *self;
+        if let Poll::Ready(frame) = Pin::new(body).poll_frame(cx) {
+            *waiting = None;
+            return Poll::Ready(frame);
+        }
+        ready!(waiting.get_or_insert_with(|| Box::pin(sleep(*limit))).as_mut().poll(cx));
+        on_silence();
+        Poll::Ready(Some(Err(format!("the body was silent for {limit:?}").into())))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
+    }
 }
 
 /// Keeps `guard` alive for as long as `body` is.

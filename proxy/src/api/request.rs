@@ -116,6 +116,35 @@ impl RequestInfo {
             query,
         })
     }
+
+    pub fn resource(&self) -> Option<&Resource> {
+        match &self.target {
+            Target::Resource(resource) => Some(resource),
+            _ => None,
+        }
+    }
+
+    pub fn verb(&self) -> Option<Verb> {
+        self.resource().map(|resource| resource.verb)
+    }
+
+    /// Whether the answer may go on, or be silent, for any time.
+    pub fn is_long_running(&self) -> bool {
+        match self.resource() {
+            Some(resource) => {
+                let streams = ["attach", "exec", "log", "portforward"];
+                resource.verb == Verb::Watch
+                    || self.is_proxied()
+                    || resource.subresource.as_deref().is_some_and(|name| streams.contains(&name))
+            }
+            None => self.query.flag("watch") == Some(true),
+        }
+    }
+
+    /// Whether a pod, a service or a node answers, whose pace nobody knows.
+    pub fn is_proxied(&self) -> bool {
+        self.resource().is_some_and(|resource| resource.subresource.as_deref() == Some("proxy"))
+    }
 }
 
 /// Whether `path` is in an APIExport's virtual workspace, however a server resolves dots.

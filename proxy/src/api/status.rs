@@ -1,6 +1,6 @@
 //! Every error that the proxy answers with.
 
-use http::{HeaderValue, StatusCode, header};
+use http::{StatusCode, header};
 use serde_json::{Value, json};
 
 use super::{Response, body, json_response, qualified_resource};
@@ -34,9 +34,16 @@ impl Status {
 
     /// Nothing was done, so clients may retry.
     pub fn unavailable(message: impl Into<String>) -> Self {
-        let mut status = Self::new(StatusCode::SERVICE_UNAVAILABLE, message);
-        status.details = Some(Box::new(json!({"retryAfterSeconds": 1})));
-        status
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, message).retry_after(1)
+    }
+
+    /// Clients that were refused together come back apart.
+    pub fn too_many(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::TOO_MANY_REQUESTS, message).retry_after(fastrand::u8(1..=3))
+    }
+
+    fn retry_after(self, seconds: u8) -> Self {
+        Self { details: Some(Box::new(json!({"retryAfterSeconds": seconds}))), ..self }
     }
 
     /// Word for word what the API server says of a missing object.
@@ -61,6 +68,7 @@ impl Status {
             404 => "NotFound",
             405 => "MethodNotAllowed",
             406 => "NotAcceptable",
+            408 | 504 => "Timeout",
             410 => "Expired",
             422 => "Invalid",
             429 => "TooManyRequests",
@@ -94,8 +102,9 @@ impl Status {
     pub fn into_response(self) -> Response {
         let mut response = json_response(body::full(self.to_json() + "\n"));
         *response.status_mut() = self.code;
-        if self.code == StatusCode::SERVICE_UNAVAILABLE {
-            response.headers_mut().insert(header::RETRY_AFTER, HeaderValue::from_static("1"));
+        if matches!(self.code.as_u16(), 429 | 503) {
+            let seconds = self.details.and_then(|details| details["retryAfterSeconds"].as_u64());
+            response.headers_mut().insert(header::RETRY_AFTER, seconds.unwrap_or(1).into());
         }
         response
     }

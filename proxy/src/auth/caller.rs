@@ -2,52 +2,14 @@
 
 use http::{HeaderMap, HeaderName, StatusCode, header::AUTHORIZATION};
 
-use crate::{
-    api::Status,
-    digest::{self, Digest},
-    upstream::Client,
-};
+use crate::{api::Status, upstream::Client};
 
 pub fn is_identity_header(name: &HeaderName) -> bool {
-    name == AUTHORIZATION || is_impersonation(name)
+    name == AUTHORIZATION || is_impersonation(name) || name.as_str().starts_with("x-remote-")
 }
 
 fn is_impersonation(name: &HeaderName) -> bool {
     name.as_str().starts_with("impersonate-")
-}
-
-/// Decides who gets in at all.
-pub enum Door {
-    /// Everyone: upstream checks their tokens.
-    Gateway,
-    /// Holds the token's digest, so that comparing leaks nothing through timing.
-    Sidecar(Digest),
-}
-
-impl Door {
-    pub fn sidecar(token: &str) -> Self {
-        Self::Sidecar(digest::of([token]))
-    }
-
-    /// A sidecar's token is taken off the request: it means nothing upstream.
-    pub fn admit(&self, headers: &mut HeaderMap) -> Result<(), Status> {
-        let Self::Sidecar(expected) = self else {
-            return Ok(());
-        };
-        let authorization = headers.remove(AUTHORIZATION);
-        let presented = authorization.as_ref().and_then(|value| value.to_str().ok()?.split_once(' '));
-        match presented {
-            Some((scheme, token))
-                if scheme.eq_ignore_ascii_case("bearer") && digest::of([token]) == *expected =>
-            {
-                Ok(())
-            }
-            _ => Err(Status::new(
-                StatusCode::UNAUTHORIZED,
-                "Unauthorized: use the kubeconfig in this vwproxy sidecar's stateDir",
-            )),
-        }
-    }
 }
 
 /// A request's credential and impersonation, as a review must repeat them.
@@ -58,8 +20,16 @@ pub struct Caller {
 
 impl Caller {
     pub fn of(request_headers: &HeaderMap) -> Self {
-        let identity = request_headers.iter().filter(|(name, _)| is_identity_header(name));
-        Self { headers: identity.map(|(name, value)| (name.clone(), value.clone())).collect() }
+        Self::with_only(request_headers, is_identity_header)
+    }
+
+    pub(super) fn without_impersonation(&self) -> Self {
+        Self::with_only(&self.headers, |name| !is_impersonation(name))
+    }
+
+    fn with_only(headers: &HeaderMap, is_kept: fn(&HeaderName) -> bool) -> Self {
+        let kept = headers.iter().filter(|(name, _)| is_kept(name));
+        Self { headers: kept.map(|(name, value)| (name.clone(), value.clone())).collect() }
     }
 
     /// Refuses impersonation that `client` could not pass on faithfully.

@@ -126,7 +126,15 @@ impl Review {
 
     async fn ask(&self) -> Verdict {
         let Self { backend, workspace, caller, attributes } = self;
-        match allowed(&backend.callers, backend, workspace, caller.headers.clone(), attributes).await {
+        match allowed(
+            backend.client_for(&caller.headers),
+            backend,
+            workspace,
+            caller.headers.clone(),
+            attributes,
+        )
+        .await
+        {
             Ok(true) => Verdict::Allowed,
             Ok(false) => Verdict::Denied(self.forbidden(None)),
             Err(Error::Refused { code: StatusCode::UNAUTHORIZED, .. }) => {
@@ -134,6 +142,9 @@ impl Review {
             }
             Err(Error::Refused { code: StatusCode::FORBIDDEN, message }) => {
                 Verdict::Denied(self.forbidden(Some(&message)))
+            }
+            Err(Error::Refused { code: StatusCode::TOO_MANY_REQUESTS, message }) => {
+                Verdict::Unanswered(Status::too_many(format!("vwproxy cannot check your access: {message}")))
             }
             Err(error) => {
                 Verdict::Unanswered(Status::unavailable(format!("vwproxy cannot check your access: {error}")))

@@ -34,6 +34,8 @@ pub struct Origin {
     /// Unset, the proxy reads as itself.
     pub(super) caller: Option<Caller>,
     pub history: Arc<History>,
+    /// `Audit-ID` and `traceparent` of the request that the reads are for.
+    pub trace: HeaderMap,
 }
 
 /// What all reads of one source know of its revisions.
@@ -46,7 +48,13 @@ pub struct History {
 
 impl Origin {
     pub fn workspace(workspace: &Workspace, caller: Option<Caller>, history: Arc<History>) -> Self {
-        Self { backend: workspace.backend.clone(), prefix: workspace.url(""), caller, history }
+        Self {
+            backend: workspace.backend.clone(),
+            prefix: workspace.url(""),
+            caller,
+            history,
+            trace: HeaderMap::new(),
+        }
     }
 
     pub async fn get(&self, path: &str, accept: HeaderValue) -> Result<Chunks, Error> {
@@ -108,10 +116,12 @@ impl Origin {
     }
 
     fn identity(&self) -> (&Client, HeaderMap) {
-        match &self.caller {
-            Some(caller) => (&self.backend.callers, caller.headers.clone()),
-            None => (&self.backend.own, HeaderMap::new()),
-        }
+        let mut headers = self.trace.clone();
+        let Some(caller) = &self.caller else {
+            return (&self.backend.own, headers);
+        };
+        headers.extend(caller.headers.clone());
+        (self.backend.client_for(&headers), headers)
     }
 }
 

@@ -149,6 +149,7 @@ impl Catalog {
             let identity =
                 if needs_identity { format!(":{}", escape(&bound.identity_hash)) } else { String::new() };
             Origin {
+                trace: Default::default(),
                 backend: backend.clone(),
                 prefix: format!("{path}{identity}{}", consumer.url("")),
                 caller: None,

@@ -261,7 +261,11 @@ impl Virtuals {
         caller: &Caller,
     ) -> Result<bool, Status> {
         let url = backend.url(spelling, &group_version_path(&resource.group, &resource.version));
-        let document = match backend.callers.get_json_as::<Value>(caller.headers.clone(), &url).await {
+        let document = match backend
+            .client_for(&caller.headers)
+            .get_json_as::<Value>(caller.headers.clone(), &url)
+            .await
+        {
             Err(error) if error.code() == Some(404) => Value::Null,
             read => read.map_err(|error| {
                 Status::unavailable(format!(

@@ -1,5 +1,6 @@
 //! The online half of `vwproxy check`.
 
+mod gateway;
 mod replica;
 
 use std::{collections::VecDeque, fmt::Display, sync::Arc};
@@ -13,15 +14,16 @@ use crate::{
     auth::{self, Attributes},
     catalog::Catalog,
     config::{Loaded, Mode, Report, is_literal},
-    workspace::{Backend, Backends, Shards, Workspace, Workspaces},
+    server::inputs::Inputs,
+    workspace::{Backend, LookupError, Shards, Workspace, Workspaces},
 };
 
 /// How many workspaces are visited to find those that a pattern matches.
 const MAX_WALKED: usize = 200;
 const READ: &[&str] = &["get", "list", "watch"];
 
-pub async fn run(Loaded { config, report }: Loaded, backends: Backends) -> Result<()> {
-    let workspaces = Arc::new(Workspaces::new(backends, config.limits));
+pub async fn run(Inputs { loaded: Loaded { config, report }, backends, pair, .. }: Inputs) -> Result<()> {
+    let workspaces = Arc::new(Workspaces::new(backends, &config));
     let catalog = Catalog::new(&config, workspaces.clone())?;
     let mut check = Check { catalog: &catalog, report, lines: Vec::new(), problems: 0 };
 
@@ -35,10 +37,11 @@ pub async fn run(Loaded { config, report }: Loaded, backends: Backends) -> Resul
         check.warn("mode", why);
     }
     // Behind a server that fails, everything else would fail for the same reason.
-    if let Some(shards) = workspaces.shards.as_ref().filter(|_| check.problems == 0) {
-        check.kcp(shards).await;
-    }
     if check.problems == 0 {
+        if let Some(shards) = &workspaces.shards {
+            check.kcp(shards).await;
+            check.gateway(&config, pair.as_ref(), shards).await;
+        }
         let has_patterns = config.replicas.iter().any(|replica| {
             replica.consumers.paths.as_ref().is_none_or(|paths| !paths.iter().all(|path| is_literal(path)))
         });
@@ -160,10 +163,36 @@ impl Check<'_> {
 
     /// Resolves a workspace and checks the rights that tracking it takes.
     async fn open(&mut self, path: &str, key: &str) -> Option<Arc<Workspace>> {
-        let workspace =
-            self.catalog.workspaces.resolve(path).await.map_err(|error| self.problem(key, error)).ok()?;
+        let (workspaces, logical_clusters) = (&self.catalog.workspaces, on("core.kcp.io", "logicalclusters"));
+        let workspace = match workspaces.resolve(path).await {
+            Ok(workspace) => workspace,
+            // Reviews need no more than `access`, so the other rights can still be named.
+            Err(error @ LookupError::Forbidden(_)) => {
+                let backend = workspaces.backends.kcp.clone()?;
+                let entry =
+                    auth::allowed(&backend.own, &backend, path, HeaderMap::new(), &Attributes::entry()).await;
+                if entry.is_err() {
+                    let rule = "{nonResourceURLs: [/], verbs: [access]}";
+                    self.problem(
+                        key,
+                        format!("{path} does not exist, or vwproxy lacks the RBAC rule {rule} there"),
+                    );
+                    return None;
+                }
+                let workspace =
+                    Arc::new(Workspace { backend, name: path.to_owned(), path: Ok(path.to_owned()) });
+                if self.needs(&workspace, key, logical_clusters, READ).await {
+                    self.problem(key, error);
+                }
+                return Some(workspace);
+            }
+            Err(error) => {
+                self.problem(key, error);
+                return None;
+            }
+        };
         if workspace.backend.is_kcp() {
-            self.needs(&workspace, key, on("core.kcp.io", "logicalclusters"), READ).await;
+            self.needs(&workspace, key, logical_clusters, READ).await;
         }
         Some(workspace)
     }
@@ -208,7 +237,8 @@ impl Check<'_> {
             queue.truncate(MAX_WALKED.saturating_sub(found.len()));
         }
         if !complete {
-            let limits = format!("that takes list on workspaces.tenancy.kcp.io, and stops at {MAX_WALKED}");
+            let rule = r#"{apiGroups: ["tenancy.kcp.io"], resources: [workspaces], verbs: [list]}"#;
+            let limits = format!("that takes the RBAC rule {rule}, and stops at {MAX_WALKED}");
             self.warn(
                 "replicas",
                 format!("not every workspace that a pattern matches was checked: {limits}"),

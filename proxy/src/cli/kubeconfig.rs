@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 use crate::{
     api::names::{could_be_in_kcp, is_workspace},
     config::{Config, Mode, why_unreachable},
+    files::Files,
     server::state,
     upstream,
 };
@@ -38,7 +39,7 @@ impl Wanted {
                 ensure!(from.is_none(), "--from: a sidecar accepts its own token only; leave the flag out");
                 json!({"token": state::sidecar_token(config)?})
             }
-            (Mode::Gateway, Some(from)) => user_of(from).await?,
+            (Mode::Gateway, Some(from)) => user_of(from, config.listen.client_ca_file.is_some()).await?,
             (Mode::Gateway, None) => {
                 eprintln!("note: without --from the kubeconfig has no credentials; give kubectl --token");
                 json!({})
@@ -64,23 +65,24 @@ impl Wanted {
         };
         let host = host.trim_matches(['[', ']']);
         if config.listen.tls.is_none() && !state::generated_hosts(config).iter().any(|known| known == host) {
-            eprintln!(
-                "note: the generated certificate does not name {host}; add it to listen.hosts and restart the proxy"
-            );
+            eprintln!("note: the generated certificate does not name {host}; add it to listen.hosts");
         }
         Ok(server.clone())
     }
 }
 
-async fn user_of(path: &Path) -> Result<Value> {
-    let mut user = upstream::kubeconfig::load(path, None).await?.auth_info;
+async fn user_of(path: &Path, takes_certificates: bool) -> Result<Value> {
+    let mut user = upstream::kubeconfig::read(path, None, &mut Files::default()).await?.auth_info;
     let has_token = user.token.is_some()
         || user.token_file.is_some()
         || user.exec.is_some()
         || user.auth_provider.is_some();
+    if takes_certificates && (user.client_certificate.is_some() || user.client_certificate_data.is_some()) {
+        return Ok(serde_json::to_value(user)?);
+    }
     ensure!(
         has_token,
-        "--from: the user in {} has no token, and a client certificate cannot pass a gateway",
+        "--from: the user in {} has no token, and a client certificate needs listen.clientCAFile",
         path.display()
     );
     (user.client_certificate, user.client_certificate_data, user.client_key, user.client_key_data) =

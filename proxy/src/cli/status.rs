@@ -77,11 +77,13 @@ fn tables(status: &Value) -> String {
     // Those in trouble first, since not all may be shown.
     tracked.sort_by_key(|entry| (entry["disconnected"].is_null(), text(&entry["path"])));
     unverified.sort_by_key(|entry| text(&entry["name"]));
+    let errors = status["config"]["errors"].as_array().cloned().unwrap_or_default();
     let workspace = |entry: &Value| {
         let shown = if entry["path"].is_null() { "name" } else { "path" };
         cells([shown, "name", "index", "namespaces", "bindings", "disconnected"].map(|key| &entry[key]))
     };
     let sections = [
+        table("NOT-RELOADED", errors.iter().map(|error| cells([error])), MAX_ROWS),
         table("UPSTREAM SERVER REACHABLE MESSAGE", entries("upstreams").iter().map(server), usize::MAX),
         table("SHARD SERVER REACHABLE MESSAGE", entries("shards").iter().map(server), usize::MAX),
         table(
@@ -113,8 +115,12 @@ fn tables(status: &Value) -> String {
             MAX_ROWS,
         ),
     ];
-    let totals =
-        format!("Tracked workspaces: {}. Open watches: {}.\n", tracked.len(), text(&status["openWatches"]));
+    let totals = format!(
+        "Tracked workspaces: {}. Open watches: {}. Config generation: {}.\n",
+        tracked.len(),
+        text(&status["openWatches"]),
+        text(&status["config"]["generation"])
+    );
     sections.into_iter().flatten().chain([totals]).collect::<Vec<_>>().join("\n")
 }
 

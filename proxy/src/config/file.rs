@@ -8,7 +8,7 @@ use std::{
 use schemars::{JsonSchema, generate::SchemaSettings};
 use serde::Deserialize;
 
-use super::pattern;
+use super::{Limits, Log, Timeouts, pattern};
 
 /// Configuration of vwproxy. Relative paths start at this file's folder.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
@@ -19,7 +19,7 @@ pub struct Config {
     api_version: Option<String>,
     #[schemars(extend("enum" = ["ProxyConfig"]))]
     kind: Option<String>,
-    /// gateway (default): callers bring their own tokens. sidecar: one local application runs as one user.
+    /// gateway (default): callers bring their own credentials. sidecar: one local application runs as one user.
     #[serde(default)]
     pub mode: Mode,
     /// Holds the generated CA, the serving pair and a sidecar's kubeconfig. Default: .vwproxy
@@ -40,6 +40,10 @@ pub struct Config {
     pub replicas: Vec<Replica>,
     #[serde(default)]
     pub limits: Limits,
+    #[serde(default)]
+    pub timeouts: Timeouts,
+    #[serde(default)]
+    pub log: Log,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, JsonSchema, clap::ValueEnum)]
@@ -59,6 +63,11 @@ pub struct Listen {
     pub tls: Option<Tls>,
     /// More DNS names and IP addresses for the generated certificate.
     pub hosts: Vec<String>,
+    /// Accept client certificates that this CA has signed. Needs upstream.requestHeader.
+    #[serde(rename = "clientCAFile")]
+    pub client_ca_file: Option<PathBuf>,
+    /// Compress rewritten answers of 128 KiB or more, for clients that accept gzip.
+    pub gzip: bool,
 }
 
 /// Your own serving pair, in PEM. Omitted: one is generated in stateDir.
@@ -81,13 +90,31 @@ pub struct Admin {
 
 /// kcp: one shard, or its front proxy.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct Upstream {
     /// kcp's address and CA, and the proxy's own identity. A /clusters/... suffix is dropped.
     pub kubeconfig: PathBuf,
     /// Default: the kubeconfig's current context.
     pub context: Option<String>,
+    pub request_header: Option<RequestHeader>,
     pub shards: Option<Shards>,
+}
+
+/// The pair under which certificate users are relayed as X-Remote-*. kcp's --requestheader-client-ca-file must sign it.
+#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct RequestHeader {
+    pub cert_file: PathBuf,
+    pub key_file: PathBuf,
+    /// Groups that are not relayed. A trailing * matches any rest.
+    #[serde(default = "privileged_groups")]
+    pub drop_groups: Vec<String>,
+}
+
+fn privileged_groups() -> Vec<String> {
+    ["masters", "kcp:logical-cluster-admin", "kcp:initializer:*", "kcp:terminator:*"]
+        .map(|group| format!("system:{group}"))
+        .into()
 }
 
 /// Follow all workspaces with one watch per shard and type, instead of watches for each workspace.
@@ -98,7 +125,7 @@ pub struct Shards {
     pub kubeconfig: PathBuf,
     /// Default: the kubeconfig's current context.
     pub context: Option<String>,
-    /// Must be false: requests go to upstream, which has to reach every workspace.
+    /// Send each request to the shard that has its workspace, in place of kcp-front-proxy.
     #[serde(default)]
     pub route: bool,
 }
@@ -199,36 +226,14 @@ pub struct BoundTo {
     pub export: String,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize, JsonSchema)]
-#[serde(default, rename_all = "camelCase", deny_unknown_fields)]
-pub struct Limits {
-    /// The most workspaces that are watched at once.
-    #[schemars(range(min = 2, max = 1_000_000))]
-    pub tracked_workspaces: usize,
-    /// An unused workspace stops being watched after this long.
-    #[schemars(range(min = 1, max = 86_400))]
-    pub workspace_idle_seconds: u64,
-    /// A workspace's namespaces are listed again when their watch makes no progress for this long.
-    #[schemars(range(min = 1, max = 240))]
-    pub resync_seconds: u64,
-    /// How long an allowed access review is reused, and how often an open watch is reviewed.
-    #[schemars(range(min = 1, max = 20))]
-    pub review_seconds: u64,
-}
-
 impl Default for Listen {
     fn default() -> Self {
-        Self { address: "127.0.0.1:8443".into(), tls: None, hosts: Vec::new() }
-    }
-}
-
-impl Default for Limits {
-    fn default() -> Self {
         Self {
-            tracked_workspaces: 20_000,
-            workspace_idle_seconds: 600,
-            resync_seconds: 75,
-            review_seconds: 15,
+            address: "127.0.0.1:8443".into(),
+            tls: None,
+            hosts: Vec::new(),
+            client_ca_file: None,
+            gzip: false,
         }
     }
 }
@@ -242,7 +247,11 @@ impl Config {
         if let Some(upstream) = &mut self.upstream {
             paths.push(&mut upstream.kubeconfig);
             paths.extend(upstream.shards.iter_mut().map(|shards| &mut shards.kubeconfig));
+            if let Some(pair) = &mut upstream.request_header {
+                paths.extend([&mut pair.cert_file, &mut pair.key_file]);
+            }
         }
+        paths.extend(&mut self.listen.client_ca_file);
         paths.extend(self.sidecar.iter_mut().map(|sidecar| &mut sidecar.kubeconfig));
         paths.extend(self.clusters.iter_mut().map(|cluster| &mut cluster.kubeconfig));
         if let Some(tls) = &mut self.listen.tls {
@@ -252,6 +261,25 @@ impl Config {
         for path in paths {
             *path = folder.join(&*path);
         }
+    }
+
+    pub fn request_header(&self) -> Option<&RequestHeader> {
+        self.upstream.as_ref()?.request_header.as_ref()
+    }
+
+    pub fn routes_to_shards(&self) -> bool {
+        self.upstream.iter().flat_map(|upstream| &upstream.shards).any(|shards| shards.route)
+    }
+
+    /// The first key in which `new` differs and that a running process cannot change.
+    pub fn needs_restart(&self, new: &Self) -> Option<&'static str> {
+        let differences = [
+            ("mode", self.mode != new.mode),
+            ("stateDir", self.state_dir != new.state_dir),
+            ("listen.address", self.listen.address != new.listen.address),
+            ("admin.address", self.admin != new.admin),
+        ];
+        differences.into_iter().find_map(|(key, differs)| differs.then_some(key))
     }
 
     /// Reads `IP:port`, `localhost:port`, or `:port` for every interface.

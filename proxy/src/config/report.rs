@@ -17,7 +17,7 @@ impl Place {
 }
 
 /// Keys are written as users would say them: `replicas[0].source.workspace`.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Report {
     file: PathBuf,
     places: HashMap<String, Place>,

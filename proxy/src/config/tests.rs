@@ -131,7 +131,16 @@ fn wrong_meanings_are_named() {
         (source(""), "source: needs either workspace or endpointSlice"),
         (source("workspace: root, endpointSlice: {workspace: root, name: s}"), "needs either"),
         (source("endpointSlice: {workspace: root, name: s}"), "needs consumers.boundTo"),
-        (SAMPLE.replace("kcp.kubeconfig", "k, shards: {kubeconfig: s, route: true}"), "cannot route"),
+        (
+            SAMPLE.replace(
+                "kcp.kubeconfig",
+                "k, requestHeader: {certFile: c, keyFile: k, dropGroups: ['*:x']}",
+            ),
+            "dropGroups[0]: \"*:x\" is not",
+        ),
+        (SAMPLE.to_owned() + "listen: {clientCAFile: ca}", "clientCAFile: needs upstream.requestHeader"),
+        (SAMPLE.to_owned() + "listen: {clientCAFile: ca}\nmode: sidecar", "accepts its own token only"),
+        (SAMPLE.to_owned() + "limits: {perCaller: {watches: -1}}", "watches: expected a whole number from 0"),
         (SAMPLE.replace("    group: example.io\n", ""), "4:5: replicas[0]: the key \"group\" is missing"),
     ] {
         let found = mistakes(&text);

@@ -17,10 +17,7 @@ pub fn validate(config: &Config, report: &mut Report) {
         report.mistake("", "nothing to proxy: set upstream.kubeconfig or clusters");
     }
     listeners(config, report);
-    if config.upstream.iter().flat_map(|upstream| &upstream.shards).any(|shards| shards.route) {
-        let message = "vwproxy cannot route workspaces to shards; make kcp-front-proxy the upstream";
-        report.mistake("upstream.shards.route", message);
-    }
+    client_certificates(config, report);
     for (index, cluster) in config.clusters.iter().enumerate() {
         let key = format!("clusters[{index}].path");
         if !is_workspace(&cluster.path) {
@@ -85,6 +82,24 @@ fn listeners(config: &Config, report: &mut Report) {
             report.mistake(&key, "applies to the generated certificate only; remove it or listen.tls");
         } else if host.parse::<IpAddr>().is_err() && !is_dns_subdomain(host) {
             report.mistake(&key, format!("{host:?} is not a DNS name or an IP address"));
+        }
+    }
+}
+
+fn client_certificates(config: &Config, report: &mut Report) {
+    if config.listen.client_ca_file.is_some() {
+        if config.mode == Mode::Sidecar {
+            report.mistake("listen.clientCAFile", "a sidecar accepts its own token only; remove the key");
+        } else if config.request_header().is_none() && report.was_read("upstream.requestHeader") {
+            let message =
+                "needs upstream.requestHeader: certificate users are never served as vwproxy itself";
+            report.mistake("listen.clientCAFile", message);
+        }
+    }
+    for (index, group) in config.request_header().iter().flat_map(|keys| &keys.drop_groups).enumerate() {
+        if group.is_empty() || group.strip_suffix('*').unwrap_or(group).contains('*') {
+            let message = format!("{group:?} is not a group, or the start of one with * at its end");
+            report.mistake(&format!("upstream.requestHeader.dropGroups[{index}]"), message);
         }
     }
 }

@@ -21,16 +21,16 @@ pub struct Cursor {
 
 impl Cursor {
     pub fn parse(text: &str) -> Option<Self> {
-        if !text.bytes().all(|byte| byte.is_ascii_digit()) {
+        if !text.bytes().all(|byte| byte.is_ascii_digit()) || text.starts_with('0') {
             return None;
         }
         let (source, rest) = text.split_at(text.len().checked_sub(2 * WIDTH + 1)?);
         let (namespaces, rest) = rest.split_at(WIDTH);
         let (flag, digest) = rest.split_at(1);
         Some(Self {
-            source: source.parse().ok().filter(|source| *source > 0)?,
+            source: source.parse().ok()?,
             namespaces: namespaces.parse().ok()?,
-            interim: flag != "0",
+            interim: ["0", "1"].iter().position(|known| *known == flag)? == 1,
             digest: digest.parse().ok()?,
         })
     }

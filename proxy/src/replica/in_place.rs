@@ -95,7 +95,7 @@ impl Replicas {
         let options = Options::parse(&resource, &call.info.query, call.request.headers())?;
         let verb = resource.verb;
         let read = Read::in_place(self, *found, review.caller.clone(), resource, options).await;
-        self.answer(verb, read, review).await
+        self.answer(verb, read, review, call.trace).await
     }
 }
 

@@ -8,6 +8,7 @@ use super::{
 };
 use crate::{
     api::CLUSTER_ANNOTATION,
+    metrics::METRICS,
     rewrite::{Edit, Fields, Item, ListMeta, ListPart, ListWriter, Malformed},
 };
 
@@ -93,12 +94,23 @@ pub struct ListFilter {
     writer: ListWriter,
     has_metadata: bool,
     has_items: bool,
+    hidden: u64,
 }
 
 impl ListFilter {
     pub fn new(presenter: Presenter, view: View, versions: Versions, exact: Option<u64>) -> Self {
         let (tally, writer) = (Tally::new(view.seal), ListWriter::default());
-        Self { presenter, view, versions, tally, exact, writer, has_metadata: false, has_items: false }
+        Self {
+            presenter,
+            view,
+            versions,
+            tally,
+            exact,
+            writer,
+            has_metadata: false,
+            has_items: false,
+            hidden: 0,
+        }
     }
 
     pub fn push(&mut self, parts: Vec<ListPart>) -> Result<Vec<u8>, Malformed> {
@@ -113,12 +125,14 @@ impl ListFilter {
                 ListPart::Close => self.writer.close(),
             }
         }
+        METRICS.hidden.inc_by(std::mem::take(&mut self.hidden));
         Ok(self.writer.take())
     }
 
     fn item(&mut self, item: &Item<'_>) -> Result<(), Malformed> {
         let namespace = namespace_of(item, &self.view.scope)?;
         if !self.view.shows(namespace.as_deref()) {
+            self.hidden += 1;
             return Ok(());
         }
         if self.versions == Versions::Tallied {

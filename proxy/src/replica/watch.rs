@@ -7,6 +7,7 @@ mod stop;
 use std::{sync::Arc, time::Duration};
 
 use driver::Driver;
+use http::StatusCode;
 use stop::Stop;
 use tokio::time::{Instant, sleep, sleep_until};
 
@@ -58,7 +59,6 @@ pub async fn serve(replicas: Arc<Replicas>, mut read: Read, review: Review) -> R
         // Only whole events are sent, so the stream may be dropped at any point.
         let outcome = tokio::select! {
             biased;
-            () = replicas.shutdown.cancelled() => Ok(()),
             () = until(deadline.map(|deadline| deadline + GRACE)) => Ok(()),
             status = replicas.catalog.reviews.revoked(&review) => Err(Stop::Tell(status)),
             Some(why) = superseded => Err(Stop::relist(&why)),
@@ -66,7 +66,12 @@ pub async fn serve(replicas: Arc<Replicas>, mut read: Read, review: Review) -> R
         };
         match outcome {
             Ok(()) => Ok(()),
-            Err(Stop::Tell(status)) => Ok(writer.send(status.to_event()).await?),
+            Err(Stop::Tell(status)) => {
+                if status.code == StatusCode::GONE {
+                    replicas.relists.wait().await;
+                }
+                Ok(writer.send(status.to_event()).await?)
+            }
             Err(Stop::Source(error)) => Err(BoxError::from(error)),
             Err(Stop::Stalled) => Err(Stalled.into()),
         }

@@ -12,11 +12,12 @@ use hyper::{body::Incoming, server::conn::http1, service::service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::{net::TcpListener, sync::Semaphore};
 
-use super::{App, listener::accept, status};
+use super::{App, Generation, listener::accept, status};
 use crate::{
     api::{Response, Status, body, json_response},
     catalog::Freshness,
     log::warn_once,
+    metrics::METRICS,
     workspace::Backend,
 };
 
@@ -48,17 +49,28 @@ pub async fn serve(app: Arc<App>, listener: TcpListener) {
 /// Turns the proxy ready. A later outage does not turn it back: every instance would go
 /// at once, and clients would lose the errors that say why.
 pub async fn await_upstream(app: Arc<App>) {
-    let backends = &app.workspaces.backends;
+    let mut generations = app.generation.subscribe();
+    loop {
+        let generation = generations.borrow_and_update().clone();
+        tokio::select! {
+            () = try_out(&app, &generation) => drop(generations.changed().await),
+            _ = generations.changed() => {}
+        }
+    }
+}
+
+async fn try_out(app: &App, Generation { workspaces, replicas, .. }: &Generation) {
+    let backends = &workspaces.backends;
     let needed = backends.iter().filter(|backend| backend.is_kcp() || backends.kcp.is_none());
     select_all(needed.map(|backend| Box::pin(await_answer(backend)))).await;
     app.ready.store(true, Ordering::Relaxed);
     // So that what cannot work is in the log before anyone asks for it.
-    if let Some(shards) = app.workspaces.shards.as_ref().filter(|_| backends.shard_admin.is_some())
+    if let Some(shards) = workspaces.shards.as_ref().filter(|_| backends.shard_admin.is_some())
         && let Err(error) = shards.all().await
     {
         warn_once(&format!("upstream.shards cannot list Shards: {error}"));
     }
-    let catalog = &app.replicas.catalog;
+    let catalog = &replicas.catalog;
     join_all(catalog.replicas.iter().map(|replica| catalog.source(replica, Freshness::Cached))).await;
 }
 
@@ -89,7 +101,12 @@ async fn answer(app: &App, path: &str) -> Result<Response, Status> {
             Err(Status::unavailable("upstream has not answered yet; see /status"))
         }
         "/livez" | "/readyz" => text("ok\n".into(), "text/plain"),
-        "/metrics" => text(app.metrics.encode(app.workspaces.trackers.count()), OPEN_METRICS),
+        "/metrics" => {
+            let trackers = &app.current().workspaces.trackers;
+            METRICS.tracked.set(trackers.count() as i64);
+            METRICS.index_age.set(trackers.longest_outage().as_secs_f64());
+            text(METRICS.encode(), OPEN_METRICS)
+        }
         "/status" => Ok(json_response(body::full(format!("{:#}\n", status::document(app).await)))),
         _ => Err(Status::new(
             StatusCode::NOT_FOUND,

@@ -1,147 +1,206 @@
 //! A whole request, top to bottom.
 
-use std::net::IpAddr;
+use std::{net::IpAddr, sync::Arc, time::Duration};
 
 use http::{HeaderMap, HeaderValue, Method, StatusCode, header};
 use http_body::Body as _;
+use tokio::time::Instant;
 
-use super::App;
+use super::{
+    App, Generation, access, dispatch, gzip,
+    limiter::Party,
+    open::{self, Terms},
+    patience,
+};
 use crate::{
     api::{
-        Request, Response, Status, body,
+        Request, Response, Rewritten, Status, body,
+        ending::end_on,
+        names::is_workspace,
         request::{RequestInfo, Target, Verb},
+        trace::{AUDIT_ID, Trace},
     },
-    auth::Caller,
+    auth::{Caller, Presented},
     call::{self, Call},
     endpoints,
     log::warn_once,
-    replica::Cursor,
-    route::{self, Action, Plan},
-    stamp,
-    workspace::LookupError,
+    metrics::{Counted, METRICS},
+    route::{self, Plan},
+    workspace::{REMOTE_USER, Workspaces},
 };
 
 /// Kubernetes accepts 1 MiB.
 pub const MAX_HEADER_BYTES: usize = 1280 << 10;
 
-pub async fn handle(app: &App, request: Request, peer: IpAddr) -> Response {
+/// The other end of a connection.
+pub struct Peer {
+    pub address: IpAddr,
+    pub certificate: Option<Arc<Presented>>,
+}
+
+pub async fn handle(app: &Arc<App>, request: Request, peer: &Peer) -> Response {
+    let (started, generation) = (Instant::now(), app.current());
     let is_head = request.method() == Method::HEAD;
-    let (route, outcome) = match admit(app, request, peer).await {
-        Ok((call, plan)) => (plan.action.label(), dispatch(app, call, plan.action).await),
-        Err(status) => ("refused", Err(status)),
+    let trace = Arc::new(Trace::of(request.headers()));
+    let mut entry = access::Entry::begin(generation.config.log.access, &request, peer.address);
+
+    let (route, verb, outcome) = match admit(&generation, request, peer, trace.clone()).await {
+        Ok((call, plan)) => {
+            entry.iter_mut().for_each(|entry| entry.note(&call, &plan));
+            (plan.action.label(), call.info.verb(), serve(app, &generation, call, plan, peer).await)
+        }
+        Err(status) => ("refused", None, Err(status)),
     };
-    let mut response = outcome.unwrap_or_else(|status| {
+    let response = outcome.unwrap_or_else(|status| {
         tracing::debug!(route, code = status.code.as_u16(), "{:?}", status.message);
         if status.code.is_server_error() {
             warn_once(&status.message);
         }
         status.into_response()
     });
-    app.metrics.count(route, response.status());
-    if is_head {
-        if let Some(length) = response.body().size_hint().exact().filter(|length| *length > 0) {
-            response.headers_mut().insert(header::CONTENT_LENGTH, length.into());
-        }
-        *response.body_mut() = body::empty();
+
+    let (mut head, mut content) = response.into_parts();
+    head.headers.entry(AUDIT_ID).or_insert_with(|| trace.audit_id().clone());
+    METRICS.answered(route, verb.map_or("other", Verb::as_str), head.status, started.elapsed());
+    if let Some(entry) = entry {
+        Box::pin(entry.write(&app.names, route, &head, &trace, started.elapsed())).await;
     }
-    response
+    if is_head {
+        if let Some(length) = content.size_hint().exact().filter(|length| *length > 0) {
+            head.headers.insert(header::CONTENT_LENGTH, length.into());
+        }
+        content = body::empty();
+    }
+    Response::from_parts(head, content)
 }
 
-/// Sanitize, parse, plan.
-async fn admit(app: &App, mut request: Request, peer: IpAddr) -> Result<(Call, Plan), Status> {
+/// Sanitize, parse, plan, and say who the caller is.
+async fn admit(
+    generation: &Generation,
+    mut request: Request,
+    peer: &Peer,
+    trace: Arc<Trace>,
+) -> Result<(Call, Plan), Status> {
+    let Generation { config, door, workspaces, .. } = generation;
     check_size(request.headers())?;
     let host = call::host_of(&request);
     call::sanitize(request.headers_mut());
-    app.door.admit(request.headers_mut())?;
-    add_forwarded_for(request.headers_mut(), peer);
+    door.admit(request.headers_mut())?;
+    add_forwarded_for(request.headers_mut(), peer.address);
 
     let info = RequestInfo::parse(request.method(), request.uri())?;
-    let backends = &app.workspaces.backends;
+    let backends = &workspaces.backends;
     let sidecar_token = match backends.kcp.as_ref().filter(|_| info.workspace.is_none()) {
         Some(kcp) => kcp.callers.authorization().await?,
         None => None,
     };
-    let plan = route::plan(
-        &app.config,
-        &info,
-        sidecar_token.as_ref().or(request.headers().get(header::AUTHORIZATION)),
-    )?;
+    let plan =
+        route::plan(config, &info, sidecar_token.as_ref().or(request.headers().get(header::AUTHORIZATION)))?;
     let backend = match (&info.shard, backends.of(plan.workspace.as_deref()), &plan.workspace) {
-        (Some(shard), ..) => Box::pin(endpoints::shard(app.workspaces.shards.as_ref(), shard)).await?,
+        (Some(shard), ..) => Box::pin(endpoints::shard(workspaces.shards.as_ref(), shard)).await?,
         (None, Some(backend), _) => backend.clone(),
-        (None, None, Some(workspace)) => {
-            let message = format!("vwproxy has no cluster at {workspace:?}, and no upstream");
-            return Err(Status::new(StatusCode::NOT_FOUND, message));
-        }
-        (None, None, None) => return Err(route::no_workspace()),
+        (None, None, workspace) => return Err(route::no_server(workspace.as_deref())),
     };
+    if let Some(certificate) = &peer.certificate {
+        door.vouch(certificate, backend.is_kcp(), request.headers_mut())?;
+    }
     Caller::check_impersonation(request.headers(), &backend.callers)?;
-    Ok((Call::new(request, info, plan.workspace.as_deref(), backend, host), plan))
+    Ok((Call::new(request, info, plan.workspace.as_deref(), backend, host, trace), plan))
 }
 
-async fn dispatch(app: &App, call: Call, action: Action) -> Result<Response, Status> {
-    let verb = match &call.info.target {
-        Target::Resource(resource) => Some(resource.verb),
-        _ => None,
-    };
-    let holds_cursor = call.info.query.get("resourceVersion").and_then(Cursor::parse).is_some();
-    let route = action.label();
+/// Gets the answer within the limits, and sees it out.
+async fn serve(
+    app: &Arc<App>,
+    generation: &Arc<Generation>,
+    mut call: Call,
+    plan: Plan,
+    peer: &Peer,
+) -> Result<Response, Status> {
+    let config = &generation.config;
+    let party = party(
+        app,
+        &generation.workspaces,
+        &call.info,
+        call.request.headers(),
+        plan.workspace.as_deref(),
+        peer,
+    )
+    .await;
+    let ticket = app.limiter.admit(party, &config.limits).await?;
+    let in_flight = Counted::new(&METRICS.in_flight);
 
-    // Boxed, so that a request that only passes does not carry the features' large futures.
-    let response = match action {
-        Action::Pass => call.forward().await?,
-        Action::NamespaceWrite { workspace } => Box::pin(write_namespace(app, call, &workspace)).await?,
-        Action::Replica { workspace, resource, candidates } => {
-            Box::pin(app.replicas.serve(call, &workspace, resource, &candidates)).await?
-        }
-        Action::InPlace { workspace, resource } => {
-            Box::pin(app.replicas.serve_in_place(call, &workspace, resource)).await?
-        }
-        Action::Endpoints { verb } => match app.workspaces.shards.clone() {
-            Some(shards) => Box::pin(endpoints::serve(shards, app.shutdown.clone(), call, verb)).await?,
-            None => call.forward().await?,
-        },
-        Action::Discovery { workspace, document, candidates } => {
-            Box::pin(app.discovery.serve(call, &workspace, &document, &candidates)).await?
-        }
-        Action::Stamp { workspace, resource } => {
-            Box::pin(stamp::serve(app.workspaces.clone(), app.shutdown.clone(), call, workspace, resource))
-                .await?
-        }
-    };
+    let (route, is_long_running) = (plan.action.label(), call.info.is_long_running());
+    let needs_access = !matches!(call.info.target, Target::Other);
+    let may_gzip = config.listen.gzip
+        && call.request.method() != Method::HEAD
+        && gzip::is_accepted(call.request.headers());
+    let upgrade = call.is_upgrade().then(|| hyper::upgrade::on(&mut call.request));
+    let watch =
+        (call.info.verb() == Some(Verb::Watch)).then(|| terms(generation, &call, plan.workspace, peer));
 
-    // A type that has stopped being a replica: its server cannot read the cursor, and
-    // informers would repeat the same request for ever on anything but a 410.
-    if holds_cursor && matches!(response.status().as_u16(), 400 | 422 | 500) {
-        let status =
-            Status::expired("this resourceVersion is from a replica that no longer applies here; list again");
-        match verb {
-            Some(Verb::Watch) => return Ok(status.into_watch_response()),
-            Some(Verb::List) => return Err(status),
-            _ => {}
-        }
+    let outcome = dispatch::in_time(generation, call, plan.action).await;
+    let code = outcome.as_ref().map_or_else(|status| status.code, Response::status);
+    // Only a watch can be taken back once it is answered.
+    let places = ticket
+        .settle(code, needs_access)
+        .or_else(|over| watch.is_none().then(Default::default).ok_or(over))?;
+    let mut response = outcome?;
+
+    if let Some(downstream) = upgrade.filter(|_| code == StatusCode::SWITCHING_PROTOCOLS) {
+        app.tasks.spawn(open::tunnel(downstream, hyper::upgrade::on(&mut response), places));
+        return Ok(response);
     }
-    Ok(match verb {
-        Some(Verb::Watch) => response.map(|content| body::guarded(content, app.metrics.watch_opened(route))),
-        _ => response,
-    })
+    if let Some(terms) = watch.filter(|_| code == StatusCode::OK) {
+        let guard = (places, Counted::new(&METRICS.watches.of(route)));
+        let response = end_on(response, terms.ending(app.clone()));
+        return Ok(response.map(|content| patience::watched(body::guarded(content, guard))));
+    }
+    // A log may be silent, or wait in a pager.
+    if !is_long_running {
+        let limit = Duration::from_secs(config.timeouts.answer_seconds);
+        response = response
+            .map(|content| body::unless_silent(content, limit, || warn_once("an answer fell silent")));
+        if may_gzip && response.extensions().get::<Rewritten>().is_some() {
+            response = Box::pin(gzip::if_large(response)).await?;
+        }
+        response = response.map(patience::watched);
+    }
+    Ok(response.map(|content| body::guarded(content, (places, in_flight))))
 }
 
-/// The tracker learns of the write before the writer does.
-async fn write_namespace(app: &App, call: Call, workspace: &str) -> Result<Response, Status> {
-    let response = call.forward().await?;
-    if response.status().is_success() && app.workspaces.trackers.count() > 0 {
-        match app.workspaces.resolve(workspace).await {
-            Ok(written) => app.workspaces.trackers.mark_behind(Some(&written.name)),
-            Err(LookupError::Failed(..)) => {
-                let last = app.workspaces.once_verified(workspace).await;
-                app.workspaces.trackers.mark_behind(last.as_ref().map(|last| last.name.as_str()));
-            }
-            // The proxy cannot be tracking a workspace that it may not read.
-            Err(_) => {}
-        }
-    }
-    Ok(response)
+/// Whom a request counts against. A virtual workspace's callers are not its clusters' own.
+async fn party(
+    app: &App,
+    workspaces: &Workspaces,
+    info: &RequestInfo,
+    headers: &HeaderMap,
+    workspace: Option<&str>,
+    peer: &Peer,
+) -> Party {
+    let named =
+        info.service.as_ref().map_or(workspace, |service| service.cluster.as_deref()).unwrap_or_default();
+    let is_shared = info.service.is_none() && is_workspace(named);
+    let path = if is_shared { workspaces.path_of(named).await } else { None };
+    let mut credentials =
+        [REMOTE_USER, header::AUTHORIZATION, header::SEC_WEBSOCKET_PROTOCOL].into_iter().enumerate();
+    let credential = credentials.find_map(|(kind, name)| Some((kind, headers.get(name)?.as_bytes())));
+    let is_long_running = info.is_long_running() || headers.contains_key(header::UPGRADE);
+    app.limiter.party(
+        credential.ok_or(peer.address),
+        peer.address,
+        path.as_deref().unwrap_or(named),
+        is_shared,
+        is_long_running,
+    )
+}
+
+fn terms(generation: &Arc<Generation>, call: &Call, workspace: Option<String>, peer: &Peer) -> Box<Terms> {
+    let certificate = peer.certificate.clone().filter(|_| call.request.headers().contains_key(REMOTE_USER));
+    let user = certificate.map(|certificate| {
+        let user = generation.door.user_of(&certificate).unwrap_or_default();
+        Box::new((certificate, user))
+    });
+    Box::new(Terms { generation: generation.clone(), info: call.info.clone(), workspace, user })
 }
 
 fn check_size(headers: &HeaderMap) -> Result<(), Status> {

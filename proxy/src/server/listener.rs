@@ -1,7 +1,8 @@
 //! The TLS listener for HTTP/1.1 and HTTP/2.
 
-use std::{convert::Infallible, future::poll_fn, net::SocketAddr, sync::Arc, time::Duration};
+use std::{convert::Infallible, future::poll_fn, net::SocketAddr, sync::Arc, task::Poll, time::Duration};
 
+use arc_swap::ArcSwap;
 use futures_util::{FutureExt, future::BoxFuture};
 use http::{StatusCode, header};
 use hyper::body::Incoming;
@@ -14,37 +15,44 @@ use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::{TcpListener, TcpStream},
     sync::{OwnedSemaphorePermit, Semaphore},
+    time::{sleep, timeout},
 };
 use tokio_rustls::{TlsAcceptor, server::TlsStream};
-use tokio_util::task::TaskTracker;
 use tower::ServiceBuilder;
 use tower_http::{catch_panic::CatchPanicLayer, sensitive_headers::SetSensitiveRequestHeadersLayer};
 
 use super::{
     App,
-    handle::{MAX_HEADER_BYTES, handle},
+    handle::{MAX_HEADER_BYTES, Peer, handle},
+    patience::{Activity, until_unread},
 };
 use crate::{
     api::{Status, body},
+    auth::Presented,
+    config::Timeouts,
     log::warn_once,
+    upstream::tune,
 };
 
-const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_CONNECTIONS: usize = 65_536;
 const MAX_STREAMS: u32 = 250;
 const MAX_HTTP1_HEADERS: usize = 2_000;
 /// Past the limit that is answered with a Status, hyper refuses by itself.
 const HEADER_BUFFER: usize = 2 * MAX_HEADER_BYTES;
 const TLS_HANDSHAKE_RECORD: u8 = 0x16;
+/// How long an idle connection has to close in good order.
+const LINGER: Duration = Duration::from_secs(1);
 
-pub async fn serve(app: Arc<App>, listener: TcpListener, tls: rustls::ServerConfig, tasks: TaskTracker) {
-    let acceptor = TlsAcceptor::from(Arc::new(tls));
+pub async fn serve(app: Arc<App>, listener: TcpListener, tls: Arc<ArcSwap<rustls::ServerConfig>>) {
     let slots = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     while let Some((tcp, peer, slot)) = app.shutdown.run_until_cancelled(accept(&listener, &slots)).await {
-        let (app, acceptor) = (app.clone(), acceptor.clone());
+        let (tasks, app, acceptor) = (&app.tasks, app.clone(), TlsAcceptor::from(tls.load_full()));
         tasks.spawn(async move {
-            match tokio::time::timeout(HANDSHAKE_TIMEOUT, handshake(tcp, &acceptor)).await {
-                Ok(Ok(stream)) => body::until_stalled(connection(app, stream, peer)).await,
+            let timeouts = app.current().config.timeouts;
+            let handshake =
+                timeout(Duration::from_secs(timeouts.header_seconds), Box::pin(handshake(tcp, &acceptor)));
+            match handshake.await {
+                Ok(Ok(stream)) => connection(app, stream, peer, timeouts).await,
                 Ok(Err(error)) => tracing::debug!(%peer, "no TLS handshake: {error}"),
                 Err(_) => tracing::debug!(%peer, "no TLS handshake in time"),
             }
@@ -65,14 +73,14 @@ pub async fn accept(
             Err(error) => {
                 // Usually out of file descriptors, which takes time to pass.
                 warn_once(&format!("cannot accept a connection: {error}"));
-                tokio::time::sleep(Duration::from_millis(250)).await;
+                sleep(Duration::from_millis(250)).await;
             }
         }
     }
 }
 
 async fn handshake(mut tcp: TcpStream, acceptor: &TlsAcceptor) -> std::io::Result<TlsStream<TcpStream>> {
-    tcp.set_nodelay(true)?;
+    tune(&tcp)?;
     let mut first = [0];
     if tcp.peek(&mut first).await? == 0 || first == [TLS_HANDSHAKE_RECORD] {
         return acceptor.accept(tcp).await;
@@ -88,17 +96,42 @@ async fn handshake(mut tcp: TcpStream, acceptor: &TlsAcceptor) -> std::io::Resul
 
 /// Spawns HTTP/2 streams so that each can be cut off alone.
 #[derive(Clone)]
-struct Streams;
+struct Streams {
+    unread: Duration,
+}
 
 impl<F: Future<Output = ()> + Send + 'static> hyper::rt::Executor<F> for Streams {
     fn execute(&self, stream: F) {
-        tokio::spawn(body::until_stalled(stream));
+        // Boxed, or each of the futures around it would hold a copy.
+        tokio::spawn(until_unread(self.unread, Box::pin(stream)));
     }
 }
 
 /// Not an `async fn`: rustc cannot prove hyper's connection `Send` across an `await`.
-fn connection(app: Arc<App>, stream: TlsStream<TcpStream>, peer: SocketAddr) -> BoxFuture<'static, ()> {
-    let mut shutdown = Box::pin(app.shutdown.clone().cancelled_owned().fuse());
+fn connection(
+    app: Arc<App>,
+    stream: TlsStream<TcpStream>,
+    address: SocketAddr,
+    timeouts: Timeouts,
+) -> BoxFuture<'static, ()> {
+    let [header, idle, unread] =
+        [timeouts.header_seconds, timeouts.idle_seconds, timeouts.unread_seconds].map(Duration::from_secs);
+    let certificate = stream.get_ref().1.peer_certificates().map(|chain| Arc::new(Presented::new(chain)));
+    let (peer, activity) =
+        (Arc::new(Peer { address: address.ip(), certificate }), Arc::new(Activity::default()));
+    let closing = app.shutdown.child_token();
+    let mut is_closing = Box::pin(closing.clone().cancelled_owned().fuse());
+    let mut has_idled = Box::pin({
+        let activity = activity.clone();
+        async move {
+            activity.idle(header, idle).await;
+            closing.cancel();
+            // A request may have come just now.
+            sleep(LINGER).await;
+            activity.idle(Duration::ZERO, idle).await;
+        }
+    });
+
     let service = ServiceBuilder::new()
         .layer(SetSensitiveRequestHeadersLayer::new([header::AUTHORIZATION, header::SEC_WEBSOCKET_PROTOCOL]))
         .layer(CatchPanicLayer::custom(|_| {
@@ -106,22 +139,16 @@ fn connection(app: Arc<App>, stream: TlsStream<TcpStream>, peer: SocketAddr) -> 
                 .into_response()
         }))
         .service_fn(move |request: http::Request<Incoming>| {
-            let app = app.clone();
-            async move {
-                Ok::<_, Infallible>(
-                    handle(&app, request.map(|content| body::guarded(content, ())), peer.ip()).await,
-                )
-            }
+            let (app, peer, busy) = (app.clone(), peer.clone(), activity.begin());
+            // Boxed, so that an open watch does not keep the room that its request took.
+            Box::pin(async move {
+                let response = handle(&app, request.map(|content| body::guarded(content, ())), &peer).await;
+                Ok::<_, Infallible>(response.map(|content| body::guarded(content, busy)))
+            })
         });
 
-    let mut builder = auto::Builder::new(Streams);
-    builder
-        .http1()
-        .timer(TokioTimer::new())
-        // Also the idle limit between requests, so longer than clients keep idle connections.
-        .header_read_timeout(Duration::from_secs(120))
-        .max_buf_size(HEADER_BUFFER)
-        .max_headers(MAX_HTTP1_HEADERS);
+    let mut builder = auto::Builder::new(Streams { unread });
+    builder.http1().header_read_timeout(None).max_buf_size(HEADER_BUFFER).max_headers(MAX_HTTP1_HEADERS);
     builder
         .http2()
         .timer(TokioTimer::new())
@@ -131,12 +158,16 @@ fn connection(app: Arc<App>, stream: TlsStream<TcpStream>, peer: SocketAddr) -> 
     let serving =
         builder.serve_connection_with_upgrades(TokioIo::new(stream), TowerToHyperService::new(service));
     let mut serving = Box::pin(serving.into_owned());
-    Box::pin(poll_fn(move |cx| {
-        if shutdown.poll_unpin(cx).is_ready() {
+    let serving: BoxFuture<'static, ()> = Box::pin(poll_fn(move |cx| {
+        if has_idled.poll_unpin(cx).is_ready() {
+            return Poll::Ready(());
+        }
+        if is_closing.poll_unpin(cx).is_ready() {
             serving.as_mut().graceful_shutdown();
         }
         serving.poll_unpin(cx).map(|outcome| {
-            outcome.unwrap_or_else(|error| tracing::debug!(%peer, "connection ended: {error}"));
+            outcome.unwrap_or_else(|error| tracing::debug!(peer = %address, "connection ended: {error}"));
         })
-    }))
+    }));
+    Box::pin(until_unread(unread, serving))
 }

@@ -20,14 +20,19 @@ use rcgen::{
 };
 use rustls::{
     RootCertStore, ServerConfig,
-    client::{WebPkiServerVerifier, danger::ServerCertVerifier},
+    client::{WebPkiServerVerifier, danger::ServerCertVerifier, verify_server_name},
     crypto::aws_lc_rs::default_provider,
     pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime, pem::PemObject},
+    server::{ParsedCertificate, WebPkiClientVerifier},
 };
 use serde_json::{Value, json};
 use time::{Duration, OffsetDateTime};
 
-use crate::config::{Config, Tls};
+use crate::{
+    auth::ClientCa,
+    config::{Config, Tls},
+    files::Files,
+};
 
 const CA_LIFETIME: Duration = Duration::days(3650);
 /// The longest that Apple's verifier accepts.
@@ -35,6 +40,7 @@ const CERTIFICATE_LIFETIME: Duration = Duration::days(825);
 const RENEW_WITHIN: Duration = Duration::days(365);
 
 /// The serving pair, and the CA that clients should trust. All PEM.
+#[derive(Clone)]
 pub struct Identity {
     chain: String,
     key: String,
@@ -43,9 +49,13 @@ pub struct Identity {
 
 /// The configured pair, or the one in `stateDir`, which is made or renewed as needed.
 pub fn serving_identity(config: &Config) -> Result<Identity> {
-    if let Some(tls) = &config.listen.tls {
-        return Identity::configured(tls);
+    match &config.listen.tls {
+        Some(tls) => Identity::configured(tls, &mut Files::default()),
+        None => generated_identity(config),
     }
+}
+
+pub fn generated_identity(config: &Config) -> Result<Identity> {
     let dir = StateDir::lock(&config.state_dir)?;
     let (ca, ca_key) = match (dir.read("ca.crt")?, dir.read("ca.key")?) {
         (Some(ca), Some(key)) => (ca, KeyPair::from_pem(&key).with_context(|| dir.damaged("ca.key"))?),
@@ -94,38 +104,55 @@ pub fn generated_hosts(config: &Config) -> Vec<String> {
 }
 
 impl Identity {
-    pub fn configured(tls: &Tls) -> Result<Self> {
-        let read =
-            |path: &Path| fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()));
-        let chain = read(&tls.cert_file)?;
+    pub fn configured(tls: &Tls, files: &mut Files) -> Result<Self> {
+        files.watch(&tls.key_file);
+        let chain = files.read_text(&tls.cert_file)?;
         // Only the certificate: a combined file may hold the key as well.
         let last = chain.rfind("-----BEGIN CERTIFICATE-----").and_then(|start| {
             const END: &str = "-----END CERTIFICATE-----";
             Some(format!("{}{END}\n", chain[start..].split_once(END)?.0))
         });
         let last = last.with_context(|| format!("{} holds no PEM certificate", tls.cert_file.display()))?;
-        let ca = tls.ca_file.as_deref().map_or(Ok(last), read)?;
-        let identity = Self { chain, key: read(&tls.key_file)?, ca };
-        identity.server_config()?;
+        let ca = tls.ca_file.as_deref().map_or(Ok(last), |path| files.read_text(path))?;
+        let identity = Self { chain, key: files.read_text(&tls.key_file)?, ca };
+        identity.server_config(None).with_context(|| tls.cert_file.display().to_string())?;
         Ok(identity)
     }
 
-    pub fn server_config(&self) -> Result<ServerConfig> {
+    pub fn server_config(&self, client_ca: Option<Arc<ClientCa>>) -> Result<ServerConfig> {
         let chain = CertificateDer::pem_slice_iter(self.chain.as_bytes()).collect::<Result<_, _>>();
         let key = PrivateKeyDer::from_pem_slice(self.key.as_bytes())
             .map_err(|_| anyhow!("keyFile holds no PEM private key"))?;
         let tls = ServerConfig::builder_with_provider(Arc::new(default_provider()))
             .with_safe_default_protocol_versions()?
-            .with_no_client_auth()
+            .with_client_cert_verifier(match client_ca {
+                Some(ca) => ca,
+                None => WebPkiClientVerifier::no_client_auth(),
+            })
             .with_single_cert(chain.context("certFile is not PEM")?, key);
         let mut tls = tls.context("certFile and keyFile are not a usable pair")?;
         tls.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
         Ok(tls)
     }
 
+    /// In seconds since 1970.
+    pub fn expiry(&self) -> Option<i64> {
+        let certificate = CertificateDer::from_pem_slice(self.chain.as_bytes()).ok()?;
+        Some(x509_parser::parse_x509_certificate(&certificate).ok()?.1.validity().not_after.timestamp())
+    }
+
+    /// Whether the certificate is for `host`.
+    pub fn names(&self, host: &str) -> bool {
+        let names = || -> Result<()> {
+            let certificate = CertificateDer::from_pem_slice(self.chain.as_bytes())?;
+            Ok(verify_server_name(&ParsedCertificate::try_from(&certificate)?, &ServerName::try_from(host)?)?)
+        };
+        names().is_ok()
+    }
+
     /// Whether clients would accept the pair for every host, `ahead` from now.
     fn verify(&self, hosts: &[String], ahead: Duration) -> Result<()> {
-        self.server_config()?;
+        self.server_config(None)?;
         let mut roots = RootCertStore::empty();
         roots.add(CertificateDer::from_pem_slice(self.ca.as_bytes())?)?;
         let verifier =
@@ -179,19 +206,21 @@ pub fn sidecar_token(config: &Config) -> Result<String> {
     Ok(token)
 }
 
-/// Returns the token in it.
 pub fn write_sidecar_kubeconfig(
     config: &Config,
     identity: &Identity,
     address: SocketAddr,
     workspace: Option<&str>,
-) -> Result<String> {
-    let token = sidecar_token(config)?;
+    token: &str,
+) -> Result<()> {
     let kubeconfig =
         identity.kubeconfig(&format!("https://{address}"), workspace, json!({"token": token}))?;
-    StateDir::lock(&config.state_dir)?.write("kubeconfig", &kubeconfig, 0o600)?;
-    tracing::info!("wrote {}", config.state_dir.join("kubeconfig").display());
-    Ok(token)
+    let dir = StateDir::lock(&config.state_dir)?;
+    if dir.read("kubeconfig").ok().flatten().as_ref() != Some(&kubeconfig) {
+        dir.write("kubeconfig", &kubeconfig, 0o600)?;
+        tracing::info!("wrote {}", config.state_dir.join("kubeconfig").display());
+    }
+    Ok(())
 }
 
 /// An address at which this machine reaches the listener.

@@ -3,29 +3,33 @@
 use futures_util::future::join_all;
 use serde_json::{Value, json};
 
-use super::App;
+use super::{App, Generation};
 use crate::{
     catalog::{Catalog, History, Replica, SourceError},
+    metrics::METRICS,
+    sync::lock,
     workspace::Backend,
 };
 
 pub async fn document(app: &App) -> Value {
-    let catalog = &app.replicas.catalog;
+    let generation = &*app.current();
+    let catalog = &generation.replicas.catalog;
     let (upstreams, shards, replicas) = tokio::join!(
-        join_all(app.workspaces.backends.iter().map(|backend| upstream(backend))),
-        shards(app),
+        join_all(generation.workspaces.backends.iter().map(|backend| upstream(backend))),
+        shards(generation),
         join_all(catalog.replicas.iter().map(|each| replica(catalog, each))),
     );
-    let unverified = app.workspaces.unverified().into_iter();
+    let unverified = generation.workspaces.unverified().into_iter();
     json!({
         "version": env!("CARGO_PKG_VERSION"),
+        "config": {"generation": generation.number, "errors": *lock(&app.reload_errors)},
         "upstreams": upstreams,
         "shards": shards,
         "replicas": replicas,
-        "virtualResources": virtual_resources(app),
-        "trackedWorkspaces": app.workspaces.trackers.describe(),
+        "virtualResources": virtual_resources(generation),
+        "trackedWorkspaces": generation.workspaces.trackers.describe(),
         "unverifiedWorkspaces": unverified.map(|(name, reason)| json!({"name": name, "reason": reason})).collect::<Value>(),
-        "openWatches": app.metrics.open_watches(),
+        "openWatches": METRICS.open_watches(),
         "tasks": tokio::runtime::Handle::current().metrics().num_alive_tasks(),
     })
 }
@@ -40,9 +44,9 @@ async fn upstream(backend: &Backend) -> Value {
 }
 
 /// The shards of `upstream.shards`.
-async fn shards(app: &App) -> Vec<Value> {
+async fn shards(generation: &Generation) -> Vec<Value> {
     let Some((shards, admin)) =
-        app.workspaces.shards.as_ref().zip(app.workspaces.backends.shard_admin.as_ref())
+        generation.workspaces.shards.as_ref().zip(generation.workspaces.backends.shard_admin.as_ref())
     else {
         return Vec::new();
     };
@@ -90,8 +94,8 @@ async fn replica(catalog: &Catalog, replica: &Replica) -> Value {
     })
 }
 
-fn virtual_resources(app: &App) -> Vec<Value> {
-    let mut sightings = app.replicas.virtuals.sightings();
+fn virtual_resources(generation: &Generation) -> Vec<Value> {
+    let mut sightings = generation.replicas.virtuals.sightings();
     sightings.sort_by(|((_, a), _), ((_, b), _)| a.cmp(b));
     let describe = sightings.into_iter().map(|((export, resource), sighting)| {
         let mut conditions = vec![match sighting.doubt {

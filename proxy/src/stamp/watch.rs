@@ -14,6 +14,7 @@ use crate::{
         Status,
         body::{BoxError, Writer},
     },
+    metrics::METRICS,
     rewrite::{Event, EventType, EventWriter, Item, Malformed, WatchSplitter},
     upstream::Reader,
 };
@@ -138,6 +139,7 @@ impl Stamper {
         let mut out = Vec::new();
         for raw in &known {
             self.held_bytes -= raw.len();
+            METRICS.synthetic.of(EventType::Modified.as_str()).inc();
             self.write(EventType::Modified, &Item::parse(raw, self.events.is_table())?, &mut out)?;
         }
         // Those versions are old ones; a bookmark moves the client back to where it was.

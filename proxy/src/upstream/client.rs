@@ -1,28 +1,18 @@
 //! One server and one identity.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use http::{HeaderMap, HeaderValue, Method, StatusCode, header};
-use http_body::Body as _;
-use http_body_util::BodyExt;
+use futures_util::future::BoxFuture;
+use http::{HeaderMap, HeaderValue, Method, StatusCode, Uri, header};
 use serde::de::DeserializeOwned;
 
-use super::{
-    Chunks, Error,
-    credentials::Credentials,
-    dial::{Dialer, Offer},
-    pool::Pool,
-};
+use super::{Chunks, Error, Login, Role, dial, sender::Sender};
 use crate::{
     api::{Request, Response, body},
     rewrite::{Malformed, pruned},
 };
 
-/// Bodies up to this size are kept, so that their request can be sent again.
-const REPLAY_BYTES: u64 = 256 << 10;
-/// A server closes the connection on each bad token, and a burst of them takes several in a row.
-const ATTEMPTS: usize = 16;
 /// For a small answer as a whole.
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(10);
 /// Just over the API server's own limit.
@@ -35,48 +25,49 @@ pub struct Client {
     transport: Transport,
     /// The server's URL.
     server: String,
-    base_path: String,
-    credentials: Credentials,
+    pub login: Arc<Login>,
+    role: Role,
 }
 
 enum Transport {
-    Pool(Box<Pool>),
+    Direct(Box<Sender>),
+    Routed(Router),
     #[cfg(test)]
     InMemory(InMemory),
 }
 
+/// From a raw path and query to the client that is to send it, and what it is there.
+pub type Router = Box<dyn Fn(&str) -> BoxFuture<'_, Result<(Arc<Client>, String), Error>> + Send + Sync>;
+
 /// A server that the model test reaches without sockets.
 #[cfg(test)]
-pub type InMemory = std::sync::Arc<dyn Fn(Request) -> Response + Send + Sync>;
-
-impl Transport {
-    async fn send(&self, request: Request, offer: Offer) -> Result<Response, Error> {
-        match self {
-            Self::Pool(pool) => pool.send(request, offer).await,
-            #[cfg(test)]
-            Self::InMemory(server) => Ok(server(request)),
-        }
-    }
-}
+pub type InMemory = Arc<dyn Fn(Request) -> Response + Send + Sync>;
 
 impl Client {
-    /// Dials `config`'s cluster as `config`'s user, under `base_path`.
-    pub async fn new(config: &kube_client::Config, base_path: &str) -> anyhow::Result<Self> {
-        let credentials = Credentials::new(config).await?;
-        let dialer = Dialer::new(config)?;
-        let server = format!("https://{}{base_path}", dialer.authority);
-        Ok(Self {
-            transport: Transport::Pool(Box::new(Pool::new(dialer))),
-            server,
-            base_path: base_path.to_owned(),
-            credentials,
-        })
+    /// Dials `url`'s host, and puts `base_path` before every target.
+    pub fn new(url: &Uri, base_path: &str, login: Arc<Login>, role: Role) -> anyhow::Result<Self> {
+        let sender = Sender::new(dial::authority(url)?, base_path, &login.current(), role);
+        let server = format!("https://{}{base_path}", sender.server);
+        Ok(Self { transport: Transport::Direct(Box::new(sender)), server, login, role })
+    }
+
+    /// The same identity at another URL.
+    pub fn at(&self, url: &Uri) -> anyhow::Result<Self> {
+        Self::new(url, url.path().trim_end_matches('/'), self.login.clone(), self.role)
+    }
+
+    /// The same identity, wherever `router` sends each request.
+    pub fn routed(&self, router: Router) -> Self {
+        self.over(Transport::Routed(router))
     }
 
     #[cfg(test)]
-    pub fn in_memory(server: InMemory) -> Self {
-        let (transport, credentials) = (Transport::InMemory(server), Credentials::default());
-        Self { transport, server: String::new(), base_path: String::new(), credentials }
+    pub fn in_memory(&self, server: InMemory) -> Self {
+        self.over(Transport::InMemory(server))
+    }
+
+    fn over(&self, transport: Transport) -> Self {
+        Self { transport, server: self.server.clone(), login: self.login.clone(), role: self.role }
     }
 
     pub fn server(&self) -> &str {
@@ -84,49 +75,32 @@ impl Client {
     }
 
     pub fn impersonates(&self) -> bool {
-        self.credentials.impersonates()
+        self.login.current().credentials.impersonates()
     }
 
     pub async fn authorization(&self) -> Result<Option<HeaderValue>, Error> {
-        self.credentials.authorization().await
+        self.login.current().credentials.authorization().await
     }
 
     /// Sends `request` to `target`, a raw path and query, and returns whatever the server answers.
     pub async fn send(&self, target: &str, request: Request) -> Result<Response, Error> {
-        let (mut head, content) = request.into_parts();
-        let uri = http::uri::PathAndQuery::try_from(format!("{}{target}", self.base_path));
-        head.uri =
-            uri.map_err(|error| bad_request(format!("cannot build the upstream URL: {error}")))?.into();
-        head.extensions.clear();
-        self.credentials.apply(&mut head.headers).await?;
-        let offer = if head.headers.contains_key(header::UPGRADE) { Offer::Http1 } else { Offer::Any };
-
-        if content.size_hint().upper().is_none_or(|size| size > REPLAY_BYTES) && !content.is_end_stream() {
-            return self.transport.send(Request::from_parts(head, content), offer).await;
-        }
-        let content = tokio::time::timeout(ANSWER_TIMEOUT, content.collect()).await;
-        let content = content.unwrap_or_else(|late| Err(late.into()));
-        let content = content
-            .map_err(|error| bad_request(format!("cannot read the request body: {error}")))?
-            .to_bytes();
-        let repeatable = matches!(head.method, Method::GET | Method::HEAD) && matches!(offer, Offer::Any);
-        let started = tokio::time::Instant::now();
-        let mut attempt = 1;
-        loop {
-            let outcome = self
-                .transport
-                .send(Request::from_parts(head.clone(), body::full(content.clone())), offer)
-                .await;
-            let safe = match &outcome {
-                Err(Error::TurnedAway(_)) => true,
-                Err(Error::Broken(_)) => repeatable && attempt < 3,
-                _ => false,
-            };
-            // Retries are for a connection that was closing, not for a server that is slow.
-            if !safe || attempt == ATTEMPTS || started.elapsed() > Duration::from_secs(2) {
-                return outcome;
+        let routed;
+        let (client, target) = match &self.transport {
+            Transport::Routed(router) => {
+                routed = router(target).await?;
+                (&*routed.0, routed.1.as_str())
             }
-            attempt += 1;
+            _ => (self, target),
+        };
+        match &client.transport {
+            Transport::Direct(sender) => sender.send(&client.login.current(), target, request).await,
+            Transport::Routed(_) => Err(Error::Unreachable("cannot route a request twice".into())),
+            #[cfg(test)]
+            Transport::InMemory(server) => {
+                let (mut head, content) = request.into_parts();
+                head.uri = target.parse().unwrap();
+                Ok(server(Request::from_parts(head, content)))
+            }
         }
     }
 
@@ -142,8 +116,7 @@ impl Client {
         target: &str,
         accept: HeaderValue,
     ) -> Result<Chunks, Error> {
-        within(ANSWER_TIMEOUT, async { expect_success(self.try_get(headers, target, accept).await?).await })
-            .await
+        expect_success(self.try_get(headers, target, accept).await?).await
     }
 
     /// Like `get_as`, whatever the answer's code.
@@ -209,7 +182,8 @@ impl Client {
         headers.insert(header::USER_AGENT, HeaderValue::from_static(USER_AGENT));
         let mut request = Request::new(body::full(content));
         (*request.method_mut(), *request.headers_mut()) = (method, headers);
-        let (head, content) = Box::pin(self.send(target, request)).await?.into_parts();
+        let sending: BoxFuture<'_, _> = Box::pin(self.send(target, request));
+        let (head, content) = sending.await?.into_parts();
         Ok((head.status, Chunks::new(&head.headers, content)))
     }
 }
@@ -219,10 +193,6 @@ async fn expect_success((code, chunks): (StatusCode, Chunks)) -> Result<Chunks, 
         StatusCode::OK | StatusCode::CREATED => Ok(chunks),
         _ => Err(Error::refusal(code, &chunks.collect().await.unwrap_or_default())),
     }
-}
-
-fn bad_request(message: String) -> Error {
-    Error::Refused { code: StatusCode::BAD_REQUEST, message }
 }
 
 pub(super) async fn within<T>(

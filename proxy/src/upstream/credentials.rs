@@ -1,11 +1,6 @@
 //! The headers that prove a kubeconfig user's identity.
 
-use std::{
-    future::ready,
-    path::{Path, PathBuf},
-    sync::Mutex,
-    time::{Duration, Instant},
-};
+use std::future::ready;
 
 use anyhow::{Context, anyhow};
 use futures_util::{FutureExt, future::BoxFuture};
@@ -14,58 +9,34 @@ use kube_client::{
     Config,
     client::{ConfigExt, middleware::AuthLayer},
 };
+use secrecy::ExposeSecret;
 use tower::{Layer, Service, ServiceExt, util::BoxCloneSyncService};
 
 use super::Error;
-use crate::{
-    api::{
-        Request,
-        body::{self, BoxError},
-    },
-    sync::lock,
+use crate::api::{
+    Request,
+    body::{self, BoxError},
 };
 
-const TOKEN_FILE_INTERVAL: Duration = Duration::from_secs(5);
-
-#[derive(Default)]
 pub struct Credentials {
     token: Token,
     impersonation: HeaderMap,
 }
 
-#[derive(Default)]
 enum Token {
-    #[default]
-    None,
-    /// kube's own reader keeps a trailing newline, which no header can hold.
-    File {
-        path: PathBuf,
-        last: Mutex<(HeaderValue, Instant)>,
-    },
+    Fixed(Option<HeaderValue>),
     Kube(AuthLayer),
 }
 
 impl Credentials {
     pub async fn new(config: &Config) -> anyhow::Result<Self> {
-        let user = &config.auth_info;
-        if let Some(token) = &user.token {
-            // kube panics on a token that no header can hold.
-            bearer(secrecy::ExposeSecret::expose_secret(token))
-                .context("the token has a line break or another character that HTTP forbids")?;
-        }
-        let token = match &user.token_file {
-            Some(path) => {
-                let path = PathBuf::from(path);
-                Token::File { last: Mutex::new((read_token(&path)?, Instant::now())), path }
-            }
+        let token = match &config.auth_info.token {
+            Some(token) => Token::Fixed(Some(bearer(token.expose_secret())?)),
             // The cause can quote a plugin's output.
-            None => match config
+            None => config
                 .auth_layer()
                 .map_err(|_| anyhow!("the user's credential plugin failed; try it with kubectl"))?
-            {
-                Some(layer) => Token::Kube(layer),
-                None => Token::None,
-            },
+                .map_or(Token::Fixed(None), Token::Kube),
         };
         let impersonation = headers_added_by(&config.extra_headers_layer()?).await.unwrap_or_default();
         Ok(Self { token, impersonation })
@@ -77,15 +48,7 @@ impl Credentials {
 
     pub async fn authorization(&self) -> Result<Option<HeaderValue>, Error> {
         match &self.token {
-            Token::None => Ok(None),
-            Token::File { path, last } => {
-                let mut last = lock(last);
-                if last.1.elapsed() > TOKEN_FILE_INTERVAL {
-                    // A file that is being replaced keeps its last good token.
-                    *last = (read_token(path).unwrap_or_else(|_| last.0.clone()), Instant::now());
-                }
-                Ok(Some(last.0.clone()))
-            }
+            Token::Fixed(token) => Ok(token.clone()),
             Token::Kube(layer) => match headers_added_by(layer).await {
                 Some(mut headers) => Ok(headers.remove(AUTHORIZATION)),
                 None => Err(Error::Unreachable("cannot refresh its credentials: the plugin failed".into())),
@@ -104,17 +67,12 @@ impl Credentials {
     }
 }
 
-fn read_token(path: &Path) -> anyhow::Result<HeaderValue> {
-    let token = std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
-    bearer(token.trim())
-        .filter(|_| !token.trim().is_empty())
-        .with_context(|| format!("{} holds no token", path.display()))
-}
-
-fn bearer(token: &str) -> Option<HeaderValue> {
-    let mut value = HeaderValue::try_from(format!("Bearer {token}")).ok()?;
+pub fn bearer(token: &str) -> anyhow::Result<HeaderValue> {
+    let value = HeaderValue::try_from(format!("Bearer {token}"));
+    let mut value =
+        value.ok().context("the token has a line break or another character that HTTP forbids")?;
     value.set_sensitive(true);
-    Some(value)
+    Ok(value)
 }
 
 type Echo = BoxCloneSyncService<Request, http::Response<HeaderMap>, BoxError>;

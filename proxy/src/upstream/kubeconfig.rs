@@ -2,12 +2,61 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow, bail};
-use kube_client::config::{Config, KubeConfigOptions, Kubeconfig, KubeconfigError};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use base64::{Engine, engine::general_purpose::STANDARD};
+use kube_client::config::{AuthInfo, Config, KubeConfigOptions, Kubeconfig, KubeconfigError};
+use secrecy::ExposeSecret;
+
+use super::{credentials::bearer, dial::Tls};
+use crate::files::Files;
+
+/// `read`, with the content of every file that it names, or else the last that could be used.
+pub async fn load(path: &Path, context: Option<&str>, files: &mut Files) -> Result<Config> {
+    let key = format!("{path:?} {context:?}");
+    let read = read(path, context, files).await;
+    // Apart, so that a token still rotates while its kubeconfig is broken.
+    let config = files.or_last_good(format!("kubeconfig {key}"), read)?;
+    let whole = with_contents(config, files).with_context(|| path.display().to_string());
+    files.or_last_good(format!("whole kubeconfig {key}"), whole)
+}
+
+/// `server` with a client certificate as its user, or else with the last pair that could be used.
+pub fn load_pair(server: &Config, certificate: &Path, key: &Path, files: &mut Files) -> Result<AuthInfo> {
+    let mut config = server.clone();
+    let [client_certificate, client_key] = [certificate, key].map(|path| path.to_str().map(str::to_owned));
+    config.auth_info = AuthInfo { client_certificate, client_key, ..AuthInfo::default() };
+    let user = with_contents(config, files).with_context(|| certificate.display().to_string());
+    files.or_last_good(format!("pair {certificate:?} {key:?}"), user.map(|config| config.auth_info))
+}
+
+fn with_contents(mut config: Config, files: &mut Files) -> Result<Config> {
+    let user = &mut config.auth_info;
+    let named = [user.token_file.take(), user.client_certificate.take(), user.client_key.take()];
+    let [token, certificate, key] = named.map(|path| path.map(|path| (files.read_text(path.as_ref()), path)));
+    if let Some((token, path)) = token {
+        let token = token?;
+        ensure!(!token.trim().is_empty(), "{path} holds no token");
+        user.token = Some(token.trim().into());
+    }
+    // kube joins the two, which takes a line break between them.
+    let encoded = |(text, _): (Result<String>, _)| text.map(|text| STANDARD.encode(text + "\n"));
+    if user.client_certificate_data.is_none() {
+        user.client_certificate_data = certificate.map(encoded).transpose()?;
+    }
+    if user.client_key_data.is_none() {
+        user.client_key_data = key.map(encoded).transpose()?.map(Into::into);
+    }
+    user.token.as_ref().map(|token| bearer(token.expose_secret())).transpose()?;
+    // A plugin is run only when its result is needed.
+    let mut trial = config.clone();
+    trial.auth_info.exec = None;
+    Tls::new(&trial, &[]).map(|_| config)
+}
 
 /// The cluster and user of `context`, or of the current context.
-pub async fn load(path: &Path, context: Option<&str>) -> Result<Config> {
+pub async fn read(path: &Path, context: Option<&str>, files: &mut Files) -> Result<Config> {
     let shown = path.display();
+    files.watch(path);
     let absolute = std::path::absolute(path).with_context(|| format!("cannot read {path:?}"))?;
     let file = Kubeconfig::read_from(absolute).map_err(|error| match error {
         KubeconfigError::ReadConfig(cause, _) => anyhow!("cannot read {shown}: {cause}"),
@@ -29,6 +78,9 @@ pub async fn load(path: &Path, context: Option<&str>) -> Result<Config> {
     }
     let options = KubeConfigOptions { context: Some(name.to_owned()), ..Default::default() };
     let clusters = file.clusters.clone();
+    let authorities =
+        clusters.iter().filter_map(|named| named.cluster.as_ref()?.certificate_authority.as_ref());
+    authorities.for_each(|path| files.watch(path.as_ref()));
     let mut config =
         Config::from_custom_kubeconfig(file, &options).await.map_err(|error| anyhow!("{shown}: {error}"))?;
     // kube also fills this in from HTTPS_PROXY, which is meant for other traffic.

@@ -4,21 +4,18 @@
 //! server's stream limit and block everything else. This one counts streams.
 
 use std::{
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, Weak},
     time::Duration,
 };
 
-use http::{HeaderValue, Uri, Version, header::HOST};
-use hyper::{
-    body::Incoming,
-    client::conn::{TrySendError, http1, http2},
-};
+use http::{HeaderValue, StatusCode, Uri, Version, header::HOST, uri::Authority};
+use hyper::client::conn::{TrySendError, http1, http2};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::{
     Error,
-    dial::{Dialer, Offer, Stream},
+    dial::{Stream, Tls},
     with_causes,
 };
 use crate::{
@@ -26,116 +23,169 @@ use crate::{
         Body, Request, Response,
         body::{self, BoxError},
     },
+    metrics::{Counted, METRICS},
     sync::lock,
 };
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const PING_INTERVAL: Duration = Duration::from_secs(15);
 const PING_TIMEOUT: Duration = Duration::from_secs(10);
+/// For each lane, so that no lane can use up another's.
 const MAX_CONNECTIONS: usize = 16_384;
 const MAX_IDLE_HTTP1: usize = 64;
 const MAX_STREAMS: usize = 100;
 const STREAM_WINDOW: u32 = 256 << 10;
 /// Room for every stream's window, so that unread responses cannot starve the others.
 const CONNECTION_WINDOW: u32 = STREAM_WINDOW * (MAX_STREAMS as u32 + 1);
+/// So that a slow dial holds up few trials of other tokens.
+const TRIAL_DIALS: usize = 32;
+
+#[derive(Clone, Copy)]
+pub enum Lane {
+    Shared,
+    /// For a token that has not worked yet, or for none. Until it is answered, its connection
+    /// takes no request with another token, since the server may close it.
+    Trial(Option<u64>),
+    /// An HTTP/1.1 connection of its own.
+    Upgrade,
+}
 
 pub struct Pool {
-    dialer: Dialer,
-    multiplexed: Mutex<Vec<Multiplexed>>,
+    pub id: u64,
+    pub tls: Arc<Tls>,
+    server: Authority,
+    shared: Connections,
+    trials: Connections,
+    upgrades: Arc<Semaphore>,
     idle: Arc<Mutex<Vec<http1::SendRequest<Body>>>>,
+}
+
+struct Connections {
+    multiplexed: Mutex<Vec<Multiplexed>>,
     /// One dial at a time, so that a burst shares the new connection.
-    dialing: tokio::sync::Mutex<()>,
-    connections: Arc<Semaphore>,
+    dialing: Box<[tokio::sync::Mutex<()>]>,
+    slots: Arc<Semaphore>,
 }
 
 struct Multiplexed {
     sender: http2::SendRequest<Body>,
     streams: Arc<Semaphore>,
+    /// The token of the trials that await their answer.
+    on_trial: Weak<Option<u64>>,
 }
 
 enum Lease {
-    Http2 { sender: http2::SendRequest<Body>, stream: OwnedSemaphorePermit },
+    Http2 { sender: http2::SendRequest<Body>, stream: OwnedSemaphorePermit, _trial: Option<Arc<Option<u64>>> },
     Http1(http1::SendRequest<Body>),
 }
 
+/// Held by a connection's task.
+type Slot = (OwnedSemaphorePermit, Counted);
+
 impl Pool {
-    pub fn new(dialer: Dialer) -> Self {
-        Self {
-            dialer,
+    pub fn new(server: Authority, tls: Arc<Tls>) -> Self {
+        let slots = || Arc::new(Semaphore::new(MAX_CONNECTIONS));
+        let connections = |dials| Connections {
             multiplexed: Mutex::default(),
-            idle: Arc::default(),
-            dialing: tokio::sync::Mutex::new(()),
-            connections: Arc::new(Semaphore::new(MAX_CONNECTIONS)),
-        }
+            dialing: (0..dials).map(|_| tokio::sync::Mutex::new(())).collect(),
+            slots: slots(),
+        };
+        let (shared, trials) = (connections(1), connections(TRIAL_DIALS));
+        Self { id: fastrand::u64(..), tls, server, shared, trials, upgrades: slots(), idle: Arc::default() }
     }
 
     /// Sends a request whose URI is a path and query.
-    pub async fn send(&self, mut request: Request, offer: Offer) -> Result<Response, Error> {
-        let authority = &self.dialer.authority;
-        let lease = tokio::time::timeout(CONNECT_TIMEOUT, self.lease(offer)).await;
-        let lease = lease.unwrap_or_else(|_| Err(format!("no answer within {CONNECT_TIMEOUT:?}").into()));
-        match lease.map_err(|error| self.unreachable(&*error))? {
-            Lease::Http2 { mut sender, stream } => {
+    pub async fn send(&self, mut request: Request, lane: Lane) -> Result<Response, Error> {
+        let lease = match self.reuse(lane) {
+            Some(lease) => lease,
+            None => Box::pin(self.open(lane)).await?,
+        };
+        let counted = Counted::new(&METRICS.streams);
+        match lease {
+            Lease::Http2 { mut sender, stream, _trial } => {
                 let mut parts = request.uri().clone().into_parts();
-                (parts.scheme, parts.authority) = (Some(http::uri::Scheme::HTTPS), Some(authority.clone()));
+                (parts.scheme, parts.authority) = (Some(http::uri::Scheme::HTTPS), Some(self.server.clone()));
                 *request.uri_mut() = Uri::from_parts(parts).map_err(|error| self.unreachable(&error))?;
                 *request.version_mut() = Version::HTTP_2;
-                match sender.try_send_request(request).await {
-                    Ok(response) => Ok(response.map(|incoming| body::guarded(incoming, stream))),
-                    Err(error) => {
-                        if cause(error.error()).is_some_and(|cause| cause.is_go_away() || cause.is_io()) {
-                            lock(&self.multiplexed)
-                                .retain(|open| !Arc::ptr_eq(&open.streams, stream.semaphore()));
-                        }
-                        Err(self.failure(error))
+                let outcome = sender.try_send_request(request).await;
+                let is_closing = match &outcome {
+                    Ok(answer) => {
+                        answer.status() == StatusCode::UNAUTHORIZED || matches!(lane, Lane::Trial(None))
                     }
+                    Err(error) => {
+                        cause(error.error()).is_some_and(|cause| cause.is_go_away() || cause.is_io())
+                    }
+                };
+                if is_closing {
+                    lock(&self.of(lane).multiplexed)
+                        .retain(|open| !Arc::ptr_eq(&open.streams, stream.semaphore()));
                 }
+                let response = outcome.map_err(|error| self.failure(error))?;
+                Ok(response.map(|incoming| body::guarded(incoming, (stream, counted))))
             }
             Lease::Http1(mut sender) => {
                 let host =
-                    HeaderValue::from_str(authority.as_str()).map_err(|error| self.unreachable(&error))?;
+                    HeaderValue::from_str(self.server.as_str()).map_err(|error| self.unreachable(&error))?;
                 request.headers_mut().insert(HOST, host);
                 *request.version_mut() = Version::HTTP_11;
                 let response = sender.try_send_request(request).await.map_err(|error| self.failure(error))?;
-                if matches!(offer, Offer::Any) {
+                if !matches!(lane, Lane::Upgrade) {
                     tokio::spawn(keep_when_idle(sender, self.idle.clone()));
                 }
-                Ok(response.map(|incoming: Incoming| body::guarded(incoming, ())))
+                Ok(response.map(|incoming| body::guarded(incoming, counted)))
             }
         }
     }
 
-    async fn lease(&self, offer: Offer) -> Result<Lease, BoxError> {
-        if matches!(offer, Offer::Http1) {
-            return Box::pin(self.connect(offer)).await;
-        }
-        if let Some(lease) = self.reuse() {
-            return Ok(lease);
-        }
-        let _turn = self.dialing.lock().await;
-        match self.reuse() {
-            Some(lease) => Ok(lease),
-            None => Box::pin(self.connect(offer)).await,
-        }
+    fn of(&self, lane: Lane) -> &Connections {
+        if matches!(lane, Lane::Trial(_)) { &self.trials } else { &self.shared }
     }
 
-    fn reuse(&self) -> Option<Lease> {
-        let mut multiplexed = lock(&self.multiplexed);
-        multiplexed.retain(|open| !open.sender.is_closed());
-        multiplexed.iter().rev().find_map(Multiplexed::lease).or_else(|| {
+    fn reuse(&self, lane: Lane) -> Option<Lease> {
+        if matches!(lane, Lane::Upgrade) {
+            return None;
+        }
+        let mut multiplexed = lock(&self.of(lane).multiplexed);
+        multiplexed.iter_mut().rev().find_map(|open| open.lease(lane)).or_else(|| {
             let mut idle = lock(&self.idle);
             std::iter::from_fn(|| idle.pop()).find(|sender| sender.is_ready()).map(Lease::Http1)
         })
     }
 
-    async fn connect(&self, offer: Offer) -> Result<Lease, BoxError> {
-        let slot = self.connections.clone().try_acquire_owned();
+    async fn open(&self, lane: Lane) -> Result<Lease, Error> {
+        let lease = async {
+            let _turn = match lane {
+                Lane::Shared => Some(self.shared.dialing[0].lock().await),
+                Lane::Trial(token) => {
+                    Some(self.trials.dialing[token.unwrap_or(0) as usize % TRIAL_DIALS].lock().await)
+                }
+                Lane::Upgrade => None,
+            };
+            match self.reuse(lane) {
+                Some(lease) => Ok(lease),
+                None => self.connect(lane).await.inspect(|_| _ = METRICS.dials.of("ok").inc()),
+            }
+        };
+        let late = |_| Err(format!("no answer within {CONNECT_TIMEOUT:?}").into());
+        tokio::time::timeout(CONNECT_TIMEOUT, lease).await.unwrap_or_else(late).map_err(|error| {
+            METRICS.dials.of("failed").inc();
+            self.unreachable(&*error)
+        })
+    }
+
+    async fn connect(&self, lane: Lane) -> Result<Lease, BoxError> {
+        let for_upgrade = matches!(lane, Lane::Upgrade);
+        let slot =
+            if for_upgrade { &self.upgrades } else { &self.of(lane).slots }.clone().try_acquire_owned();
         let slot = slot.map_err(|_| format!("{MAX_CONNECTIONS} connections are open already"))?;
-        let stream = self.dialer.dial(offer).await?;
+        let stream = self.tls.dial(&self.server, for_upgrade).await?;
+        let slot = (slot, Counted::new(&METRICS.connections));
         if stream.get_ref().1.alpn_protocol() == Some(b"h2") {
-            let open = Multiplexed::handshake(stream, slot).await?;
-            let lease = open.lease().ok_or("the server allows no streams")?;
-            lock(&self.multiplexed).push(open);
+            let mut open = Multiplexed::handshake(stream, slot).await?;
+            let lease = open.lease(lane).ok_or("the server closed the connection")?;
+            let mut multiplexed = lock(&self.of(lane).multiplexed);
+            multiplexed.retain(|open| !open.sender.is_closed());
+            multiplexed.push(open);
             return Ok(lease);
         }
         let (sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
@@ -144,7 +194,7 @@ impl Pool {
     }
 
     fn unreachable(&self, error: &(dyn std::error::Error + 'static)) -> Error {
-        Error::Unreachable(format!("cannot reach {}: {}", self.dialer.authority, with_causes(error)))
+        Error::Unreachable(format!("cannot reach {}: {}", self.server, with_causes(error)))
     }
 
     fn failure(&self, mut error: TrySendError<Request>) -> Error {
@@ -156,19 +206,15 @@ impl Pool {
         if unprocessed || error.take_message().is_some() {
             return Error::TurnedAway(format!(
                 "was turned away by {}, which closed the connection",
-                self.dialer.authority
+                self.server
             ));
         }
-        Error::Broken(format!(
-            "the connection to {} broke: {}",
-            self.dialer.authority,
-            with_causes(error.error())
-        ))
+        Error::Broken(format!("the connection to {} broke: {}", self.server, with_causes(error.error())))
     }
 }
 
 impl Multiplexed {
-    async fn handshake(stream: Stream, slot: OwnedSemaphorePermit) -> Result<Self, BoxError> {
+    async fn handshake(stream: Stream, slot: Slot) -> Result<Self, BoxError> {
         let (sender, mut connection) = http2::Builder::new(TokioExecutor::new())
             .timer(TokioTimer::new())
             .keep_alive_interval(PING_INTERVAL)
@@ -189,12 +235,21 @@ impl Multiplexed {
         }
         let streams = Arc::new(Semaphore::new(connection.current_max_send_streams().min(MAX_STREAMS)));
         tokio::spawn(async move { (connection.await, slot) });
-        Ok(Self { sender, streams })
+        Ok(Self { sender, streams, on_trial: Weak::new() })
     }
 
-    fn lease(&self) -> Option<Lease> {
+    fn lease(&mut self, lane: Lane) -> Option<Lease> {
+        if self.streams.available_permits() == 0 || self.sender.is_closed() {
+            return None;
+        }
+        let trial = match (lane, self.on_trial.upgrade()) {
+            (Lane::Trial(token), None) => Some(Arc::new(token)),
+            (Lane::Trial(token), Some(current)) => Some((*current == token).then_some(current)?),
+            _ => None,
+        };
+        self.on_trial = trial.as_ref().map(Arc::downgrade).unwrap_or_default();
         let stream = self.streams.clone().try_acquire_owned().ok()?;
-        Some(Lease::Http2 { sender: self.sender.clone(), stream })
+        Some(Lease::Http2 { sender: self.sender.clone(), stream, _trial: trial })
     }
 }
 

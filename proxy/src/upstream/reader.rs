@@ -9,7 +9,7 @@ use http_body_util::BodyExt;
 
 use super::{Error, client::within, with_causes};
 use crate::{
-    api::Body,
+    api::{Body, body},
     rewrite::{ListMeta, ListPart, ListSplitter, MAX_OBJECT_BYTES, Malformed, Split},
 };
 
@@ -33,6 +33,11 @@ impl Chunks {
             gzip: gzipped.then(|| Box::new(MultiGzDecoder::new(Vec::new()))),
             compressed: Bytes::new(),
         }
+    }
+
+    /// Keeps `guard` until the body is dropped.
+    pub fn holding(self, guard: impl Send + 'static) -> Self {
+        Self { body: body::guarded(self.body, guard), ..self }
     }
 
     async fn next(&mut self) -> Result<Option<Bytes>, Error> {

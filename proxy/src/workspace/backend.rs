@@ -1,76 +1,58 @@
-//! The configured API servers, each with the proxy's client and its callers' client.
+//! The configured API servers, each with the proxy's client and its callers' clients.
 
-use std::{path::Path, sync::Arc};
+mod load;
+
+use std::sync::Arc;
 
 use anyhow::Context;
-use kube_client::config::AuthInfo;
+use http::{HeaderMap, HeaderName};
 
 use crate::{
     api::query::escape,
-    config::{Config, Mode, Report},
-    upstream::{Client, Error, kubeconfig},
+    config::Config,
+    upstream::{Client, Error},
 };
+
+/// Only the proxy sets it, for a user whose certificate it has verified.
+pub const REMOTE_USER: HeaderName = HeaderName::from_static("x-remote-user");
 
 pub struct Backend {
     /// The path of a plain cluster; `None` for kcp.
     pub cluster: Option<String>,
-    /// The workspace in the kubeconfig's server URL.
-    context_workspace: Option<String>,
     /// The proxy's own identity.
     pub own: Arc<Client>,
     /// A gateway's has no credentials at all; a sidecar's has its user's.
-    pub callers: Client,
-    /// What `own` and `callers` were made from.
-    configs: Box<[kube_client::Config; 2]>,
+    pub callers: Arc<Client>,
+    /// Shows the certificate of `upstream.requestHeader`.
+    pub(super) relay: Arc<Client>,
 }
 
+#[derive(Clone, Default)]
 pub struct Backends {
     pub kcp: Option<Arc<Backend>>,
     pub plain: Vec<Arc<Backend>>,
     /// The server and identity of `upstream.shards`.
     pub shard_admin: Option<Arc<Backend>>,
+    /// The workspace in a kubeconfig's server URL.
+    context_workspace: Option<String>,
 }
 
 impl Backends {
-    /// Reads every kubeconfig, and dials nothing. What fails goes into the report.
-    pub async fn load(config: &Config, report: &mut Report) -> Self {
-        let mut sidecar = None;
-        if let Some(keys) = config.sidecar.as_ref().filter(|_| config.mode == Mode::Sidecar) {
-            match kubeconfig::load(&keys.kubeconfig, keys.context.as_deref()).await {
-                Ok(loaded) => sidecar = Some(loaded),
-                Err(error) => report.mistake("sidecar.kubeconfig", format!("{error:#}")),
-            }
-        }
-        let mut load = async |key: &str, file: &Path, context: Option<&str>, cluster: Option<&str>| {
-            let backend = Backend::load(file, context, cluster, config.mode, sidecar.as_ref()).await;
-            backend.map_err(|error| report.mistake(key, format!("{error:#}"))).ok().map(Arc::new)
-        };
-        let mut backends = Self { kcp: None, plain: Vec::new(), shard_admin: None };
-        if let Some(upstream) = &config.upstream {
-            backends.kcp =
-                load("upstream.kubeconfig", &upstream.kubeconfig, upstream.context.as_deref(), None).await;
-            if let Some(keys) = &upstream.shards {
-                backends.shard_admin =
-                    load("upstream.shards.kubeconfig", &keys.kubeconfig, keys.context.as_deref(), None).await;
-            }
-        }
-        for (index, cluster) in config.clusters.iter().enumerate() {
-            let key = format!("clusters[{index}].kubeconfig");
-            backends.plain.extend(
-                load(&key, &cluster.kubeconfig, cluster.context.as_deref(), Some(&cluster.path)).await,
-            );
-        }
-        backends
-    }
-
     pub fn iter(&self) -> impl Iterator<Item = &Arc<Backend>> {
         self.kcp.iter().chain(&self.plain)
     }
 
+    /// Whether a reload has kept every server.
+    pub fn are(&self, other: &Self) -> bool {
+        let all = |backends: &Self| {
+            backends.iter().chain(&backends.shard_admin).map(Arc::as_ptr).collect::<Vec<_>>()
+        };
+        all(self) == all(other)
+    }
+
     /// Where a sidecar's kubeconfig starts.
     pub fn sidecar_workspace<'a>(&'a self, config: &'a Config) -> Result<&'a str, &'static str> {
-        let from_kubeconfig = self.kcp.as_ref().and_then(|kcp| kcp.context_workspace.as_deref());
-        config.default_workspace.as_deref().or(from_kubeconfig).ok_or(
+        config.default_workspace.as_deref().or(self.context_workspace.as_deref()).ok_or(
             "the sidecar's kubeconfig names no workspace; set defaultWorkspace, unless the application adds /clusters/ itself",
         )
     }
@@ -79,72 +61,34 @@ impl Backends {
     pub fn of(&self, workspace: Option<&str>) -> Option<&Arc<Backend>> {
         self.plain.iter().find(|backend| backend.cluster.as_deref() == workspace).or(self.kcp.as_ref())
     }
-}
-
-impl Backend {
-    async fn load(
-        file: &Path,
-        context: Option<&str>,
-        cluster: Option<&str>,
-        mode: Mode,
-        sidecar: Option<&kube_client::Config>,
-    ) -> anyhow::Result<Self> {
-        let own = kubeconfig::load(file, context).await?;
-        let mut callers = own.clone();
-        match (mode, sidecar) {
-            (Mode::Gateway, _) => callers.auth_info = AuthInfo::default(),
-            (Mode::Sidecar, Some(sidecar)) => callers.auth_info = sidecar.auth_info.clone(),
-            (Mode::Sidecar, None) => {}
-        }
-        let base_path = match cluster {
-            Some(_) => own.cluster_url.path().trim_end_matches('/'),
-            None => kubeconfig::split_workspace(&own).0,
-        };
-        let workspace_of = |config| kubeconfig::split_workspace(config).1.map(str::to_owned);
-        Ok(Self {
-            cluster: cluster.map(str::to_owned),
-            context_workspace: sidecar.and_then(workspace_of).or_else(|| workspace_of(&own)),
-            ..Self::connect([own.clone(), callers], base_path).await?
-        })
-    }
-
-    async fn connect(configs: [kube_client::Config; 2], base_path: &str) -> anyhow::Result<Self> {
-        let [own, callers] = &configs;
-        Ok(Self {
-            cluster: None,
-            context_workspace: None,
-            own: Arc::new(Client::new(own, base_path).await?),
-            callers: Client::new(callers, base_path).await?,
-            configs: Box::new(configs),
-        })
-    }
 
     #[cfg(test)]
     pub fn in_memory(server: crate::upstream::InMemory) -> Self {
-        let config = kube_client::Config::new(http::Uri::default());
-        let (own, callers) = (Arc::new(Client::in_memory(server.clone())), Client::in_memory(server));
-        Self {
-            cluster: None,
-            context_workspace: None,
-            own,
-            callers,
-            configs: Box::new([config.clone(), config]),
-        }
+        use crate::upstream::{Login, Role};
+
+        static TEMPLATE: std::sync::LazyLock<Client> = std::sync::LazyLock::new(|| {
+            let mut config = kube_client::Config::new(http::Uri::from_static("https://memory.invalid"));
+            config.accept_invalid_certs = true;
+            let login = futures_util::FutureExt::now_or_never(Login::new(&config, &[])).unwrap().unwrap();
+            Client::new(&config.cluster_url, "", login, Role::Own).unwrap()
+        });
+        let client = Arc::new(TEMPLATE.in_memory(server));
+        let kcp = Backend { cluster: None, own: client.clone(), callers: client.clone(), relay: client };
+        Self { kcp: Some(Arc::new(kcp)), ..Self::default() }
+    }
+}
+
+impl Backend {
+    /// The client for a caller whose identity is in `headers`.
+    pub fn client_for(&self, headers: &HeaderMap) -> &Client {
+        if headers.contains_key(REMOTE_USER) { &self.relay } else { &self.callers }
     }
 
-    /// The same two identities at another of kcp's URLs, which may have `also_trusting`'s CA.
-    pub(super) async fn at(&self, url: &str, also_trusting: Option<&Self>) -> anyhow::Result<Self> {
+    /// The same identities at another of kcp's URLs.
+    pub(super) fn at(&self, url: &str) -> anyhow::Result<Self> {
         let url: http::Uri = url.parse().with_context(|| format!("{url:?} is not a URL"))?;
-        let mut configs = (*self.configs).clone();
-        for config in &mut configs {
-            // The name belongs to the kubeconfig's own server.
-            config.tls_server_name.take_if(|_| url.authority() != config.cluster_url.authority());
-            config.cluster_url = url.clone();
-            if let Some(roots) = also_trusting.and_then(|other| other.configs[0].root_cert.clone()) {
-                config.root_cert.get_or_insert_default().extend(roots);
-            }
-        }
-        Self::connect(configs, url.path().trim_end_matches('/')).await
+        let at = |client: &Client| client.at(&url).map(Arc::new);
+        Ok(Self { cluster: None, own: at(&self.own)?, callers: at(&self.callers)?, relay: at(&self.relay)? })
     }
 
     /// Whether the server answers and knows the proxy. A 403 is an answer: rights are per workspace.

@@ -1,17 +1,17 @@
 //! From what a URL or an annotation calls a workspace to its name, verified path and type.
 
-use std::{sync::Arc, time::Duration};
+use std::{borrow::Cow, sync::Arc, time::Duration};
 
 use tokio::{sync::Semaphore, task::JoinHandle};
 
-use super::{Backend, Backends, LOGICAL_CLUSTERS, Shards, Workspace, tracker::Trackers};
+use super::{Backend, Backends, LOGICAL_CLUSTERS, Shards, Workspace, router, tracker::Trackers};
 use crate::{
     api::{
         CLUSTER_ANNOTATION, PATH_ANNOTATION, Status,
         names::{is_rooted, is_workspace},
     },
     cache::Cache,
-    config::Limits,
+    config::Config,
     upstream::Error,
 };
 
@@ -66,15 +66,21 @@ pub struct Workspaces {
 }
 
 impl Workspaces {
-    pub fn new(backends: Backends, limits: Limits) -> Self {
+    pub fn new(mut backends: Backends, config: &Config) -> Self {
+        let (limits, routes) = (config.limits.tracking(), config.routes_to_shards());
         let plain = backends.plain.iter().map(|backend| {
             let name = backend.name().to_owned();
             Arc::new(Workspace { backend: backend.clone(), path: Ok(name.clone()), name })
         });
+        let plain = plain.collect();
         let resync = Duration::from_secs(limits.resync_seconds);
-        let shards = backends.kcp.clone().map(|kcp| Shards::new(kcp, backends.shard_admin.clone(), resync));
+        let shards =
+            backends.kcp.clone().map(|kcp| Shards::new(kcp, backends.shard_admin.clone(), resync, routes));
+        if let Some(shards) = shards.clone().filter(|_| routes) {
+            backends.kcp = backends.kcp.map(|kcp| Arc::new(router::routed(kcp, shards)));
+        }
         Self {
-            plain: plain.collect(),
+            plain,
             backends,
             trackers: Trackers::start(shards.clone(), limits),
             shards,
@@ -166,6 +172,14 @@ impl Workspaces {
         match self.plain.iter().find(|plain| plain.name == spelling) {
             Some(plain) => Some(plain.clone()),
             None => self.known.get(&spelling.to_owned()).await,
+        }
+    }
+
+    /// The one spelling of a workspace that is known with no I/O.
+    pub async fn path_of<'a>(&self, spelling: &'a str) -> Option<Cow<'a, str>> {
+        match is_rooted(spelling) {
+            true => Some(spelling.into()),
+            false => self.once_verified(spelling).await?.path.clone().ok().map(Cow::Owned),
         }
     }
 

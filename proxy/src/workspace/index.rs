@@ -46,14 +46,18 @@ impl Index {
     }
 
     pub(super) fn part<T: Contents>(&self, slot: &Slot<T>, cluster: &str, path: &str) -> Part<T> {
-        let start = || {
+        Part::of(self.mirror(slot, path).clone(), cluster, format!("/clusters/{}{path}", escape(cluster)))
+    }
+
+    /// Starts the type's watch, if it is not running.
+    pub(super) fn mirror<'a, T: Contents>(&self, slot: &'a Slot<T>, path: &str) -> &'a Arc<Mirror<T>> {
+        slot.get_or_init(|| {
             Mirror::start(
                 self.client.clone(),
                 format!("/clusters/*{path}"),
                 Some(CLUSTER_ANNOTATION),
                 self.resync,
             )
-        };
-        Part::of(slot.get_or_init(start).clone(), cluster, format!("/clusters/{}{path}", escape(cluster)))
+        })
     }
 }

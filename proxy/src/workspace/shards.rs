@@ -25,6 +25,9 @@ const WILDCARD_VERDICT: Duration = Duration::from_secs(60);
 pub struct Shard {
     pub name: String,
     pub base_url: String,
+    /// What workspaces on the shard give as their URL.
+    pub external_url: String,
+    pub(super) base: Arc<Backend>,
     /// What the shard's published endpoints start with.
     virtual_workspace_url: String,
     pub virtual_workspaces: Arc<Backend>,
@@ -46,6 +49,8 @@ pub struct Shards {
     upstream_index: Arc<Index>,
     wildcard_is_open: Cache<(), bool>,
     resync: Duration,
+    /// Whether requests go by what is known here.
+    routes: bool,
     known: Mutex<Option<Known>>,
     listing: Cache<(), Result<(), Error>>,
     /// By logical cluster name.
@@ -58,7 +63,12 @@ struct Known {
 }
 
 impl Shards {
-    pub(super) fn new(kcp: Arc<Backend>, admin: Option<Arc<Backend>>, resync: Duration) -> Arc<Self> {
+    pub(super) fn new(
+        kcp: Arc<Backend>,
+        admin: Option<Arc<Backend>>,
+        resync: Duration,
+        routes: bool,
+    ) -> Arc<Self> {
         Arc::new(Self {
             upstream_index: Index::new(kcp.name(), kcp.own.clone(), resync),
             wildcard_is_open: Cache::new(1),
@@ -68,20 +78,27 @@ impl Shards {
             kcp,
             admin,
             resync,
+            routes,
         })
     }
 
     /// The shards as last listed, by name.
     pub async fn all(self: &Arc<Self>) -> Result<Arc<[Arc<Shard>]>, Error> {
-        if let Some(known) = lock(&self.known).as_mut() {
-            if known.renewed.elapsed() > RENEW {
-                known.renewed = Instant::now();
-                let shards = self.clone();
-                tokio::spawn(async move { shards.relist().await });
-            }
-            return Ok(known.shards.clone());
+        match self.last_listed() {
+            Some(shards) => Ok(shards),
+            None => self.relist().await,
         }
-        self.relist().await
+    }
+
+    fn last_listed(self: &Arc<Self>) -> Option<Arc<[Arc<Shard>]>> {
+        let mut known = lock(&self.known);
+        let known = known.as_mut()?;
+        if known.renewed.elapsed() > RENEW {
+            known.renewed = Instant::now();
+            let shards = self.clone();
+            tokio::spawn(async move { shards.relist().await });
+        }
+        Some(known.shards.clone())
     }
 
     pub async fn find(self: &Arc<Self>, is_it: impl Fn(&Shard) -> bool) -> Result<Option<Arc<Shard>>, Error> {
@@ -100,8 +117,8 @@ impl Shards {
     /// The shard that has the logical cluster.
     pub async fn holding(self: &Arc<Self>, cluster: &str) -> Result<Option<Arc<Shard>>, Error> {
         let known = self.all().await?;
-        if let Some(shard) = known.iter().find(|shard| shard.index.holds(cluster)) {
-            return Ok(Some(shard.clone()));
+        if let Some(shard) = self.seen_holding(cluster) {
+            return Ok(Some(shard));
         }
         let load = async {
             let mut found = self.ask(&known, cluster).await;
@@ -112,10 +129,15 @@ impl Shards {
                 found =
                     self.ask(&shards, cluster).await.and_then(|new| new.map_or(found, |new| Ok(Some(new))));
             }
-            let lifetime = if matches!(found, Ok(Some(_))) { RENEW } else { RELIST };
+            let lifetime = if matches!(found, Ok(Some(_))) && !self.routes { RENEW } else { RELIST };
             (found, lifetime)
         };
         self.homes.get_or_load(cluster.to_owned(), load).await
+    }
+
+    /// The same, going by the indexes alone.
+    pub(super) fn seen_holding(self: &Arc<Self>, cluster: &str) -> Option<Arc<Shard>> {
+        self.last_listed()?.iter().find(|shard| shard.index.holds(cluster)).cloned()
     }
 
     /// Lists on the wrong shard can be an empty 200; only the LogicalCluster tells.
@@ -174,7 +196,7 @@ impl Shards {
         let (known, mut shards) = (self.known_shards(), Vec::new());
         for object in list["items"].as_array().into_iter().flatten().take(MAX_SHARDS) {
             let name = object["metadata"]["name"].as_str().unwrap_or_default();
-            match self.shard(name, &object["spec"], &known).await {
+            match self.shard(name, &object["spec"], &known) {
                 Ok(shard) => shards.push(shard),
                 Err(error) => warn_once(&format!("shard {name:?} cannot be used: {error:#}")),
             }
@@ -184,27 +206,33 @@ impl Shards {
     }
 
     /// Keeps the connections and watches of a shard whose URLs have not changed.
-    async fn shard(&self, name: &str, spec: &Value, known: &[Arc<Shard>]) -> anyhow::Result<Arc<Shard>> {
+    fn shard(&self, name: &str, spec: &Value, known: &[Arc<Shard>]) -> anyhow::Result<Arc<Shard>> {
         anyhow::ensure!(is_dns_subdomain(name), "its name is not a DNS name");
         let url = |key: &str| Some(spec[key].as_str()?.trim_end_matches('/')).filter(|url| !url.is_empty());
         let base_url = url("baseURL").context("it has no baseURL")?;
         let virtual_workspace_url = url("virtualWorkspaceURL").unwrap_or(base_url);
+        let external_url = url("externalURL").unwrap_or(base_url);
         let is_same = |shard: &&Arc<Shard>| {
             shard.name == name
                 && shard.base_url == base_url
+                && shard.external_url == external_url
                 && shard.virtual_workspace_url == virtual_workspace_url
         };
         if let Some(same) = known.iter().find(is_same) {
             return Ok(same.clone());
         }
-        let admin = self.admin.as_deref();
-        let home = admin.unwrap_or(&self.kcp).at(base_url, None).await?;
+        let index = Index::new(name, self.admin.as_ref().unwrap_or(&self.kcp).at(base_url)?.own, self.resync);
+        if self.routes {
+            index.mirror(&index.logical_clusters, LOGICAL_CLUSTERS);
+        }
         Ok(Arc::new(Shard {
             name: name.to_owned(),
             base_url: base_url.to_owned(),
+            external_url: external_url.to_owned(),
+            base: Arc::new(self.kcp.at(base_url)?),
             virtual_workspace_url: virtual_workspace_url.to_owned(),
-            virtual_workspaces: Arc::new(self.kcp.at(virtual_workspace_url, admin).await?),
-            index: Index::new(name, home.own, self.resync),
+            virtual_workspaces: Arc::new(self.kcp.at(virtual_workspace_url)?),
+            index,
         }))
     }
 }

@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     api::snapshot::Snapshot,
-    config::Limits,
+    config::Tracking,
     sync::lock,
     upstream::mirror::{Contents, Part, State},
 };
@@ -27,7 +27,7 @@ const BINDINGS: &str = "/apis/apis.kcp.io/v1alpha1/apibindings";
 pub struct Trackers {
     by_name: DashMap<String, Arc<Tracker>>,
     shards: Option<Arc<Shards>>,
-    limits: Limits,
+    limits: Tracking,
 }
 
 pub(super) struct Tracker {
@@ -44,7 +44,7 @@ pub(super) struct Tracker {
 }
 
 impl Trackers {
-    pub(super) fn start(shards: Option<Arc<Shards>>, limits: Limits) -> Arc<Self> {
+    pub(super) fn start(shards: Option<Arc<Shards>>, limits: Tracking) -> Arc<Self> {
         let trackers = Arc::new(Self { by_name: DashMap::new(), shards, limits });
         tokio::spawn(sweep(Arc::downgrade(&trackers), Duration::from_secs(limits.workspace_idle_seconds)));
         trackers
@@ -101,6 +101,22 @@ impl Trackers {
 
     pub fn count(&self) -> usize {
         self.by_name.len()
+    }
+
+    /// How long the watch that has been down the longest has been. A tenant can cause a 403, so that does not count.
+    pub fn longest_outage(&self) -> Duration {
+        fn outage<T: Contents>(part: Option<&Arc<Part<T>>>) -> Option<Duration> {
+            let (since, error) = part?.state().failure?;
+            (error.code() != Some(403)).then(|| since.elapsed())
+        }
+        let outages = self.by_name.iter().flat_map(|tracker| {
+            [
+                outage(tracker.existence.as_ref()),
+                outage(tracker.namespaces.get()),
+                outage(tracker.bindings.get()),
+            ]
+        });
+        outages.flatten().max().unwrap_or_default()
     }
 
     pub fn describe(&self) -> Vec<Value> {

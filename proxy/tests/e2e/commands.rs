@@ -57,13 +57,109 @@ pub async fn check_names_what_is_missing(mut s: Scene) {
         &s.proxy.setup.run("check --config proxy.json --mode sidecar").await.failed(),
         "set defaultWorkspace",
     );
-    for (token, expected) in
-        [("alice-token", "`get` on logicalclusters"), ("wrong", "does not accept these credentials")]
-    {
+    for (token, expected) in [
+        ("alice-token", "resources: [logicalclusters], verbs: [get, list, watch]"),
+        ("wrong", "does not accept these credentials"),
+    ] {
         s.proxy.setup.write("kcp", kcp.kubeconfig("", json!({"token": token})));
         assert_has(&check(&s).await.failed(), expected);
     }
     s.proxy.setup.run("check --config proxy.json --offline").await.ok();
+}
+
+/// Holds `check` to `config/rbac.yaml`: a user who may only enter is told of each of its rules.
+pub async fn check_names_each_missing_rule(mut s: Scene) {
+    for space in [&s.provider, &s.consumer] {
+        space.grant("bob", None, json!({"apiGroups": [""], "resources": ["events"], "verbs": ["get"]})).await;
+    }
+    let setup = &mut s.proxy.setup;
+    setup.write("kcp", s.upstreams.kcp.kubeconfig("", json!({"token": "bob-token"})));
+    let replicas = &mut setup.config["replicas"];
+    replicas[0]["consumers"]["types"] = json!(["root:universal"]);
+    let bound = json!({"paths": ["root", "root:none:*"], "boundTo": {"workspace": s.provider.path, "export": "catalog"}});
+    let source = json!({"endpointSlice": {"workspace": s.provider.path, "name": "plans"}});
+    replicas.as_array_mut().unwrap().push(
+        json!({"name": "plans", "group": "g.io", "resource": "plans", "source": source, "consumers": bound}),
+    );
+    let report = setup.run("check --config proxy.json").await.failed();
+
+    let shipped = std::fs::read_to_string(repository().join("config/rbac.yaml")).unwrap();
+    let mut rules =
+        serde_saphyr::from_multiple::<Value>(&shipped).unwrap()[0]["rules"].as_array().unwrap()[1..].to_vec();
+    rules.push(json!({"apiGroups": [s.group], "resources": ["widgets"], "verbs": ["get", "list", "watch"]}));
+    rules.push(json!({"apiGroups": ["apis.kcp.io"], "resources": ["apiexports/content"], "verbs": ["get", "list", "watch"]}));
+    for rule in rules {
+        let [resources, verbs] = ["resources", "verbs"]
+            .map(|key| rule[key].as_array().unwrap().iter().filter_map(Value::as_str).collect::<Vec<_>>());
+        for resource in resources {
+            let start = format!(
+                "the RBAC rule {{apiGroups: [{}], resources: [{resource}], verbs: [",
+                rule["apiGroups"][0]
+            );
+            let named: String =
+                report.split(&start).skip(1).filter_map(|rest| rest.split(']').next()).collect();
+            assert!(
+                verbs.iter().all(|verb| named.contains(verb)),
+                "{resource} {verbs:?} is not in:\n{report}"
+            );
+        }
+    }
+    setup.write("kcp", s.upstreams.kcp.kubeconfig("", json!({"token": "alice-token"})));
+    assert_has(
+        &setup.run("check --config proxy.json").await.failed(),
+        "{nonResourceURLs: [/], verbs: [access]}",
+    );
+}
+
+pub async fn route_explains_a_request() {
+    let setup = Setup::new(json!({}));
+    setup.write("gateway.yaml", std::fs::read(repository().join("config/gateway.yaml")).unwrap());
+    setup.write("kcp.kubeconfig", servers::Server { port: 1, ca: String::new() }.kubeconfig("", json!({})));
+    let types = "apis/cloud.example.com/v1/instancetypes";
+    for (request, expected) in [
+        (
+            format!("GET https://proxy/clusters/root:tenants:a/{types}?watch=1"),
+            vec![
+                "watch instancetypes.cloud.example.com",
+                "Rule:      gateway.yaml:",
+                "replicas[0]: instance-types",
+                "root:provider on upstream (127.0.0.1:1), as vwproxy",
+                "are hidden",
+            ],
+        ),
+        (format!("post /clusters/root:tenants:a/{types}"), vec!["405 from vwproxy"]),
+        (
+            format!("GET /clusters/root:tenants:staff/{types}"),
+            vec!["Rule:      none", "consumers do not include", "as the caller"],
+        ),
+        (format!("GET /{types}"), vec!["400 from vwproxy: the request names no workspace"]),
+        (
+            "GET /clusters/root:tenants:a/api/v1/configmaps".into(),
+            vec!["only requests in the namespace platform-trust", "Answer:    unchanged"],
+        ),
+        (
+            "GET /clusters/root:x/apis/cloud.example.com/v1/images".into(),
+            vec!["bound to the APIExport catalog in root:provider"],
+        ),
+        ("GET /clusters/*/apis/apis.kcp.io/v1alpha1/apibindings".into(), vec!["kcp.io/path"]),
+        ("GET /clusters/root:tenants:a/apis".into(), vec!["replicas[0]", "replicas[2]", "gains the types"]),
+    ] {
+        let printed = setup.run(&format!("route --config gateway.yaml {request}")).await.ok();
+        expected.into_iter().for_each(|part| assert_has(&printed, part));
+    }
+    assert_has(&setup.run("route --config gateway.yaml LIST /api").await.failed(), "use GET");
+    assert_has(&setup.run("route --config gateway.yaml GET clusters").await.failed(), "is not a URL");
+}
+
+pub async fn completions_work_in_bash() {
+    let setup = Setup::new(json!({}));
+    let script = setup.run("completions bash").await.ok();
+    let mut bash = std::process::Command::new("bash");
+    bash.arg("-c").arg(script + "COMP_WORDS=(vwproxy check --off); COMP_CWORD=2; _vwproxy vwproxy --off check; echo ${COMPREPLY[*]}");
+    assert_eq!(process::run(bash).await.ok(), "--offline\n");
+    for shell in ["zsh", "fish"] {
+        assert_has(&setup.run(&format!("completions {shell}")).await.ok(), "offline");
+    }
 }
 
 pub async fn a_kubeconfig_alone_is_enough() {

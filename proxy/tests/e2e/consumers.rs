@@ -57,8 +57,7 @@ pub async fn a_binding_gives_and_takes_the_replica(mut s: Scene) {
     }
     // The watches on the consumer's own ConfigMaps ended when the replica took them over.
     own_watch.expect_error(410).await;
-    let mut binary = binary.into_body();
-    while in_time("the cut", binary.frame()).await.expect("only a timeout ends it cleanly").is_ok() {}
+    in_time("the end", binary.into_body().collect()).await.unwrap();
 
     // An export of the same name in another workspace is another export.
     let impostor = s.upstreams.workspace("root", "impostor").await;

@@ -63,7 +63,9 @@ pub async fn gzip_members_arrive_one_by_one() {
         encoder.finish().unwrap()
     };
     for path in [WIDGETS, BINDINGS, PODS] {
-        fake.on(path, |seen| seen.target.contains("watch=").then_some(Answer::GzipStream));
+        fake.on(path, |seen| {
+            seen.target.contains("watch=").then_some(Answer::StreamWith("content-encoding", "gzip"))
+        });
         let (mut watch, feed) = open(&fake, &via, path).await;
         for index in 0..3 {
             feed.send(member(index)).await;

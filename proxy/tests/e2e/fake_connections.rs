@@ -1,16 +1,20 @@
 //! Connections, upgrades and credentials, against the scripted upstream.
 
-use std::time::Duration;
+use std::{collections::HashSet, time::Duration};
 
 use base64::{Engine, engine::general_purpose::STANDARD};
 use bytes::Bytes;
 use futures_util::future::join_all;
-use hyper_util::rt::TokioIo;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
     eventually,
-    harness::{fake::*, *},
+    harness::{
+        fake::*,
+        pki::{Ca, Pair},
+        relay::{Fault, Relay},
+        *,
+    },
 };
 
 pub async fn an_idle_watch_outlives_every_timeout() {
@@ -25,7 +29,7 @@ pub async fn an_idle_watch_outlives_every_timeout() {
         via.watch(&format!("{WIDGETS}?watch=1&timeoutSeconds=1")).await.rest().await,
         [Value::Null; 0]
     );
-    // The longest is the two minutes that a request's headers may take.
+    // The longest is the two minutes for which a connection may be idle.
     tokio::time::sleep(Duration::from_secs(125)).await;
     for (mut watch, feed) in open {
         feed.event("ADDED", object("both", "late", 11)).await;
@@ -38,8 +42,7 @@ pub async fn an_idle_watch_outlives_every_timeout() {
 pub async fn watches_leave_nothing_behind() {
     let (fake, proxy, via) = Fake::scene(json!({})).await;
     via.read(WIDGETS).await;
-    let tasks = async || proxy.status().await["tasks"].as_u64().unwrap();
-    let before = tasks().await;
+    let before = proxy.busy_tasks().await;
 
     let mut busy = object("both", "w", 11);
     busy["data"] = "x".repeat(2000).into();
@@ -68,9 +71,7 @@ pub async fn watches_leave_nothing_behind() {
     for feeder in feeders {
         in_time("upstream streams to close", feeder).await.unwrap();
     }
-    // Idle upstream connections stay for reuse, each with two tasks.
-    let connections = 500 / u64::from(STREAM_LIMIT) + 3;
-    eventually!(proxy.status().await["openWatches"] == 0 && tasks().await <= before + 2 * connections);
+    eventually!(proxy.status().await["openWatches"] == 0 && proxy.busy_tasks().await <= before);
 }
 
 pub async fn watches_do_not_block_requests() {
@@ -83,30 +84,121 @@ pub async fn watches_do_not_block_requests() {
 }
 
 pub async fn upgrades_pass_or_are_refused() {
-    let (_fake, _proxy, via) = Fake::scene(json!({})).await;
+    let mut fake = Fake::start("h2").await;
+    fake.serve_as(&Ca::new("named"), "kcp.internal");
+    let setup = fake.setup(json!({}));
+    setup.write(
+        "kcp",
+        setup.read("kcp").replace(r#""server":"#, r#""tls-server-name":"kcp.internal","server":"#),
+    );
+    let proxy = setup.start().await;
+    let via = proxy.client().at("root:consumer").user("alice");
     via.read("/api").await;
+    fake.answer("/refused", 403, status(403));
     for protocol in ["SPDY/3.1", "websocket"] {
-        let upgrading = via.http1().with("connection", "keep-alive, Upgrade").with("upgrade", protocol);
-        let response = upgrading.open("GET", "/api/v1/namespaces/a/pods/p/exec", Vec::new()).await.unwrap();
-        assert_eq!(
-            (response.status().as_u16(), response.headers()["upgrade"].to_str().unwrap()),
-            (101, protocol)
-        );
-        let mut tunnel = TokioIo::new(hyper::upgrade::on(response).await.unwrap());
-        tunnel.write_all(b"\0\xffping").await.unwrap();
-        let mut echoed = [0; 6];
-        in_time("the echo", tunnel.read_exact(&mut echoed)).await.unwrap();
-        assert_eq!(&echoed, b"\0\xffping");
-        for path in [WIDGETS, BINDINGS] {
+        for path in ["/api/v1/namespaces/a/pods/p/exec", "/any/path", "/api/v1/pods?watch=1"] {
+            via.echo("GET", path, protocol).await;
+        }
+        let upgrading = via.http1().with("connection", "Upgrade").with("upgrade", protocol);
+        assert_eq!(upgrading.get("/refused").await.status(403), "scripted failure");
+        for path in [WIDGETS, BINDINGS, SLICES] {
             assert_has(&upgrading.get(&format!("{path}?watch=1")).await.status(400), "upgraded connection");
         }
     }
+    assert!(fake.seen("/").iter().all(|seen| seen.connection.server_name.as_deref() == Some("kcp.internal")));
+    eventually!(proxy.metric("open_tunnels").await == 0.0);
+}
+
+pub async fn writes_survive_goaway() {
+    let (fake, _proxy, via) = Fake::scene(json!({})).await;
+    fake.answer("/configmaps", 201, json!({}));
+    via.read("/api").await;
+    let write = async |index: usize| {
+        // Every tenth is too large to be sent again.
+        let body = json!([index, "x".repeat(if index.is_multiple_of(10) { 300_000 } else { 10 })]);
+        tokio::time::sleep(Duration::from_millis(5 * index as u64)).await;
+        if index.is_multiple_of(7) {
+            fake.go_away();
+        }
+        eventually!(match via.send("POST", "/api/v1/configmaps", &body).await {
+            reply if reply.code == 503 => reply.status(503).is_empty(),
+            reply => reply.ok().is_object(),
+        });
+    };
+    join_all((0..100).map(write)).await;
+    let seen = fake.seen("/configmaps");
+    let mut applied: Vec<usize> =
+        seen.iter().map(|seen| serde_json::from_slice::<(usize, String)>(&seen.body).unwrap().0).collect();
+    applied.sort();
+    assert_eq!(applied, Vec::from_iter(0..100));
+    assert!(seen.iter().map(|seen| seen.connection.peer_port).collect::<HashSet<_>>().len() > 1);
+}
+
+pub async fn a_bad_token_never_shares_a_connection_with_a_working_one() {
+    let (fake, _proxy, via) = Fake::scene(json!({})).await;
+    fake.on("/", |seen| {
+        let is_good =
+            seen.headers.get("authorization").is_some_and(|token| token.as_bytes().ends_with(b"-token"));
+        (!is_good).then(|| Answer::Json(401, status(401)))
+    });
+    via.read("/api").await;
+    let bad =
+        [via.token("wrong"), via.token(""), via.with("authorization", "Basic eA=="), via.token("other")];
+    join_all((0..40).map(async |index| {
+        bad[index % 4].get("/apis/bad").await.status(401);
+        via.read("/api?good").await;
+    }))
+    .await;
+    let ports = |part| fake.seen(part).iter().map(|seen| seen.connection.peer_port).collect::<HashSet<_>>();
+    assert!(ports("/apis/bad").is_disjoint(&ports("/api?good")));
+}
+
+pub async fn unread_answers_hold_up_nobody_else() {
+    let (fake, _proxy, via) = Fake::scene(json!({})).await;
+    fake.allow_streams(100);
+    fake.on("/pods", |_| Some(Answer::Stream));
+    let (alice, bob) = (via.connected().await, via.user("bob"));
+    join_all([alice.read("/api"), bob.read("/api")]).await;
+    let mut unread = Vec::new();
+    for _ in 0..60 {
+        let (answer, feed) = (alice.watch("/api/v1/pods").await, fake.feed("/pods").await);
+        let flood = async move { while feed.offer(vec![b' '; 64 << 10].into()).await {} };
+        unread.push((answer, AbortOnDropHandle::new(tokio::spawn(flood))));
+    }
+    fake.answer("/large", 200, json!("x".repeat(3 << 20)));
+    for _ in 0..10 {
+        tokio::time::sleep(Duration::from_millis(200)).await;
+        assert_eq!(bob.read("/large").await.as_str().unwrap().len(), 3 << 20);
+    }
+    assert_eq!(fake.seen("/large")[9].connection.peer_port, fake.seen("/pods")[59].connection.peer_port);
+}
+
+pub async fn pings_find_a_connection_that_has_stopped() {
+    let fake = Fake::start("h2").await;
+    let (relay, setup) = (Relay::to(fake.server.port).await, fake.setup(json!({})));
+    setup.write(
+        "kcp",
+        setup.read("kcp").replace(&fake.server.url(), &format!("https://127.0.0.1:{}", relay.port)),
+    );
+    let proxy = setup.start().await;
+    let via = proxy.client().at("root:consumer").user("alice");
+    let (mut passed, mut replica) =
+        (via.watch("/api/v1/pods?watch=1").await, via.watch(&format!("{WIDGETS}?watch=1")).await);
+    let _stuck = fake.feed(SOURCE).await;
+    relay.set(Fault::Silent);
+    tokio::time::sleep(Duration::from_millis(500)).await;
+    relay.set(Fault::None);
+
+    assert!(passed.try_next().await.is_err(), "a watch that lost its upstream must not look whole");
+    eventually!(via.get("/api").await.code == 200);
+    fake.feed(SOURCE).await.event("ADDED", object("both", "resumed", 11)).await;
+    replica.expect("ADDED resumed").await;
 }
 
 pub async fn credentials_go_only_where_they_belong() {
     let fake = Fake::start("h2").await;
     let setup = fake.setup(json!({}));
-    let (certificate, key) = &fake.client_pair;
+    let Pair { certificate, key } = fake.clients.user("vwproxy", &[]);
     let identity = json!({"client-certificate-data": STANDARD.encode(certificate), "client-key-data": STANDARD.encode(key)});
     setup.write("kcp", fake.server.kubeconfig("", identity));
     let proxy = setup.start().await;
@@ -133,10 +225,13 @@ pub async fn credentials_go_only_where_they_belong() {
     }
 
     let (own, callers): (Vec<Seen>, Vec<Seen>) =
-        fake.seen("/").into_iter().partition(|seen| seen.showed_certificate);
+        fake.seen("/").into_iter().partition(|seen| seen.connection.certificate.is_some());
     assert!(own.iter().any(|seen| seen.target.ends_with(WIDGETS)));
     for seen in &own {
-        assert!(seen.headers.keys().all(|name| name == "accept" || name == "user-agent"), "{seen:?}");
+        assert!(
+            seen.headers.keys().all(|name| ["accept", "user-agent", "audit-id"].contains(&name.as_str())),
+            "{seen:?}"
+        );
     }
     let targets: Vec<&str> = callers.iter().map(|seen| seen.target.as_str()).collect();
     let review = "/clusters/consumer/apis/authorization.k8s.io/v1/selfsubjectaccessreviews";
@@ -158,19 +253,4 @@ pub async fn credentials_go_only_where_they_belong() {
     via.with("impersonate-group", "g").read(WIDGETS).await;
     assert_eq!(fake.seen(review).len(), 3);
     assert_lacks(&proxy.status().await.to_string(), "-token");
-}
-
-pub async fn shutdown_ends_watches_between_events() {
-    let (fake, mut proxy, via) = Fake::scene(json!({})).await;
-    let mut open = Vec::new();
-    for path in [WIDGETS, BINDINGS] {
-        let (mut watch, feed) = (via.watch(&format!("{path}?watch=1")).await, fake.feed(path).await);
-        feed.send(event("ADDED", object("both", "w", 11)) + r#"{"type":"ADD"#).await;
-        watch.expect("ADDED w").await;
-        open.push((watch, feed));
-    }
-    assert!(proxy.process.terminate().await);
-    for (watch, _feed) in open {
-        assert_eq!(watch.rest().await, [Value::Null; 0]);
-    }
 }

@@ -2,8 +2,11 @@
 
 pub mod client;
 pub mod fake;
+pub mod oidc;
+pub mod pki;
 pub mod process;
 pub mod proxy;
+pub mod relay;
 pub mod replication;
 pub mod scene;
 pub mod servers;
@@ -70,6 +73,16 @@ pub fn condition(entry: &Value, name: &str) -> String {
 
 pub fn path(object: &Value) -> Option<&str> {
     object["metadata"]["annotations"]["kcp.io/path"].as_str()
+}
+
+/// Asserts that most of these moments, which the proxy spreads over several seconds, were not together.
+#[track_caller]
+pub fn assert_spread(times: &[std::time::Instant]) {
+    let within_a_second = |start: &std::time::Instant| {
+        times.iter().filter(|time| *time >= start && **time < *start + Duration::from_secs(1)).count()
+    };
+    let most = times.iter().map(within_a_second).max().unwrap();
+    assert!(most < times.len() * 2 / 3, "{most} of {} came within a second", times.len());
 }
 
 #[track_caller]

@@ -1,10 +1,15 @@
-//! Who may read a replica.
+//! Who may read a replica, and what passes under a caller's own identity.
 
 use std::os::unix::fs::PermissionsExt;
 
 use crate::{
     eventually,
-    harness::{proxy::Kubectl, scene::READ, *},
+    harness::{
+        fake::Fake,
+        proxy::Kubectl,
+        scene::{READ, unique},
+        *,
+    },
 };
 
 pub async fn the_consumers_rbac_decides(mut s: Scene) {
@@ -67,22 +72,48 @@ pub async fn the_consumers_rbac_decides(mut s: Scene) {
     watch.expect_error(403).await;
 }
 
-/// The server answers a bad token with GOAWAY, on a connection that callers share.
+/// The server answers a bad token with GOAWAY, and these writes are too large to be sent again.
 pub async fn writes_apply_once_beside_bad_tokens(s: Scene) {
     let maps = format!("/api/v1/namespaces/{}/configmaps", s.both);
+    s.via.read(&maps).await;
     let write = async |index: usize| {
-        if index.is_multiple_of(10) {
-            eventually!(s.via.user("nobody").get(&maps).await.code == 401);
-        }
-        let map = json!({"metadata": {"generateName": "m"}});
-        // Only a write that was never received may invite a retry.
-        eventually!(match s.via.send("POST", &maps, &map).await {
-            reply if reply.code == 503 => reply.status(503).is_empty(),
-            reply => reply.ok().is_object(),
-        });
+        s.via.user(&format!("nobody{}", index % 5)).get(&maps).await.status(401);
+        s.via
+            .create(&maps, json!({"metadata": {"generateName": "m"}, "data": {"a": "x".repeat(270_000)}}))
+            .await;
     };
-    futures_util::future::join_all((0..100).map(write)).await;
-    assert_eq!(s.via.names(&maps).await.len(), 100);
+    futures_util::future::join_all((0..50).map(write)).await;
+    assert_eq!(s.via.accept(METADATA_LIST).names(&maps).await.len(), 50);
+}
+
+/// An echo stands in for the kubelet, behind the real API server.
+pub async fn exec_attach_and_port_forward_reach_the_node(s: Scene) {
+    let (kubelet, admin, node) = (Fake::start("h2").await, &s.consumer.admin, unique("node"));
+    let status = json!({
+        "addresses": [{"type": "InternalIP", "address": "127.0.0.1"}],
+        "daemonEndpoints": {"kubeletEndpoint": {"Port": kubelet.server.port}},
+    });
+    admin.create("/api/v1/nodes", json!({"metadata": {"name": node}, "status": status})).await;
+    let namespace = format!("/api/v1/namespaces/{}", s.both);
+    admin.create(&format!("{namespace}/serviceaccounts"), json!({"metadata": {"name": "default"}})).await;
+    let spec = json!({"nodeName": node, "containers": [{"name": "c", "image": "none"}]});
+    admin.create_soon(&format!("{namespace}/pods"), json!({"metadata": {"name": "p"}, "spec": spec})).await;
+
+    let websocket =
+        s.via.with("sec-websocket-protocol", "v4.channel.k8s.io").with("sec-websocket-version", "13");
+    let spdy = s.via.with("x-stream-protocol-version", "v4.channel.k8s.io");
+    for (subresource, at_the_node) in [
+        ("exec?command=sh&stdout=1", "/exec/"),
+        ("attach?stdout=1", "/attach/"),
+        ("portforward?ports=80", "/portForward/"),
+    ] {
+        let url = format!("{namespace}/pods/p/{subresource}");
+        websocket.echo("GET", &url, "websocket").await;
+        spdy.echo("POST", &url, "SPDY/3.1").await;
+        assert_eq!(kubelet.seen(at_the_node).len(), 2);
+        let stranger = spdy.user("bob").http1().with("connection", "Upgrade").with("upgrade", "SPDY/3.1");
+        stranger.send("POST", &url, &Value::Null).await.status(403);
+    }
 }
 
 pub async fn a_sidecar_runs_as_its_user(mut s: Scene) {

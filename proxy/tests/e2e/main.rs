@@ -10,12 +10,18 @@ mod consumers;
 mod differential;
 mod fake_bodies;
 mod fake_connections;
+mod fake_lifecycle;
+mod fake_limits;
 mod fake_outages;
+mod fake_reload;
 mod fake_replication;
 mod fake_scale;
 mod fake_shards;
 mod fake_stamping;
+mod fake_telemetry;
 mod fake_virtual;
+mod faults;
+mod gateway;
 mod harness;
 mod identity;
 mod providers;
@@ -65,6 +71,8 @@ fn main() -> ExitCode {
     trial!("clients::chaos::no_client_diverges", chaos::no_client_diverges());
     alone!(fake_scale: a_stalled_reader_is_cut_off_alone);
     alone!(fake_connections: an_idle_watch_outlives_every_timeout);
+    staged!([Kcp], faults: no_fault_shows_hangs_or_leaks);
+    alone!(fake_connections: pings_find_a_connection_that_has_stopped);
     alone!(fake_outages: a_stale_tracker_fails_closed, a_source_that_keeps_failing_ends_the_watch);
     staged!([Kcp, PlainSource], watching: the_sources_bookmarks_move_the_cursor);
     for topology in [Kcp, Indexed] {
@@ -73,24 +81,33 @@ fn main() -> ExitCode {
             conformance::every_client_follows_every_change(Scene::new(topology).await).await
         });
     }
-    for topology in [Sharded, Indexed] {
+    for topology in [Sharded, Indexed, Routed] {
         let name = format!("providers::a_controller_sees_every_shards_consumers [{topology:?}]");
         trial!(name, providers::a_controller_sees_every_shards_consumers(topology));
     }
-    for topology in [Wildcard, Sharded] {
+    for topology in [Wildcard, Sharded, Routed] {
         let name = format!("providers::paths_follow_the_life_of_a_workspace [{topology:?}]");
         trial!(name, providers::paths_follow_the_life_of_a_workspace(topology));
     }
-    staged!([Wildcard, Sharded, Indexed], consumers: a_binding_gives_and_takes_the_replica, only_a_verified_type_counts);
+    staged!([Wildcard, Sharded, Indexed, Routed], consumers: a_binding_gives_and_takes_the_replica, only_a_verified_type_counts);
     staged!([Kcp, PlainSource], consumers: conditions_follow_the_type);
     staged!([Kcp], consumers: a_binding_leaves_a_consumers_own_type_alone);
     staged!([Indexed], consumers: deep_objects_break_no_lookup);
     staged!([Kcp], differential: every_read_equals_a_real_servers);
-    staged!([Wildcard, Sharded, Indexed], watching: namespace_changes_become_events, a_watch_resumes_on_any_instance);
-    staged!([Wildcard, Sharded, Indexed], reading: a_hidden_object_looks_missing);
-    staged!([Sharded], routing: only_verified_paths_get_replicas);
+    staged!([Wildcard, Sharded, Indexed, Routed], watching: namespace_changes_become_events, a_watch_resumes_on_any_instance);
+    staged!([Wildcard, Sharded, Indexed, Routed], reading: a_hidden_object_looks_missing);
+    staged!([Sharded, Routed], routing: only_verified_paths_get_replicas);
+    staged!([Routed], reading: kubectl_treats_a_replica_as_native, no_spelling_shows_a_hidden_object);
+    staged!([Routed], gateway:
+        each_request_reaches_its_shard,
+        certificate_users_are_relayed,
+        the_logs_say_who_read_what,
+        check_warns_of_ways_around_the_proxy,
+    );
+    staged!([Sharded, Routed], gateway: tokens_are_the_servers_to_check, a_pair_that_is_a_users_relays_nobody);
+    staged!([Sharded], gateway: certificate_users_pass_a_front_proxy_that_trusts_the_pair);
     alone!(replication: a_quiet_provider_outlasts_compaction, kcps_own_routing_is_filtered_in_place, the_example_serves_plans);
-    staged!([Kcp, Sharded], replication: a_slice_leads_to_the_replicas);
+    staged!([Kcp, Sharded, Routed], replication: a_slice_leads_to_the_replicas);
     staged!(everywhere, reading:
         kubectl_treats_a_replica_as_native,
         a_hidden_object_looks_missing,
@@ -111,15 +128,17 @@ fn main() -> ExitCode {
         cluster_scoped_types_are_routed,
     );
     staged!(everywhere, identity: the_consumers_rbac_decides);
-    staged!([PlainConsumer], identity: writes_apply_once_beside_bad_tokens);
+    staged!([PlainConsumer], identity: writes_apply_once_beside_bad_tokens, exec_attach_and_port_forward_reach_the_node);
     staged!([Kcp, PlainConsumer], routing: redirects_stay_in_the_workspace);
     staged!([Kcp], routing: only_verified_paths_get_replicas, the_workspace_may_be_implied);
     staged!([Kcp], identity: a_sidecar_runs_as_its_user);
-    staged!([Kcp], commands: check_names_what_is_missing);
+    staged!([Kcp], commands: check_names_what_is_missing, check_names_each_missing_rule);
     alone!(stamping: every_answer_is_stamped, mixed_streams_are_stamped_per_object, false_paths_are_removed);
     alone!(commands:
         a_kubeconfig_alone_is_enough,
         mistakes_exit_with_1,
+        route_explains_a_request,
+        completions_work_in_bash,
         shipped_files_are_current,
         state_is_kept_and_own_pairs_are_used,
     );
@@ -136,8 +155,29 @@ fn main() -> ExitCode {
         watches_do_not_block_requests,
         upgrades_pass_or_are_refused,
         credentials_go_only_where_they_belong,
-        shutdown_ends_watches_between_events,
+        writes_survive_goaway,
+        a_bad_token_never_shares_a_connection_with_a_working_one,
+        unread_answers_hold_up_nobody_else,
     );
+    alone!(fake_reload:
+        only_watches_whose_rules_changed_end,
+        a_broken_file_keeps_the_last_good_one,
+        certificates_and_tokens_rotate_under_load,
+    );
+    alone!(fake_limits:
+        open_requests_are_limited_per_caller_and_workspace,
+        rates_are_limited_per_caller_and_workspace,
+        made_up_tokens_and_workspaces_neither_flood_nor_hurt,
+        one_controller_watches_fifty_types_in_every_workspace,
+        lists_of_a_source_take_turns,
+        a_crowd_is_told_to_relist_over_time,
+    );
+    alone!(fake_lifecycle:
+        whoever_is_silent_is_let_go_but_no_watch,
+        sigterm_finishes_requests_and_ends_watches_between_events,
+        a_shutdown_spreads_watches_and_has_a_deadline,
+    );
+    alone!(fake_telemetry: metrics_count_what_happens, only_well_formed_ids_reach_a_source, large_rewritten_answers_can_be_gzipped);
     alone!(fake_outages:
         a_stuck_namespace_watch_is_replaced,
         a_broken_source_watch_is_resumed,
@@ -173,7 +213,9 @@ fn main() -> ExitCode {
     alone!(fake_replication: every_release_is_found_by_discovery, a_slice_cannot_choose_where_the_proxy_goes, a_lost_provider_spares_those_who_never_bound_it);
 
     let is_impossible = |trial: &Trial| {
-        trial.name().starts_with("replication::") && !harness::servers::has_cached_resources()
+        let needs_a_new_kcp = ["replication::", "gateway::certificate_users_pass_a_front_proxy"];
+        needs_a_new_kcp.iter().any(|start| trial.name().starts_with(start))
+            && !harness::servers::has_cached_resources()
     };
     let not_run: Vec<String> =
         trials.iter().filter(|trial| is_impossible(trial)).map(|trial| trial.name().to_owned()).collect();
@@ -191,7 +233,7 @@ fn main() -> ExitCode {
     harness::servers::stop_all();
     if conclusion.num_ignored > 0 {
         println!(
-            "Not run, since this kcp has no CachedResources (set KCP_BIN to 0.32):\n    {}\n",
+            "Not run, since this kcp has no CachedResources, and its front proxy no --requestheader-* (set KCP_BIN to 0.32):\n    {}\n",
             not_run.join("\n    ")
         );
     }

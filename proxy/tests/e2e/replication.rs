@@ -108,7 +108,7 @@ pub async fn kcps_own_routing_is_filtered_in_place() {
             ),
         })
     });
-    let files = tempfile::TempDir::new().unwrap();
+    let (files, pair) = (tempfile::TempDir::new().unwrap(), service.clients.user("shard", &[]));
     let file = |flag: &str, content: &str| {
         std::fs::write(files.path().join(flag), content).unwrap();
         format!("--{flag}={}", files.path().join(flag).display())
@@ -116,8 +116,8 @@ pub async fn kcps_own_routing_is_filtered_in_place() {
     let kcp = Owned::kcp(&[
         format!("--shard-virtual-workspace-url={}", service.server.url()),
         file("shard-virtual-workspace-ca-file", &service.server.ca),
-        file("shard-client-cert-file", &service.client_pair.0),
-        file("shard-client-key-file", &service.client_pair.1),
+        file("shard-client-cert-file", &pair.certificate),
+        file("shard-client-key-file", &pair.key),
     ])
     .await;
     let upstreams = Upstreams { topology: Topology::Kcp, kcp: kcp.server.clone(), plain: None };

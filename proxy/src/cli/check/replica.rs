@@ -7,8 +7,16 @@ use crate::{
     auth::Attributes,
     catalog::{Freshness, Replica, Source, SourceError, Standing},
     config::{BoundTo, is_literal, matches},
-    workspace::LookupError,
+    workspace::{LookupError, Workspace},
 };
+
+/// Under the names of every release.
+const SLICE_TYPES: [&str; 4] = [
+    "cachedresources",
+    "cachedresourceendpointslices",
+    "clustercachedresources",
+    "clustercachedresourceendpointslices",
+];
 
 impl Check<'_> {
     pub(super) async fn replica(&mut self, replica: &Replica, key: &str, existing: &[String]) {
@@ -72,16 +80,30 @@ impl Check<'_> {
             self.warn(key, error);
             return false;
         }
+        let before = self.problems;
         let Some(consumer) = self.open(path, key).await else { return false };
+        let mut has_rights = self.problems == before;
         let consumers = &replica.config.consumers;
         if let Err(refutation) = &consumer.path {
             self.warn(key, format!("{path} gets no replica: {refutation}"));
             return false;
         }
-        if consumers.bound_to.is_some()
-            && consumer.backend.is_kcp()
-            && !self.needs(&consumer, key, on("apis.kcp.io", "apibindings"), &READ[1..]).await
+        if consumers.bound_to.is_some() && consumer.backend.is_kcp() {
+            has_rights &= self.needs(&consumer, key, on("apis.kcp.io", "apibindings"), &READ[1..]).await;
+        }
+        if consumers.types.is_some()
+            && let Some((parent, _)) =
+                path.rsplit_once(':').filter(|(parent, _)| *parent != "user" && consumer.backend.is_kcp())
         {
+            let parent =
+                Workspace { backend: consumer.backend.clone(), name: parent.into(), path: Ok(parent.into()) };
+            has_rights &= self.needs(&parent, key, on("tenancy.kcp.io", "workspaces"), &READ[..1]).await;
+        }
+        // Without them, it cannot be told whether the workspace is a consumer.
+        if !has_rights {
+            if source.is_none_or(|source| source.served.namespaced) {
+                self.needs(&consumer, key, on("", "namespaces"), &READ[1..]).await;
+            }
             return false;
         }
         let is_named = consumers.paths.iter().flatten().any(|named| named == path);
@@ -116,22 +138,31 @@ impl Check<'_> {
         let config = &replica.config;
         let is_slice = config.source.endpoint_slice.is_some();
         let source_key = format!("{key}.source.{}", if is_slice { "endpointSlice" } else { "workspace" });
+        let before = self.problems;
         let workspace = self.open(config.source.path(), &source_key).await?;
+        if is_slice {
+            for resource in SLICE_TYPES {
+                self.needs(&workspace, &source_key, on("cache.kcp.io", resource), &READ[..1]).await;
+            }
+        }
+        let has_rights = self.problems == before;
         // The type comes first: the fix for a misspelt one is not to grant it.
-        let source = self.catalog.source(replica, Freshness::Cached).await;
-        let source = source
-            .map_err(|error| match error {
-                SourceError::Unavailable(_) => self.problem(&source_key, error),
-                _ => self.problem(&format!("{key}.resource"), error),
-            })
-            .ok()?;
+        let source = match self.catalog.source(replica, Freshness::Cached).await {
+            Ok(source) => Some(source),
+            Err(SourceError::Unavailable(_)) if !has_rights => None,
+            Err(error) => {
+                let is_outage = matches!(error, SourceError::Unavailable(_));
+                self.problem(&if is_outage { source_key } else { format!("{key}.resource") }, error);
+                return None;
+            }
+        };
         if !is_slice {
             for namespace in config.namespaces.clone().unwrap_or(vec![String::new()]) {
                 let objects = Attributes { namespace, ..on(&config.group, &config.resource) };
                 self.needs(&workspace, &source_key, objects, READ).await;
             }
         }
-        Some(source)
+        source
     }
 
     async fn export(&mut self, replica: &Replica, BoundTo { workspace, export }: &BoundTo, key: &str) {

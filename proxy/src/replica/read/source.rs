@@ -49,7 +49,12 @@ impl Read {
         if self.versions == Versions::Untouched {
             query = query.and(&self.options.versions);
         }
-        Ok(Reader::new(self.fetch(&self.resource.collection(namespace), query, Verb::List).await?))
+        let collection = self.resource.collection(namespace);
+        let list = Box::pin(self.fetch(&collection, query, Verb::List));
+        Ok(Reader::new(match &self.rerouted {
+            Some(rerouted) => rerouted.replica.lists.in_turn(list).await?,
+            None => list.await?,
+        }))
     }
 
     pub async fn watch_source(&self, from: u64, seconds: u64) -> Result<Reader<WatchSplitter>, Error> {
@@ -114,6 +119,12 @@ impl Read {
                 Status::unavailable(message)
             }
             (error, None) => error.into(),
+            (Error::Refused { code: StatusCode::TOO_MANY_REQUESTS, .. }, Some(Rerouted { replica, .. })) => {
+                let name = &replica.config.name;
+                Status::too_many(format!(
+                    "replica {name:?}: its source is busy, or limits.sourceLists is reached"
+                ))
+            }
             (error @ Error::Malformed(_), Some(Rerouted { replica, .. })) => {
                 Status::new(StatusCode::BAD_GATEWAY, format!("replica {:?}: {error}", replica.config.name))
             }

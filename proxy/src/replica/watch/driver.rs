@@ -9,6 +9,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 use super::{GRACE, Stop, TICK, until};
 use crate::{
     api::{Status, body::Writer},
+    metrics::METRICS,
     replica::{
         merge::{Batch, Emit, Merge},
         options::Start,
@@ -85,6 +86,8 @@ pub struct Driver<'w> {
     catch_up: CatchUp,
     deadline: Option<Instant>,
     next_tick: Instant,
+    /// From then on, a listed object stands for a change to the consumer.
+    is_past_initial_events: bool,
 }
 
 impl<'w> Driver<'w> {
@@ -98,6 +101,7 @@ impl<'w> Driver<'w> {
             catch_up: CatchUp::Untried,
             deadline,
             next_tick: Instant::now() + TICK,
+            is_past_initial_events: false,
         }
     }
 
@@ -108,6 +112,7 @@ impl<'w> Driver<'w> {
                 (self.merge, self.source) = (merge, Some(SourceWatch::new(events, RENEW_SECONDS)))
             }
         }
+        self.is_past_initial_events = true;
         while self.deadline.is_none_or(|deadline| Instant::now() < deadline) {
             match self.step().await {
                 Err(Stop::Source(error)) => self.back_off(error).await?,
@@ -217,6 +222,7 @@ impl<'w> Driver<'w> {
         }
         let namespace = namespace_of(&item, &self.merge.view.scope)?;
         if !self.merge.view.shows(namespace.as_deref()) {
+            METRICS.hidden.inc();
             return Ok(());
         }
         // While catching up, the client's view is known to be old. Such an event can be
@@ -300,6 +306,9 @@ impl<'w> Driver<'w> {
                     ListPart::Item { raw, .. } => {
                         let item = Item::parse(&raw, self.read.events.is_table())?;
                         let namespace = namespace_of(&item, &self.merge.view.scope)?;
+                        if !self.is_past_initial_events && !self.read.view.shows(namespace.as_deref()) {
+                            METRICS.hidden.inc();
+                        }
                         if let Some(emit) = batch.push(namespace.as_deref(), item.revision()?, raw.clone()) {
                             self.write_listed(emit, &mut out)?;
                         }
@@ -345,6 +354,9 @@ impl<'w> Driver<'w> {
         Emit { kind, item, cursor }: Emit<Bytes>,
         out: &mut Vec<u8>,
     ) -> Result<(), Malformed> {
+        if self.is_past_initial_events {
+            METRICS.synthetic.of(kind.as_str()).inc();
+        }
         let item = Item::parse(&item, self.read.events.is_table())?;
         self.read.write_event(kind, &item, &cursor.to_string(), kind == EventType::Deleted, out)
     }

@@ -8,6 +8,7 @@ use tokio::time::Instant;
 use super::{Stop, until};
 use crate::{
     api::{Status, body::Writer, labels::Selector},
+    metrics::METRICS,
     replica::{
         Cursor,
         ledger::{Entry, Ledger},
@@ -131,7 +132,9 @@ fn translate(
 }
 
 fn is_shown(read: &Read, item: &Item<'_>) -> Result<bool, Malformed> {
-    Ok(read.view.shows(namespace_of(item, &read.view.scope)?.as_deref()))
+    let is_shown = read.view.shows(namespace_of(item, &read.view.scope)?.as_deref());
+    METRICS.hidden.inc_by((!is_shown).into());
+    Ok(is_shown)
 }
 
 impl Tallied {

@@ -3,6 +3,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
     net::Ipv4Addr,
+    sync::Arc,
     time::Duration,
 };
 
@@ -14,7 +15,10 @@ use tokio::time::timeout;
 use crate::{
     api::{Body, body},
     replica::Cursor,
-    server::{App, handle::handle},
+    server::{
+        App,
+        handle::{Peer, handle},
+    },
 };
 
 /// Each object's content, by `namespace/name`.
@@ -58,7 +62,7 @@ impl Informer {
     }
 
     /// Takes events until there have been enough, or none for `patience`.
-    pub async fn read(&mut self, app: &App, mut events: usize, patience: Duration, had: &Had) {
+    pub async fn read(&mut self, app: &Arc<App>, mut events: usize, patience: Duration, had: &Had) {
         let mut requests = 0;
         while events > 0 {
             if let Some(event) = self.received.pop_front() {
@@ -83,7 +87,7 @@ impl Informer {
         }
     }
 
-    pub async fn list(&mut self, app: &App, had: &Had) {
+    pub async fn list(&mut self, app: &Arc<App>, had: &Had) {
         let list = self.get(app, "").await.collect().await.unwrap().to_bytes();
         let list: Value = serde_json::from_slice(&list).unwrap();
         let items = list["items"].as_array().unwrap().iter();
@@ -91,7 +95,7 @@ impl Informer {
         self.version = Some(version(&list));
     }
 
-    async fn connect(&mut self, app: &App, had: &Had) {
+    async fn connect(&mut self, app: &Arc<App>, had: &Had) {
         let from = match &self.version {
             Some(version) => format!("resourceVersion={version}"),
             None if self.watch_list => {
@@ -104,12 +108,13 @@ impl Informer {
             Some(self.get(app, &format!("watch=true&allowWatchBookmarks={}&{from}", self.bookmarks)).await);
     }
 
-    async fn get(&self, app: &App, query: &str) -> Body {
+    async fn get(&self, app: &Arc<App>, query: &str) -> Body {
         let namespace = self.namespace.map(|name| format!("/namespaces/{name}")).unwrap_or_default();
         let selector = if self.has_selector { "&labelSelector=shared%3Dyes" } else { "" };
         let url = format!("/clusters/root:consumer/apis/example.io/v1{namespace}/widgets?{query}{selector}");
         let request = http::Request::get(&url).body(body::empty()).unwrap();
-        let (head, content) = handle(app, request, Ipv4Addr::LOCALHOST.into()).await.into_parts();
+        let peer = Peer { address: Ipv4Addr::LOCALHOST.into(), certificate: None };
+        let (head, content) = handle(app, request, &peer).await.into_parts();
         assert_eq!(head.status, 200, "{url}: {:?}", content.collect().await.unwrap().to_bytes());
         content
     }

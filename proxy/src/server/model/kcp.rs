@@ -13,8 +13,8 @@ use crate::{
     api::{Request, Response, body},
     auth::Door,
     config::{self, Overrides},
-    server::App,
-    workspace::{Backend, Backends},
+    server::{App, Generation},
+    workspace::Backends,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -69,9 +69,12 @@ impl Kcp {
         static CONFIGS: std::sync::LazyLock<[config::Config; 3]> = std::sync::LazyLock::new(|| {
             let replica = "name: widgets, group: example.io, resource: widgets, \
                 source: {workspace: 'root:provider'}, consumers: {paths: ['root:consumer']}";
+            // Chance would keep a seed from repeating its history.
+            let limits = "limits: {relistSpreadSeconds: 0}";
             [String::new(), format!("{{{replica}}}"), format!("{{{replica}, labelSelector: shared}}")].map(
                 |replicas| {
-                    let text = format!("{{upstream: {{kubeconfig: none}}, replicas: [{replicas}]}}");
+                    let text =
+                        format!("{{upstream: {{kubeconfig: none}}, replicas: [{replicas}], {limits}}}");
                     let loaded =
                         config::read(Path::new("model.yaml"), text.as_bytes(), &Overrides::default());
                     assert!(loaded.report.is_clean(), "{}", loaded.report);
@@ -81,9 +84,8 @@ impl Kcp {
         });
         let config = &CONFIGS[if self.kind == Source::Workspace { 1 + usize::from(has_selector) } else { 0 }];
         let kcp = self.clone();
-        let backend = Backend::in_memory(Arc::new(move |request| kcp.answer(&request, indexed)));
-        let backends = Backends { kcp: Some(Arc::new(backend)), plain: Vec::new(), shard_admin: None };
-        Arc::new(App::new(config.clone(), backends, Door::Gateway).unwrap())
+        let backends = Backends::in_memory(Arc::new(move |request| kcp.answer(&request, indexed)));
+        App::new(Generation::new(config.clone(), backends, Door::Gateway, None).unwrap())
     }
 
     fn home(&self) -> &'static str {

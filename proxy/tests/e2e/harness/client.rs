@@ -1,4 +1,4 @@
-//! An HTTP client that sends exactly what it is told to, on a new connection each time.
+//! An HTTP client that sends exactly what it is told to.
 
 use std::sync::Arc;
 
@@ -7,11 +7,18 @@ use http::{HeaderMap, Request, Response};
 use http_body_util::{BodyExt, Full};
 use hyper::{body::Incoming, client::conn};
 use hyper_util::rt::{TokioExecutor, TokioIo};
-use rustls::pki_types::{CertificateDer, pem::PemObject};
+use rustls::{
+    pki_types::{CertificateDer, pem::PemObject},
+    sign::{CertifiedKey, SingleCertAndKey},
+};
 use serde_json::Value;
-use tokio::net::TcpStream;
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::TcpStream,
+};
+use tokio_rustls::client::TlsStream;
 
-use super::{in_time, name};
+use super::{in_time, name, pki::Pair};
 
 pub const TABLE: &str = "application/json;as=Table;v=v1;g=meta.k8s.io";
 pub const METADATA: &str = "application/json;as=PartialObjectMetadata;v=v1;g=meta.k8s.io";
@@ -23,6 +30,8 @@ pub struct Client {
     tls: rustls::ClientConfig,
     prefix: String,
     headers: Vec<(String, String)>,
+    /// Unset, each request has a connection of its own.
+    connection: Option<conn::http2::SendRequest<Full<Bytes>>>,
 }
 
 pub struct Reply {
@@ -44,13 +53,43 @@ impl Client {
             .with_root_certificates(roots)
             .with_no_client_auth();
         tls.alpn_protocols = vec![b"h2".to_vec()];
-        Self { port, tls, prefix: String::new(), headers: Vec::new() }
+        Self { port, tls, prefix: String::new(), headers: Vec::new(), connection: None }
     }
 
     pub fn http1(&self) -> Self {
         let mut client = self.clone();
         client.tls.alpn_protocols = vec![b"http/1.1".to_vec()];
         client
+    }
+
+    /// Signs with `pair`'s key, whether or not that is the certificate's.
+    pub fn certified(&self, pair: &Pair) -> Self {
+        let (mut client, (certificate, key)) = (self.clone(), pair.der());
+        let key = client.tls.crypto_provider().key_provider.load_private_key(key).unwrap();
+        client.tls.client_auth_cert_resolver =
+            Arc::new(SingleCertAndKey::from(CertifiedKey::new(vec![certificate], key)));
+        client.tls.resumption = rustls::client::Resumption::disabled();
+        client
+    }
+
+    /// Sends all its requests on one HTTP/2 connection.
+    pub async fn connected(&self) -> Self {
+        Self { connection: Some(self.http2().await.unwrap()), ..self.clone() }
+    }
+
+    pub async fn dial(&self) -> anyhow::Result<TlsStream<TcpStream>> {
+        let tcp = TcpStream::connect(("127.0.0.1", self.port)).await?;
+        tcp.set_nodelay(true)?;
+        Ok(tokio_rustls::TlsConnector::from(Arc::new(self.tls.clone()))
+            .connect("127.0.0.1".try_into()?, tcp)
+            .await?)
+    }
+
+    async fn http2(&self) -> anyhow::Result<conn::http2::SendRequest<Full<Bytes>>> {
+        let (sender, connection) =
+            conn::http2::handshake(TokioExecutor::new(), TokioIo::new(self.dial().await?)).await?;
+        tokio::spawn(connection);
+        Ok(sender)
     }
 
     pub fn at(&self, workspace: &str) -> Self {
@@ -81,9 +120,6 @@ impl Client {
     }
 
     pub async fn open(&self, method: &str, path: &str, body: Vec<u8>) -> anyhow::Result<Response<Incoming>> {
-        let tcp = TcpStream::connect(("127.0.0.1", self.port)).await?;
-        let connector = tokio_rustls::TlsConnector::from(Arc::new(self.tls.clone()));
-        let io = TokioIo::new(connector.connect("127.0.0.1".try_into()?, tcp).await?);
         let request = self
             .headers
             .iter()
@@ -91,12 +127,14 @@ impl Client {
         let body = Full::new(Bytes::from(body));
         let target = format!("{}{path}", self.prefix);
         if self.tls.alpn_protocols[0] == b"h2" {
-            let (mut sender, connection) = conn::http2::handshake(TokioExecutor::new(), io).await?;
-            tokio::spawn(connection);
+            let mut sender = match self.connection.clone() {
+                Some(sender) => sender,
+                None => self.http2().await?,
+            };
             let request = request.uri(format!("https://127.0.0.1:{}{target}", self.port)).body(body)?;
             return Ok(in_time(path, sender.send_request(request)).await?);
         }
-        let (mut sender, connection) = conn::http1::handshake(io).await?;
+        let (mut sender, connection) = conn::http1::handshake(TokioIo::new(self.dial().await?)).await?;
         tokio::spawn(connection.with_upgrades());
         let request = request.uri(target).header("host", format!("127.0.0.1:{}", self.port)).body(body)?;
         Ok(in_time(path, sender.send_request(request)).await?)
@@ -156,6 +194,19 @@ impl Client {
         self.send("DELETE", path, &Value::Null).await.ok()
     }
 
+    /// Sends bytes over an upgraded connection, and asserts that they come back.
+    pub async fn echo(&self, method: &str, path: &str, protocol: &str) -> TokioIo<hyper::upgrade::Upgraded> {
+        let upgrading = self.http1().with("connection", "keep-alive, Upgrade").with("upgrade", protocol);
+        let response = upgrading.open(method, path, Vec::new()).await.unwrap();
+        if response.status() != 101 {
+            panic!("{path}: {:?}", response.into_body().collect().await.unwrap().to_bytes());
+        }
+        assert_eq!(response.headers()["upgrade"], protocol);
+        let mut tunnel = TokioIo::new(hyper::upgrade::on(response).await.unwrap());
+        assert_echoes(&mut tunnel).await;
+        tunnel
+    }
+
     pub async fn watch(&self, path: &str) -> Watch {
         let response = self.open("GET", path, Vec::new()).await.unwrap();
         if response.status() != 200 {
@@ -167,6 +218,14 @@ impl Client {
         }
         Watch { body: response.into_body(), buffer: Vec::new() }
     }
+}
+
+pub async fn assert_echoes(tunnel: &mut TokioIo<hyper::upgrade::Upgraded>) {
+    let (sent, mut echoed): (Vec<u8>, _) = ((0..=255).cycle().take(300_000).collect(), vec![0; 300_000]);
+    let (mut from, mut to) = tokio::io::split(tunnel);
+    let send = async { to.write_all(&sent).await.and(to.flush().await) };
+    in_time("the echo", async { tokio::try_join!(send, from.read_exact(&mut echoed)) }).await.unwrap();
+    assert!(echoed == sent);
 }
 
 impl Reply {
@@ -192,7 +251,7 @@ impl Reply {
         assert_eq!(self.code, code, "{}", self.text());
         let status = self.json();
         assert_eq!((&status["kind"], &status["code"]), (&"Status".into(), &code.into()), "{status}");
-        assert!(code != 503 || self.headers.contains_key("retry-after"), "no Retry-After");
+        assert!(!matches!(code, 429 | 503) || self.headers.contains_key("retry-after"), "no Retry-After");
         status["message"].as_str().unwrap().to_owned()
     }
 }

@@ -3,10 +3,7 @@
 //! By default every workspace `root:<x>` exists as the cluster `<x>`, has the namespace
 //! `both`, and allows everything; `provider` serves widgets. Watches are fed by the test.
 
-use std::{
-    convert::Infallible,
-    sync::{Arc, Mutex},
-};
+use std::sync::{Arc, Mutex};
 
 use bytes::Bytes;
 use futures_util::StreamExt;
@@ -18,12 +15,18 @@ use hyper_util::{
     rt::{TokioExecutor, TokioIo},
     server::conn::auto,
 };
-use rustls::server::WebPkiClientVerifier;
+use rustls::{
+    pki_types::{CertificateDer, pem::PemObject},
+    server::WebPkiClientVerifier,
+};
 use serde_json::{Value, json};
-use tokio::{net::TcpListener, sync::mpsc};
+use tokio::{
+    net::{TcpListener, TcpStream},
+    sync::mpsc,
+};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use super::{Client, Proxy, proxy::Setup, servers::Server, store::Reply};
+use super::{Client, Proxy, pki::Ca, proxy::Setup, servers::Server, store::Reply};
 use crate::eventually;
 
 pub const WIDGETS: &str = "/apis/example.io/v1/widgets";
@@ -42,14 +45,24 @@ pub struct Seen {
     pub target: String,
     pub headers: HeaderMap,
     pub body: Bytes,
-    pub showed_certificate: bool,
+    pub connection: Connection,
+}
+
+#[derive(Clone, Debug)]
+pub struct Connection {
+    pub peer_port: u16,
+    pub certificate: Option<CertificateDer<'static>>,
+    pub server_name: Option<String>,
 }
 
 pub enum Answer {
     Json(u16, Value),
     /// A 200 whose body the test feeds.
     Stream,
-    GzipStream,
+    /// The same, with this header.
+    StreamWith(&'static str, &'static str),
+    /// Accepts an upgrade, and sends back what it gets.
+    Echo,
     Stored(Reply),
     Silence,
     /// The default answer, this late.
@@ -67,50 +80,69 @@ struct State {
     scripts: Vec<(String, Script)>,
     seen: Vec<Seen>,
     feeds: Vec<Feed>,
+    tls: Option<Arc<rustls::ServerConfig>>,
+    stream_limit: Option<u32>,
+    going_away: CancellationToken,
 }
 
 pub struct Fake {
     pub server: Server,
-    /// A client certificate and key that the fake accepts.
-    pub client_pair: (String, String),
+    /// Signs the client certificates that the fake accepts.
+    pub clients: Ca,
+    protocol: String,
     state: Arc<Mutex<State>>,
     _running: DropGuard,
 }
 
 impl Fake {
     pub async fn start(protocol: &str) -> Self {
-        let pair = |name: &str| rcgen::generate_simple_self_signed([name.to_owned()]).unwrap();
-        let (serving, client) = (pair("127.0.0.1"), pair("vwproxy"));
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let server = Server { port: listener.local_addr().unwrap().port(), ca: String::new() };
+        let (state, running) = (Arc::default(), CancellationToken::new());
+        tokio::spawn(running.clone().run_until_cancelled_owned(accept(
+            listener,
+            Arc::clone(&state),
+            running.clone(),
+        )));
+        let mut fake = Self {
+            server,
+            clients: Ca::new("clients"),
+            protocol: protocol.into(),
+            state,
+            _running: running.drop_guard(),
+        };
+        fake.serve_as(&Ca::new("fake"), "127.0.0.1");
+        fake
+    }
+
+    /// New connections get a certificate for `host` from `ca`.
+    pub fn serve_as(&mut self, ca: &Ca, host: &str) {
         let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
         let mut clients = rustls::RootCertStore::empty();
-        clients.add(client.cert.der().clone()).unwrap();
+        clients.add(PemObject::from_pem_slice(self.clients.pem.as_bytes()).unwrap()).unwrap();
         let verifier = WebPkiClientVerifier::builder_with_provider(clients.into(), provider.clone())
             .allow_unauthenticated();
         let tls = rustls::ServerConfig::builder_with_provider(provider)
             .with_safe_default_protocol_versions()
             .unwrap();
-        let key = serving.signing_key.serialize_der().try_into().unwrap();
+        let (certificate, key) = ca.server(host).der();
         let mut tls = tls
             .with_client_cert_verifier(verifier.build().unwrap())
-            .with_single_cert(vec![serving.cert.der().clone()], key)
+            .with_single_cert(vec![certificate], key)
             .unwrap();
-        tls.alpn_protocols = vec![protocol.into(), b"http/1.1".into()];
+        tls.alpn_protocols = vec![self.protocol.as_bytes().into(), b"http/1.1".into()];
+        self.server.ca.clone_from(&ca.pem);
+        self.state.lock().unwrap().tls = Some(Arc::new(tls));
+    }
 
-        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let server = Server { port: listener.local_addr().unwrap().port(), ca: serving.cert.pem() };
-        let (state, running) = (Arc::default(), CancellationToken::new());
-        tokio::spawn(running.clone().run_until_cancelled_owned(accept(
-            listener,
-            tls,
-            Arc::clone(&state),
-            running.clone(),
-        )));
-        Self {
-            server,
-            client_pair: (client.cert.pem(), client.signing_key.serialize_pem()),
-            state,
-            _running: running.drop_guard(),
-        }
+    /// For new connections, in place of `STREAM_LIMIT`.
+    pub fn allow_streams(&self, limit: u32) {
+        self.state.lock().unwrap().stream_limit = Some(limit);
+    }
+
+    /// Sends GOAWAY on every open connection.
+    pub fn go_away(&self) {
+        std::mem::take(&mut self.state.lock().unwrap().going_away).cancel();
     }
 
     /// The fake, a proxy that shares `provider`'s widgets with `root:*`, and alice in `root:consumer`.
@@ -211,58 +243,60 @@ pub fn status(code: u16) -> Value {
     json!({"kind": "Status", "code": code, "message": "scripted failure"})
 }
 
-async fn accept(
-    listener: TcpListener,
-    tls: rustls::ServerConfig,
-    state: Arc<Mutex<State>>,
-    running: CancellationToken,
-) {
-    let acceptor = tokio_rustls::TlsAcceptor::from(Arc::new(tls));
+async fn accept(listener: TcpListener, state: Arc<Mutex<State>>, running: CancellationToken) {
     while let Ok((tcp, _)) = listener.accept().await {
         tcp.set_nodelay(true).unwrap();
-        let (acceptor, state) = (acceptor.clone(), state.clone());
-        tokio::spawn(running.clone().run_until_cancelled_owned(async move {
-            let Ok(stream) = acceptor.accept(tcp).await else { return };
-            let showed_certificate = stream.get_ref().1.peer_certificates().is_some();
-            let service = service_fn(move |request| respond(request, showed_certificate, state.clone()));
-            let mut builder = auto::Builder::new(TokioExecutor::new());
-            builder.http2().max_concurrent_streams(STREAM_LIMIT).max_header_list_size(2 << 20);
-            drop(builder.serve_connection_with_upgrades(TokioIo::new(stream), service).await);
-        }));
+        tokio::spawn(running.clone().run_until_cancelled_owned(serve(tcp, state.clone())));
+    }
+}
+
+async fn serve(tcp: TcpStream, state: Arc<Mutex<State>>) {
+    let (tls, stream_limit, going_away) = {
+        let state = state.lock().unwrap();
+        (state.tls.clone().unwrap(), state.stream_limit.unwrap_or(STREAM_LIMIT), state.going_away.clone())
+    };
+    let peer_port = tcp.peer_addr().map_or(0, |peer| peer.port());
+    let Ok(stream) = tokio_rustls::TlsAcceptor::from(tls).accept(tcp).await else { return };
+    let tls = stream.get_ref().1;
+    let connection = Connection {
+        peer_port,
+        certificate: tls.peer_certificates().map(|chain| chain[0].clone()),
+        server_name: tls.server_name().map(str::to_owned),
+    };
+    let service = service_fn(move |request| respond(request, connection.clone(), state.clone()));
+    let mut builder = auto::Builder::new(TokioExecutor::new());
+    builder.http2().max_concurrent_streams(stream_limit).max_header_list_size(2 << 20);
+    let mut serving = std::pin::pin!(builder.serve_connection_with_upgrades(TokioIo::new(stream), service));
+    if going_away.run_until_cancelled(serving.as_mut()).await.is_none() {
+        serving.as_mut().graceful_shutdown();
+        drop(serving.await);
     }
 }
 
 async fn respond(
     mut request: Request<Incoming>,
-    showed_certificate: bool,
+    connection: Connection,
     state: Arc<Mutex<State>>,
-) -> Result<Response<Body>, Infallible> {
+) -> Result<Response<Body>, hyper::Error> {
     let full = |text: String| Full::new(Bytes::from(text)).map_err(|never| match never {}).boxed_unsync();
-    if let Some(protocol) = request.headers().get("upgrade").cloned() {
-        tokio::spawn(async move {
-            let (mut from, mut to) =
-                tokio::io::split(TokioIo::new(hyper::upgrade::on(&mut request).await.unwrap()));
-            tokio::io::copy(&mut from, &mut to).await
-        });
-        let switching =
-            Response::builder().status(101).header("connection", "upgrade").header("upgrade", protocol);
-        return Ok(switching.body(full(String::new())).unwrap());
-    }
+    let upgrade = hyper::upgrade::on(&mut request);
     let (head, body) = request.into_parts();
     let target = head.uri.path_and_query().unwrap().to_string();
-    let body = body.collect().await.unwrap().to_bytes();
+    let body = body.collect().await?.to_bytes();
     let seen = Seen {
         method: head.method.to_string(),
         target: target.clone(),
         headers: head.headers,
         body,
-        showed_certificate,
+        connection,
     };
     let mut answer = {
         let mut state = state.lock().unwrap();
         state.seen.push(seen.clone());
         let mut scripts = state.scripts.iter().rev().filter(|(part, _)| target.contains(part));
-        scripts.find_map(|(_, script)| script(&seen)).unwrap_or_else(|| by_default(&target))
+        scripts.find_map(|(_, script)| script(&seen)).unwrap_or_else(|| {
+            if seen.headers.contains_key("upgrade") { Answer::Echo } else { by_default(&target) }
+        })
     };
     if let Answer::Late(delay) = answer {
         tokio::time::sleep(delay).await;
@@ -279,7 +313,19 @@ async fn respond(
         }
         Answer::Silence | Answer::Late(_) => return std::future::pending().await,
         Answer::Stream => response,
-        Answer::GzipStream => response.header("content-encoding", "gzip"),
+        Answer::StreamWith(name @ "content-type", value) => Response::builder().header(name, value),
+        Answer::StreamWith(name, value) => response.header(name, value),
+        Answer::Echo => {
+            tokio::spawn(async move {
+                let (mut from, mut to) = tokio::io::split(TokioIo::new(upgrade.await.unwrap()));
+                tokio::io::copy(&mut from, &mut to).await
+            });
+            let switching = Response::builder().status(101).header("connection", "upgrade");
+            return Ok(switching
+                .header("upgrade", &seen.headers["upgrade"])
+                .body(full(String::new()))
+                .unwrap());
+        }
     };
     let (sender, mut receiver) = mpsc::channel(1);
     state.lock().unwrap().feeds.push(Feed { target, sender });
@@ -295,6 +341,7 @@ fn by_default(target: &str) -> Answer {
         ("*", [.., "logicalclusters"]) => return Answer::Json(403, status(403)),
         _ if query.contains("watch=") => return Answer::Stream,
         (_, [.., "selfsubjectaccessreviews"]) => json!({"status": {"allowed": true}}),
+        (_, [.., "selfsubjectreviews"]) => json!({"status": {"userInfo": {"username": "someone"}}}),
         (_, [.., "logicalclusters", "cluster"]) => {
             json!({"metadata": {"annotations": {"kcp.io/cluster": cluster, "kcp.io/path": format!("root:{cluster}")}}})
         }

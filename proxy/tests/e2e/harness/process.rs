@@ -32,15 +32,13 @@ impl Process {
         }
     }
 
-    /// Sends SIGTERM, and says whether the process then exited with 0.
-    pub async fn terminate(&mut self) -> bool {
-        assert!(
-            Command::new("sh")
-                .args(["-c", "kill \"$0\"", &self.child.id().to_string()])
-                .status()
-                .unwrap()
-                .success()
-        );
+    pub fn signal(&self, name: &str) {
+        let kill = format!("kill -s {name} {}", self.child.id());
+        assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
+    }
+
+    /// Waits for the process to end, and says whether it did with 0.
+    pub async fn exits_well(&mut self) -> bool {
         crate::eventually!(self.child.try_wait().unwrap().is_some());
         self.child.wait().unwrap().success()
     }

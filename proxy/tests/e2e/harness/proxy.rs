@@ -13,7 +13,7 @@ use super::{
 };
 use crate::eventually;
 
-/// Every proxy runs under this cap on its heap, so none can hold a large list.
+/// On the proxy's heap, so that it cannot hold a large list.
 const MEMORY_CAP_KIB: u32 = 192 << 10;
 
 /// A folder with `proxy.json` and the files that it names.
@@ -22,6 +22,7 @@ pub struct Setup {
     pub config: Value,
     pub port: u16,
     pub admin: u16,
+    pub memory_cap_kib: u32,
 }
 
 impl Setup {
@@ -29,7 +30,7 @@ impl Setup {
         let (port, admin) = (free_port(), free_port());
         config["listen"]["address"] = format!("127.0.0.1:{port}").into();
         config["admin"] = json!({"address": format!("127.0.0.1:{admin}")});
-        Self { dir: TempDir::new().unwrap(), config, port, admin }
+        Self { dir: TempDir::new().unwrap(), config, port, admin, memory_cap_kib: MEMORY_CAP_KIB }
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -49,8 +50,13 @@ impl Setup {
         self.write("proxy.json", format!("{:#}", self.config));
         let binary = std::env::var("VWPROXY_BIN").unwrap_or(env!("CARGO_BIN_EXE_vwproxy").to_owned());
         let mut command = Command::new("sh");
+        // Open files as a container runtime limits them.
         command
-            .args(["-c", &format!("ulimit -d {MEMORY_CAP_KIB} && exec \"$0\" \"$@\""), &binary])
+            .args([
+                "-c",
+                &format!("ulimit -d {} && ulimit -Sn 1024 && exec \"$0\" \"$@\"", self.memory_cap_kib),
+                &binary,
+            ])
             .args(args.split_whitespace());
         command.current_dir(&self.dir).env("RUST_LOG", "vwproxy=debug").env("TOKIO_WORKER_THREADS", "2");
         command
@@ -112,6 +118,26 @@ impl Proxy {
 
     pub async fn status(&self) -> Value {
         serde_json::from_str(&self.admin("/status").await.1).unwrap()
+    }
+
+    /// The value of a series, given without `vwproxy_`.
+    pub async fn metric(&self, series: &str) -> f64 {
+        let (text, start) = (self.admin("/metrics").await.1, format!("vwproxy_{series} "));
+        let value = text.lines().find_map(|line| line.strip_prefix(&start));
+        value.unwrap_or_else(|| panic!("no {series} in:\n{text}")).parse().unwrap()
+    }
+
+    /// Tasks other than those of idle connections to upstream, which have two each.
+    pub async fn busy_tasks(&self) -> f64 {
+        self.status().await["tasks"].as_f64().unwrap() - 2.0 * self.metric("upstream_connections").await
+    }
+
+    /// Writes `setup.config`, which must have changed, and waits until it is in effect.
+    pub async fn reload(&self) {
+        let generation = async || self.status().await["config"]["generation"].take();
+        let before = generation().await;
+        self.setup.write("proxy.json", format!("{:#}", self.setup.config));
+        eventually!(generation().await != before);
     }
 
     /// What `vwproxy status` prints, with single spaces between columns.

@@ -26,6 +26,14 @@ pub enum Topology {
     Sharded,
     /// The same, with `upstream.shards`.
     Indexed,
+    /// The same, with `upstream.shards.route` and no front proxy.
+    Routed,
+}
+
+impl Topology {
+    fn is_sharded(self) -> bool {
+        matches!(self, Self::Sharded | Self::Indexed | Self::Routed)
+    }
 }
 
 pub fn unique(prefix: &str) -> String {
@@ -48,14 +56,14 @@ impl Upstreams {
             Topology::PlainSource | Topology::PlainConsumer => {
                 (servers::kcp().await, Some(servers::plain().await))
             }
-            Topology::Sharded | Topology::Indexed => (&sharded().await.front, None),
+            Topology::Sharded | Topology::Indexed | Topology::Routed => (&sharded().await.front, None),
         };
         Self { topology, kcp: kcp.clone(), plain: plain.cloned() }
     }
 
     /// The shard that consumers go to; providers are on the root shard.
     pub fn far_shard(&self) -> &'static str {
-        if matches!(self.topology, Topology::Sharded | Topology::Indexed) { SECOND_SHARD } else { "root" }
+        if self.topology.is_sharded() { SECOND_SHARD } else { "root" }
     }
 
     /// A new child of root.
@@ -66,8 +74,9 @@ impl Upstreams {
     /// Unless the topology says otherwise, the proxy has no rights but those in `config/rbac.yaml`.
     pub async fn setup(&self, mut config: Value) -> Setup {
         config["upstream"] = json!({"kubeconfig": "kcp"});
-        if self.topology == Topology::Indexed {
-            config["upstream"]["shards"] = json!({"kubeconfig": "shards"});
+        let (is_routed, is_indexed) = (self.topology == Topology::Routed, self.topology == Topology::Indexed);
+        if is_indexed || is_routed {
+            config["upstream"]["shards"] = json!({"kubeconfig": "shards", "route": is_routed});
         }
         if self.plain.is_some() {
             config["clusters"] = json!([{"path": "root:plain", "kubeconfig": "plain"}]);
@@ -77,8 +86,9 @@ impl Upstreams {
             |server: &Server, path, user| server.kubeconfig(path, json!({"token": format!("{user}-token")}));
         let user = if self.topology == Topology::Wildcard { "masters" } else { "vwproxy" };
         // Users' kubeconfigs usually end in a workspace, which the proxy has to drop.
-        setup.write("kcp", identity(&self.kcp, "/clusters/root:elsewhere", user));
-        if self.topology == Topology::Indexed {
+        let kcp = if is_routed { &sharded().await.root } else { &self.kcp };
+        setup.write("kcp", identity(kcp, "/clusters/root:elsewhere", user));
+        if is_indexed || is_routed {
             setup.write("shards", identity(&sharded().await.root, "", "masters"));
         }
         if let Some(plain) = &self.plain {

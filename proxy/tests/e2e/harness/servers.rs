@@ -45,8 +45,17 @@ impl Server {
     }
 
     pub fn kubeconfig(&self, path: &str, user: Value) -> String {
-        let cluster =
-            json!({"server": self.url() + path, "certificate-authority-data": STANDARD.encode(&self.ca)});
+        Self::kubeconfig_of(
+            json!({"server": self.url() + path, "certificate-authority-data": STANDARD.encode(&self.ca)}),
+            user,
+        )
+    }
+
+    pub fn kubeconfig_with(&self, ca_file: &str, user: Value) -> String {
+        Self::kubeconfig_of(json!({"server": self.url(), "certificate-authority": ca_file}), user)
+    }
+
+    fn kubeconfig_of(cluster: Value, user: Value) -> String {
         let kubeconfig = json!({
             "apiVersion": "v1", "kind": "Config", "current-context": "c",
             "contexts": [{"name": "c", "context": {"cluster": "c", "user": "u"}}],

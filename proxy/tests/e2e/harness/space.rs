@@ -130,6 +130,17 @@ impl Space {
         binding
     }
 
+    /// Moves the ClusterRoles of `like` to `user`, who has no token in the file.
+    pub async fn bind_roles_of(&self, like: &str, user: &str) {
+        let bindings = format!("{RBAC}/clusterrolebindings");
+        for binding in self.admin.read(&bindings).await["items"].as_array().unwrap() {
+            if binding["subjects"][0]["name"] == like {
+                let subjects = json!({"subjects": [{"kind": "User", "name": user}]});
+                self.admin.patch(&format!("{bindings}/{}", super::name(binding)), subjects).await;
+            }
+        }
+    }
+
     /// Installs a type with two versions, and waits until discovery has it.
     pub async fn add_type(&self, group: &str, kind: &str, scope: &str) {
         let plural = kind.to_lowercase() + "s";

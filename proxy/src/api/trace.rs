@@ -1,0 +1,54 @@
+//! What ties one request to its lines in the proxy's log and in the servers' audit logs.
+
+use std::sync::OnceLock;
+
+use http::{HeaderMap, HeaderName, HeaderValue};
+
+pub const AUDIT_ID: HeaderName = HeaderName::from_static("audit-id");
+const TRACEPARENT: HeaderName = HeaderName::from_static("traceparent");
+
+/// A source is read as the proxy, so it gets a caller's IDs only if they are nothing but IDs.
+pub struct Trace {
+    audit_id: OnceLock<HeaderValue>,
+    pub parent: Option<HeaderValue>,
+    /// The replica that took the request.
+    pub replica: OnceLock<String>,
+}
+
+impl Trace {
+    pub fn of(headers: &HeaderMap) -> Self {
+        // Copied, since a header's bytes keep the connection's whole buffer alive.
+        let valid = |name, is_valid: fn(&[u8]) -> bool| {
+            HeaderValue::from_bytes(Some(headers.get(name)?.as_bytes()).filter(|id| is_valid(id))?).ok()
+        };
+        Self {
+            audit_id: valid(AUDIT_ID, is_id).map(OnceLock::from).unwrap_or_default(),
+            parent: valid(TRACEPARENT, is_traceparent),
+            replica: OnceLock::new(),
+        }
+    }
+
+    /// The caller's, or a new one.
+    pub fn audit_id(&self) -> &HeaderValue {
+        self.audit_id.get_or_init(|| {
+            let [a, b, c, d, e] = [32, 16, 12, 14, 48].map(|bits| fastrand::u64(..1 << bits));
+            let uuid = format!("{a:08x}-{b:04x}-4{c:03x}-{:04x}-{e:012x}", d | 0x8000);
+            HeaderValue::try_from(uuid).expect("hex is ASCII")
+        })
+    }
+
+    pub fn headers(&self) -> HeaderMap {
+        let parent = self.parent.clone().map(|parent| (TRACEPARENT, parent));
+        [(AUDIT_ID, self.audit_id().clone())].into_iter().chain(parent).collect()
+    }
+}
+
+fn is_id(id: &[u8]) -> bool {
+    (1..=64).contains(&id.len())
+        && id.iter().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(byte))
+}
+
+fn is_traceparent(id: &[u8]) -> bool {
+    let parts = || id.split(|byte| *byte == b'-');
+    parts().map(<[u8]>::len).eq([2, 32, 16, 2]) && parts().flatten().all(u8::is_ascii_hexdigit)
+}

@@ -1,0 +1,162 @@
+//! Client certificates: from a TLS handshake to the user whom upstream is told of.
+
+use std::{
+    sync::{Arc, Mutex},
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, ensure};
+use http::{HeaderMap, HeaderValue};
+use rustls::{
+    DigitallySignedStruct, DistinguishedName, RootCertStore, SignatureScheme,
+    client::danger::HandshakeSignatureValid,
+    crypto::aws_lc_rs::default_provider,
+    pki_types::{CertificateDer, UnixTime, pem::PemObject},
+    server::{
+        ParsedCertificate, WebPkiClientVerifier,
+        danger::{ClientCertVerified, ClientCertVerifier},
+    },
+};
+use x509_parser::{prelude::FromDer, x509::AttributeTypeAndValue};
+
+use crate::{
+    digest::{self, Digest},
+    sync::lock,
+    workspace::REMOTE_USER,
+};
+
+/// How long a certificate can outlive its expiry on an open connection.
+pub const VERDICT_LIFETIME: Duration = Duration::from_secs(10);
+
+/// `listen.clientCAFile`.
+#[derive(Debug)]
+pub struct ClientCa {
+    verifier: Arc<dyn ClientCertVerifier>,
+    digest: Digest,
+}
+
+/// The chain that a connection has shown, and whose key it has.
+pub struct Presented {
+    chain: Vec<CertificateDer<'static>>,
+    verdict: Mutex<Option<(Digest, Instant, Verdict)>>,
+}
+
+type Verdict = Result<Arc<User>, String>;
+
+pub struct User {
+    name: HeaderValue,
+    groups: Vec<HeaderValue>,
+}
+
+impl ClientCa {
+    pub fn parse(pem: &[u8]) -> Result<Self> {
+        let mut roots = RootCertStore::empty();
+        for certificate in CertificateDer::pem_slice_iter(pem) {
+            roots.add(certificate.context("it is not PEM")?)?;
+        }
+        ensure!(!roots.is_empty(), "it holds no PEM certificate");
+        let verifier = WebPkiClientVerifier::builder_with_provider(roots.into(), default_provider().into());
+        Ok(Self { verifier: verifier.build()?, digest: digest::of([pem]) })
+    }
+}
+
+impl Presented {
+    pub fn new(chain: &[CertificateDer<'static>]) -> Self {
+        Self { chain: chain.to_vec(), verdict: Mutex::default() }
+    }
+
+    /// Judged for each request, since a connection can outlive a certificate and a CA.
+    pub fn user(&self, ca: &ClientCa) -> Verdict {
+        let mut verdict = lock(&self.verdict);
+        verdict.take_if(|(by, since, _)| *by != ca.digest || since.elapsed() >= VERDICT_LIFETIME);
+        verdict.get_or_insert_with(|| (ca.digest, Instant::now(), self.verify(ca))).2.clone()
+    }
+
+    fn verify(&self, ca: &ClientCa) -> Verdict {
+        let (own, intermediates) = self.chain.split_first().ok_or("there is none")?;
+        ca.verifier
+            .verify_client_cert(own, intermediates, UnixTime::now())
+            .map_err(|error| error.to_string())?;
+        let (_, parsed) =
+            x509_parser::certificate::X509Certificate::from_der(own).map_err(|error| error.to_string())?;
+        let subject = parsed.subject();
+        Ok(Arc::new(User {
+            name: header(subject.iter_common_name().last().ok_or("it has no common name")?)?,
+            groups: subject.iter_organization().map(header).collect::<Result<_, _>>()?,
+        }))
+    }
+}
+
+/// A server trims a header, which would turn " system:masters" into a group that was to be dropped.
+fn header(attribute: &AttributeTypeAndValue<'_>) -> Result<HeaderValue, &'static str> {
+    let text = attribute.as_str().ok().filter(|text| !text.is_empty() && text.trim() == *text);
+    text.and_then(|text| HeaderValue::from_bytes(text.as_bytes()).ok())
+        .ok_or("its common name or an organization is empty, has a control character, or starts or ends with a space")
+}
+
+impl User {
+    pub fn headers(&self, drop_groups: &[String]) -> HeaderMap {
+        let is_dropped = |group: &[u8]| {
+            drop_groups.iter().any(|dropped| match dropped.strip_suffix('*') {
+                Some(start) => group.starts_with(start.as_bytes()),
+                None => group == dropped.as_bytes(),
+            })
+        };
+        let mut headers = HeaderMap::from_iter([(REMOTE_USER, self.name.clone())]);
+        for group in self.groups.iter().filter(|group| !is_dropped(group.as_bytes())) {
+            headers.append("x-remote-group", group.clone());
+        }
+        headers
+    }
+}
+
+/// As on an API server, the handshake proves only that the client has the key. A certificate of
+/// another CA then gets a 401 that says so, or leaves the request to its token.
+impl ClientCertVerifier for ClientCa {
+    fn client_auth_mandatory(&self) -> bool {
+        false
+    }
+
+    fn root_hint_subjects(&self) -> &[DistinguishedName] {
+        self.verifier.root_hint_subjects()
+    }
+
+    fn verify_client_cert(
+        &self,
+        _: &CertificateDer<'_>,
+        _: &[CertificateDer<'_>],
+        _: UnixTime,
+    ) -> Result<ClientCertVerified, rustls::Error> {
+        Ok(ClientCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        unless_useless(certificate, || self.verifier.verify_tls12_signature(message, certificate, signature))
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        unless_useless(certificate, || self.verifier.verify_tls13_signature(message, certificate, signature))
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.verifier.supported_verify_schemes()
+    }
+}
+
+/// A certificate that rustls cannot parse, such as one of X.509 version 1, never verifies as a user's.
+fn unless_useless(
+    certificate: &CertificateDer<'_>,
+    verify: impl FnOnce() -> Result<HandshakeSignatureValid, rustls::Error>,
+) -> Result<HandshakeSignatureValid, rustls::Error> {
+    ParsedCertificate::try_from(certificate).map_or(Ok(HandshakeSignatureValid::assertion()), |_| verify())
+}

@@ -1,0 +1,70 @@
+//! Tries what makes the proxy kcp's front door: relayed users, and where shards send clients.
+
+use std::sync::Arc;
+
+use http::{HeaderMap, HeaderValue, Uri};
+
+use super::Check;
+use crate::{
+    auth::who_is,
+    config::{Config, Mode},
+    server::state::{Identity, generated_hosts},
+    workspace::{REMOTE_USER, Shards},
+};
+
+const TRIAL_USER: &str = "vwproxy:check";
+
+impl Check<'_> {
+    pub(super) async fn gateway(&mut self, config: &Config, pair: Option<&Identity>, shards: &Arc<Shards>) {
+        let Some(kcp) = &self.catalog.workspaces.backends.kcp else { return };
+        if config.request_header().is_some() {
+            let user = HeaderMap::from_iter([(REMOTE_USER, HeaderValue::from_static(TRIAL_USER))]);
+            let key = "upstream.requestHeader";
+            match who_is(user, kcp, "root").await {
+                Ok(name) if name == TRIAL_USER => {
+                    self.ok("upstream takes certificate users from X-Remote-*".into())
+                }
+                Ok(name) => self.problem(key, format!("upstream takes a relayed user for {name:?}")),
+                Err(error) if error.code() == Some(401) => {
+                    self.problem(
+                        key,
+                        "upstream does not trust this certificate; see its --requestheader-* flags",
+                    );
+                }
+                Err(error) => self.problem(key, error),
+            }
+        }
+
+        // A lack of the right to list them has been reported.
+        let Ok(all) = shards.all().await else { return };
+        let upstream = kcp.own.server();
+        if all.len() > 1 && !config.routes_to_shards() && all.iter().any(|shard| shard.base_url == upstream) {
+            let message = "this is one shard of several, so the others' workspaces are out of reach; \
+                name kcp-front-proxy, or set upstream.shards.route";
+            self.warn("upstream.kubeconfig", message);
+        }
+        let is_ours = |url: &str| {
+            let parsed = url.parse::<Uri>().unwrap_or_default();
+            let host = parsed.host().unwrap_or_default().trim_matches(['[', ']']);
+            let is_named = pair.map_or_else(
+                || generated_hosts(config).iter().any(|own| own == host),
+                |pair| pair.names(host),
+            );
+            let is_kcps = all.iter().any(|shard| shard.base_url == url) || url == upstream;
+            // A Service can change the port, but not on loopback.
+            let port = Config::socket_address(&config.listen.address).ok().map(|address| address.port());
+            let is_loopback =
+                host == "localhost" || host.parse::<std::net::IpAddr>().is_ok_and(|ip| ip.is_loopback());
+            is_named && !is_kcps && (!is_loopback || parsed.port_u16().or(Some(443)) == port)
+        };
+        for shard in all.iter().filter(|shard| config.mode == Mode::Gateway && !is_ours(&shard.external_url))
+        {
+            let message = format!(
+                "shard {}'s externalURL is {}, so clients that follow a Workspace's spec.URL go around vwproxy; \
+                 set its --shard-external-url to the proxy's address",
+                shard.name, shard.external_url
+            );
+            self.warn("upstream", message);
+        }
+    }
+}

@@ -1,0 +1,224 @@
+//! `vwproxy route`: the plan for one request, in words. It dials nothing.
+
+use anyhow::{Context, Result};
+use http::{Method, Uri};
+
+use crate::{
+    api::{
+        Status, qualified_resource,
+        request::{RequestInfo, Resource, Target},
+    },
+    config::{Config, Loaded, Namespaced, Replica},
+    files::Files,
+    replica::refuse_all_but_reads,
+    route::{self, Action, Plan},
+    upstream::kubeconfig,
+};
+
+#[derive(clap::Args)]
+pub struct Wanted {
+    /// Such as GET or POST
+    method: String,
+    /// A path and query, such as /clusters/root:team/api/v1/configmaps?watch=true, or a whole URL
+    url: String,
+}
+
+type Lines = Vec<(&'static str, String)>;
+
+impl Wanted {
+    pub async fn render(&self, loaded: &Loaded) -> Result<String> {
+        let Self { method, url } = self;
+        let method = Method::from_bytes(method.to_uppercase().as_bytes()).ok();
+        let known = [
+            Method::GET,
+            Method::HEAD,
+            Method::POST,
+            Method::PUT,
+            Method::PATCH,
+            Method::DELETE,
+            Method::OPTIONS,
+        ];
+        let method = method.filter(|method| known.contains(method));
+        let method = method.with_context(|| {
+            format!("{:?} is not an HTTP method; for list and watch, use GET", self.method)
+        })?;
+        let uri = url.parse::<Uri>().ok().filter(|uri| uri.path().starts_with('/'));
+        let uri =
+            uri.with_context(|| format!("{url:?} is not a URL or a path such as /clusters/root/api"))?;
+
+        let mut lines = Lines::new();
+        if let Err(status) = explain(loaded, &method, &uri, &mut lines).await {
+            lines.push(("Answer", refusal(&status)));
+        }
+        let line = |(label, text): (&str, String)| {
+            format!("{:<11}{}\n", format!("{label}:"), text.replace(char::is_control, " "))
+        };
+        Ok(lines.into_iter().map(line).collect())
+    }
+}
+
+async fn explain(
+    Loaded { config, report }: &Loaded,
+    method: &Method,
+    uri: &Uri,
+    lines: &mut Lines,
+) -> Result<(), Status> {
+    let info = RequestInfo::parse(method, uri)?;
+    lines.push(("Request", request(method, &info)));
+    let Plan { workspace, action } = route::plan(config, &info, None)?;
+    lines.push((
+        "Workspace",
+        match (&info.workspace, &workspace, &info.service) {
+            (_, _, Some(service)) => {
+                format!("{}, in a virtual workspace", service.cluster.as_deref().unwrap_or("none"))
+            }
+            (Some(named), ..) => named.clone(),
+            (None, default, _) => {
+                let default =
+                    default.as_ref().map_or("none".into(), |default| format!("{default} (defaultWorkspace)"));
+                format!("{default}, unless a service-account token names one")
+            }
+        },
+    ));
+    let own = match &info.shard {
+        Some(shard) => format!("the virtual workspaces of the shard {shard}, as the caller"),
+        None => format!("{}, as the caller", server(config, workspace.as_deref()).await?),
+    };
+    let rule = |index: usize| report.describe(&format!("replicas[{index}]"), &config.replicas[index].name);
+
+    let (chosen_by, answer) = match &action {
+        Action::Replica { resource, candidates, .. } => {
+            for &index in candidates {
+                let replica = &config.replicas[index];
+                lines.push(("Rule", rule(index)));
+                lines.push(("If", conditions(replica, workspace.as_deref().unwrap_or_default())));
+                let about = || format!("it is the read-only replica {:?}", replica.name);
+                match refuse_all_but_reads(about, resource, false) {
+                    Ok(()) => {
+                        let source = server(config, Some(replica.source.path())).await?;
+                        lines.push((
+                            "Goes to",
+                            format!(
+                                "{} on {source}, as vwproxy, once the workspace has authorized the caller",
+                                replica.source
+                            ),
+                        ));
+                        lines.push(("Answer", treatment(replica)));
+                    }
+                    Err(status) => lines.push(("Answer", refusal(&status))),
+                }
+            }
+            lines.push(("Else", format!("{own}, as if there were no replica")));
+            return Ok(());
+        }
+        Action::Discovery { candidates, .. } => {
+            lines.extend(candidates.iter().map(|&index| ("Rule", rule(index))));
+            (None, "gains the types of those replicas that the workspace has")
+        }
+        Action::Stamp { .. } => {
+            (Some("built in: APIBindings"), "each APIBinding gets its workspace's verified kcp.io/path")
+        }
+        Action::Endpoints { .. } => {
+            (Some("built in: APIExports and their slices"), "endpoint URLs are pointed at vwproxy")
+        }
+        Action::InPlace { .. } => (
+            Some("built in: virtual resources"),
+            "unchanged, unless kcp serves the type as a namespaced virtual resource; then filtered by namespace",
+        ),
+        Action::NamespaceWrite { .. } => {
+            (Some("none"), "unchanged; the workspace's next replica read sees the write")
+        }
+        Action::Pass => (Some("none"), "unchanged"),
+    };
+    lines.extend(chosen_by.map(|rule| ("Rule", rule.to_owned())));
+    if let Some(resource) = info.resource() {
+        let others = config
+            .replicas
+            .iter()
+            .enumerate()
+            .filter(|(_, replica)| resource.is(&replica.group, &replica.resource));
+        lines.extend(others.map(|(index, replica)| {
+            ("Not", format!("{}, {}", rule(index), why_not(replica, &info, resource)))
+        }));
+    }
+    lines.extend([("Goes to", own), ("Answer", answer.to_owned())]);
+    Ok(())
+}
+
+fn request(method: &Method, info: &RequestInfo) -> String {
+    let Resource { verb, group, version, namespace, resource, name, subresource, .. } = match &info.target {
+        Target::Resource(resource) => resource,
+        Target::Discovery(_) => return "discovery".into(),
+        Target::Other => return format!("{method} of a path that names no resource"),
+    };
+    let rest = [("subresource", subresource), ("name", name), ("namespace", namespace)];
+    let rest: String =
+        rest.iter().filter_map(|(key, value)| Some(format!(", {key} {}", value.as_ref()?))).collect();
+    format!("{} {} ({version}){rest}", verb.as_str(), qualified_resource(group, resource))
+}
+
+/// With its URL, if its kubeconfig can be read.
+async fn server(config: &Config, workspace: Option<&str>) -> Result<String, Status> {
+    let plain = config.clusters.iter().find(|cluster| Some(&*cluster.path) == workspace);
+    let (name, path, context) = match (plain, &config.upstream) {
+        (Some(plain), _) => (format!("the cluster {}", plain.path), &plain.kubeconfig, &plain.context),
+        (None, Some(_)) if config.routes_to_shards() && workspace.is_some() => {
+            return Ok("the shard that has it (upstream.shards.route; 403 if none has)".into());
+        }
+        (None, Some(upstream)) => ("upstream".into(), &upstream.kubeconfig, &upstream.context),
+        (None, None) => return Err(route::no_server(workspace)),
+    };
+    let read = kubeconfig::read(path, context.as_deref(), &mut Files::default()).await.ok();
+    let host =
+        read.and_then(|read| Some(read.cluster_url.authority()?.as_str().rsplit('@').next()?.to_owned()));
+    Ok(host.map_or(name.clone(), |host| format!("{name} ({host})")))
+}
+
+/// What only the servers can settle.
+fn conditions(replica: &Replica, workspace: &str) -> String {
+    let consumers = &replica.consumers;
+    let path = match replica.has_consumer(workspace) && workspace.contains(':') {
+        true => "the workspace's path verifies".to_owned(),
+        false => "the workspace's verified path is among the consumers".to_owned(),
+    };
+    let others = [
+        consumers.types.as_ref().map(|types| format!("its type is {}", types.join(" or "))),
+        consumers
+            .bound_to
+            .as_ref()
+            .map(|to| format!("it is bound to the APIExport {} in {}", to.export, to.workspace)),
+        replica.yields().then(|| "it has no such type of its own".to_owned()),
+    ];
+    [path].into_iter().chain(others.into_iter().flatten()).collect::<Vec<_>>().join(", and ")
+}
+
+fn treatment(replica: &Replica) -> String {
+    let steps = [
+        replica.label_selector.as_ref().map(|selector| format!("only objects that match {selector}")),
+        Some(match replica.namespaced {
+            Namespaced::Filter => "objects in namespaces that the workspace lacks are hidden".into(),
+            Namespaced::Reject => "404 if the type is namespaced".into(),
+        }),
+        Some(format!("objects get vwproxy/replica: {} and cursors as resourceVersions", replica.name)),
+        (!replica.keep_bookkeeping).then(|| "the provider's bookkeeping is dropped".into()),
+    ];
+    steps.into_iter().flatten().collect::<Vec<_>>().join("; ")
+}
+
+fn why_not(replica: &Replica, info: &RequestInfo, resource: &Resource) -> String {
+    if info.service.is_some() || info.workspace.as_deref() == Some("*") {
+        return "since replicas exist in single workspaces only".into();
+    }
+    match replica
+        .namespaces
+        .as_ref()
+        .filter(|names| resource.namespace.as_ref().is_none_or(|name| !names.contains(name)))
+    {
+        Some(names) => format!("which takes only requests in the namespace {}", names.join(" or ")),
+        None => "whose consumers do not include this workspace".into(),
+    }
+}
+
+fn refusal(status: &Status) -> String {
+    format!("{} from vwproxy: {status}", status.code.as_u16())
+}

@@ -1,0 +1,170 @@
+//! The keys whose defaults need no tuning: limits, timeouts and logs.
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase", deny_unknown_fields)]
+pub struct Limits {
+    /// One credential in one workspace. Default: 500 a second, 500 in flight, 2000 watches.
+    per_caller: QuotaKeys,
+    /// All callers in one workspace. Default: 2000 a second, 2000 in flight, 10000 watches.
+    per_workspace: QuotaKeys,
+    /// Failing requests of a credential in workspaces where it has not succeeded yet. 0 is no limit.
+    #[schemars(range(min = 0, max = 1_000_000))]
+    pub unproven_per_second: u32,
+    /// How many lists of one source workspace run at once.
+    #[schemars(range(min = 1, max = 10_000))]
+    pub source_lists: usize,
+    /// When many watches are told to list again, they are told over this time.
+    #[schemars(range(min = 0, max = 30))]
+    pub relist_spread_seconds: u64,
+    /// The most workspaces that are watched at once.
+    #[schemars(range(min = 2, max = 1_000_000))]
+    tracked_workspaces: usize,
+    /// An unused workspace stops being watched after this long.
+    #[schemars(range(min = 1, max = 86_400))]
+    workspace_idle_seconds: u64,
+    /// A workspace's namespaces are listed again when their watch makes no progress for this long.
+    #[schemars(range(min = 1, max = 240))]
+    resync_seconds: u64,
+    /// How long an allowed access review is reused, and how often an open watch is reviewed.
+    #[schemars(range(min = 1, max = 20))]
+    pub review_seconds: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+struct QuotaKeys {
+    /// With bursts of twice as many. 0 is no limit.
+    #[schemars(range(min = 0, max = 10_000_000))]
+    requests_per_second: Option<u32>,
+    /// Requests whose answer has not been sent whole. 0 is no limit.
+    #[schemars(range(min = 0, max = 10_000_000))]
+    in_flight: Option<u32>,
+    /// Open watches, logs and upgraded connections. 0 is no limit.
+    #[schemars(range(min = 0, max = 10_000_000))]
+    watches: Option<u32>,
+}
+
+/// 0 is no limit.
+#[derive(Clone, Copy)]
+pub struct Quota {
+    pub requests_per_second: u32,
+    pub in_flight: u32,
+    pub watches: u32,
+}
+
+/// The limits that trackers are started with.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Tracking {
+    pub tracked_workspaces: usize,
+    pub workspace_idle_seconds: u64,
+    pub resync_seconds: u64,
+}
+
+/// None of them ends a healthy watch.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase", deny_unknown_fields)]
+pub struct Timeouts {
+    /// For a new connection's TLS handshake, and again for its first request's headers.
+    #[schemars(range(min = 1, max = 3_600))]
+    pub header_seconds: u64,
+    /// How long a request's body may be silent.
+    #[schemars(range(min = 1, max = 3_600))]
+    pub body_seconds: u64,
+    /// A connection with no open request is closed after this long.
+    #[schemars(range(min = 1, max = 86_400))]
+    pub idle_seconds: u64,
+    /// For an answer to begin, and for silence within one that is not a watch or a log.
+    #[schemars(range(min = 1, max = 3_600))]
+    pub answer_seconds: u64,
+    /// How long a client may leave an answer unread.
+    #[schemars(range(min = 1, max = 3_600))]
+    pub unread_seconds: u64,
+    /// How long requests may finish after SIGTERM. Watches are ended within it.
+    #[schemars(range(min = 1, max = 3_600))]
+    pub shutdown_seconds: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Log {
+    /// text (default) or json.
+    pub format: LogFormat,
+    /// The requests that get a line, with who made them: none (default), replicas or all.
+    pub access: Access,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum LogFormat {
+    #[default]
+    Text,
+    Json,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Access {
+    #[default]
+    None,
+    Replicas,
+    All,
+}
+
+impl Limits {
+    pub fn per_caller(&self) -> Quota {
+        self.per_caller.or(Quota { requests_per_second: 500, in_flight: 500, watches: 2_000 })
+    }
+
+    pub fn per_workspace(&self) -> Quota {
+        self.per_workspace.or(Quota { requests_per_second: 2_000, in_flight: 2_000, watches: 10_000 })
+    }
+
+    pub fn tracking(&self) -> Tracking {
+        let Self { tracked_workspaces, workspace_idle_seconds, resync_seconds, .. } = *self;
+        Tracking { tracked_workspaces, workspace_idle_seconds, resync_seconds }
+    }
+}
+
+impl QuotaKeys {
+    fn or(self, default: Quota) -> Quota {
+        Quota {
+            requests_per_second: self.requests_per_second.unwrap_or(default.requests_per_second),
+            in_flight: self.in_flight.unwrap_or(default.in_flight),
+            watches: self.watches.unwrap_or(default.watches),
+        }
+    }
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            per_caller: QuotaKeys::default(),
+            per_workspace: QuotaKeys::default(),
+            unproven_per_second: 100,
+            source_lists: 16,
+            relist_spread_seconds: 10,
+            tracked_workspaces: 20_000,
+            workspace_idle_seconds: 600,
+            resync_seconds: 75,
+            review_seconds: 15,
+        }
+    }
+}
+
+impl Default for Timeouts {
+    fn default() -> Self {
+        Self {
+            header_seconds: 10,
+            body_seconds: 30,
+            // Longer than client-go keeps an idle connection, so that the client is the one to close it.
+            idle_seconds: 120,
+            // Just over the API server's own limit.
+            answer_seconds: 65,
+            unread_seconds: 60,
+            shutdown_seconds: 25,
+        }
+    }
+}

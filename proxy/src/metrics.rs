@@ -1,0 +1,158 @@
+//! Prometheus metrics. A label's values are constants or status codes, so no request can add a series.
+
+use std::{
+    sync::{LazyLock, atomic::AtomicU64},
+    time::Duration,
+};
+
+use http::StatusCode;
+use prometheus_client::{
+    encoding::{EncodeLabelSet, text::encode},
+    metrics::{counter::Counter, family::Family, gauge::Gauge, histogram::Histogram},
+    registry::{Metric, Registry},
+};
+
+pub static METRICS: LazyLock<Metrics> = LazyLock::new(Metrics::new);
+
+const LATENCY_BUCKETS: [f64; 12] = [0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 60.0];
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, EncodeLabelSet)]
+struct Answer {
+    route: &'static str,
+    code: u16,
+}
+
+type Labels<const N: usize> = [(&'static str, &'static str); N];
+
+/// Metrics by one label.
+pub struct By<M>(&'static str, Family<Labels<1>, M>);
+
+pub struct Metrics {
+    registry: Registry,
+    requests: Family<Answer, Counter>,
+    latency: Family<Labels<2>, Histogram, fn() -> Histogram>,
+    pub in_flight: Gauge,
+    pub watches: By<Gauge>,
+    pub tunnels: Gauge,
+    pub throttled: By<Counter>,
+    pub hidden: Counter,
+    pub stamped: By<Counter>,
+    pub synthetic: By<Counter>,
+    pub relists: Counter,
+    pub tracked: Gauge,
+    pub index_age: Gauge<f64, AtomicU64>,
+    pub connections: Gauge,
+    pub streams: Gauge,
+    pub dials: By<Counter>,
+    pub retries: Counter,
+    pub reloads: By<Counter>,
+    pub reload_errors: Gauge,
+    pub certificate_expiry: Gauge,
+}
+
+/// Counts in a gauge until dropped.
+pub struct Counted(Gauge);
+
+pub const ROUTES: [&str; 5] = ["pass", "replica", "stamp", "endpoints", "discovery"];
+const LIMITS: [&str; 8] = [
+    "perCaller.requestsPerSecond",
+    "perCaller.inFlight",
+    "perCaller.watches",
+    "perWorkspace.requestsPerSecond",
+    "perWorkspace.inFlight",
+    "perWorkspace.watches",
+    "unprovenPerSecond",
+    "sourceLists",
+];
+
+impl Metrics {
+    fn new() -> Self {
+        fn add<M: Metric + Clone>(registry: &mut Registry, name: &str, help: &str, metric: M) -> M {
+            registry.register(name, help, metric.clone());
+            metric
+        }
+        let mut registry = Registry::with_prefix("vwproxy");
+        macro_rules! metric {
+            ($name:literal, $help:literal) => {
+                add(&mut registry, $name, $help, Default::default())
+            };
+            // Every series is there from the start, so that its first increase shows in a rate.
+            ($name:literal, $help:literal, $label:literal: $values:expr) => {{
+                let by = By($label, metric!($name, $help));
+                $values.into_iter().for_each(|value| drop(by.of(value)));
+                by
+            }};
+        }
+        let histogram: fn() -> Histogram = || Histogram::new(LATENCY_BUCKETS);
+        Self {
+            requests: metric!("requests", "Requests answered"),
+            latency: add(
+                &mut registry,
+                "request_duration_seconds",
+                "Time until an answer's headers",
+                Family::new_with_constructor(histogram),
+            ),
+            in_flight: metric!("requests_in_flight", "Open requests other than watches and tunnels"),
+            watches: metric!("open_watches", "Watches that clients have open", "route": ROUTES),
+            tunnels: metric!("open_tunnels", "Upgraded connections"),
+            throttled: metric!("throttled", "Requests that met a limit", "limit": LIMITS),
+            hidden: metric!("objects_hidden", "Objects and events left out for their namespace"),
+            stamped: metric!("objects_stamped", "APIBindings sent", "path": ["verified", "unknown"]),
+            synthetic: metric!("synthetic_events", "Events that the proxy made", "type": ["ADDED", "MODIFIED", "DELETED"]),
+            relists: metric!("relists", "Watches that were told to list again"),
+            tracked: metric!("tracked_workspaces", "Workspaces that the proxy watches"),
+            index_age: metric!(
+                "index_age_seconds",
+                "How long the longest-broken watch of a workspace has been down"
+            ),
+            connections: metric!("upstream_connections", "Open connections to upstream"),
+            streams: metric!("upstream_streams", "Open requests to upstream"),
+            dials: metric!("upstream_dials", "Attempts to connect", "outcome": ["ok", "failed"]),
+            retries: metric!("upstream_retries", "Requests sent again"),
+            reloads: metric!("reloads", "Reloads of the config and its files", "outcome": ["ok", "failed"]),
+            reload_errors: metric!(
+                "reload_errors",
+                "Mistakes for which a last good config or file stands in"
+            ),
+            certificate_expiry: metric!(
+                "serving_certificate_expiry_timestamp_seconds",
+                "When the serving certificate expires"
+            ),
+            registry,
+        }
+    }
+
+    pub fn answered(&self, route: &'static str, verb: &'static str, code: StatusCode, after: Duration) {
+        self.requests.get_or_create(&Answer { route, code: code.as_u16() }).inc();
+        self.latency.get_or_create(&[("route", route), ("verb", verb)]).observe(after.as_secs_f64());
+    }
+
+    pub fn open_watches(&self) -> i64 {
+        ROUTES.into_iter().map(|route| self.watches.of(route).get()).sum()
+    }
+
+    pub fn encode(&self) -> String {
+        let mut text = String::new();
+        encode(&mut text, &self.registry).expect("writing to a String cannot fail");
+        text
+    }
+}
+
+impl<M: Clone + Default> By<M> {
+    pub fn of(&self, value: &'static str) -> M {
+        self.1.get_or_create(&[(self.0, value)]).clone()
+    }
+}
+
+impl Counted {
+    pub fn new(gauge: &Gauge) -> Self {
+        gauge.inc();
+        Self(gauge.clone())
+    }
+}
+
+impl Drop for Counted {
+    fn drop(&mut self) {
+        self.0.dec();
+    }
+}

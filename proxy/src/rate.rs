@@ -1,0 +1,55 @@
+//! A token bucket in one word. Its rate is an argument, so that a reload needs no new buckets.
+
+use std::{
+    sync::{
+        LazyLock,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::Instant,
+};
+
+const SECOND: u64 = 1_000_000_000;
+/// A bucket holds this many nanoseconds' worth of tokens.
+const DEPTH: u64 = 2 * SECOND;
+
+/// Holds the time at which it is full again. A rate of 0 is no limit.
+#[derive(Default)]
+pub struct Bucket(AtomicU64);
+
+impl Bucket {
+    pub fn take(&self, per_second: u32) -> bool {
+        per_second == 0 || self.0.fetch_update(Relaxed, Relaxed, |full_at| after(full_at, per_second)).is_ok()
+    }
+
+    pub fn has_token(&self, per_second: u32) -> bool {
+        per_second == 0 || after(self.0.load(Relaxed), per_second).is_some()
+    }
+
+    pub fn give_back(&self, per_second: u32) {
+        let cost = SECOND.checked_div(per_second.into()).unwrap_or(0);
+        self.0.update(Relaxed, Relaxed, |full_at| full_at.saturating_sub(cost));
+    }
+}
+
+fn after(full_at: u64, per_second: u32) -> Option<u64> {
+    static START: LazyLock<Instant> = LazyLock::new(Instant::now);
+    let now = tokio::time::Instant::now().into_std().saturating_duration_since(*START).as_nanos() as u64;
+    Some(full_at.max(now) + SECOND / u64::from(per_second)).filter(|full_at| *full_at <= now + DEPTH)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn bursts_are_two_seconds_worth_and_refill_at_the_rate() {
+        let bucket = Bucket::default();
+        let drain = || (0..100).take_while(|_| bucket.take(10)).count();
+        assert_eq!(drain(), 20);
+        bucket.give_back(10);
+        assert_eq!(drain(), 1);
+        tokio::time::sleep(std::time::Duration::from_millis(550)).await;
+        assert_eq!(drain(), 5);
+        assert!(!bucket.has_token(10) && bucket.take(0));
+    }
+}

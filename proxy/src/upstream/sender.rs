@@ -1,0 +1,185 @@
+//! Sends a request to one server: on which connection, and whether again.
+
+use std::{
+    hash::{BuildHasher, RandomState},
+    sync::Arc,
+    time::Duration,
+};
+
+use arc_swap::ArcSwap;
+use http::{Method, StatusCode, Uri, header, request::Parts, uri::Authority};
+use http_body::Body as _;
+use http_body_util::BodyExt;
+use tokio::{sync::Semaphore, time::Instant};
+
+use super::{
+    Error,
+    client::within,
+    login::Material,
+    pool::{Lane, Pool},
+};
+use crate::{
+    api::{Body, Request, Response, body},
+    cache::Cache,
+    metrics::METRICS,
+};
+
+/// Bodies up to this size are kept, so that their request can be sent again.
+const REPLAY_BYTES: u32 = 256 << 10;
+/// For all such bodies together.
+static REPLAY_ROOM: Semaphore = Semaphore::const_new(64 << 20);
+/// A server that is shutting down closes many connections in a row.
+const ATTEMPTS: usize = 16;
+const MAX_ACCEPTED: u64 = 100_000;
+const ACCEPTED_LIFETIME: Duration = Duration::from_secs(3600);
+const TRUST_LIFETIME: Duration = Duration::from_secs(60);
+
+/// Whom a client's requests come from.
+#[derive(Clone, Copy)]
+pub enum Role {
+    /// The login's own user.
+    Own,
+    /// Callers who bring their tokens.
+    Bearer,
+    /// Users whom `X-Remote-*` names. `probe` is a path that takes authentication.
+    Relay { probe: &'static str },
+}
+
+pub struct Sender {
+    pub server: Authority,
+    pub base_path: String,
+    pool: ArcSwap<Pool>,
+    knowledge: Knowledge,
+}
+
+enum Knowledge {
+    None,
+    /// The tokens that have worked, by a keyed hash.
+    Accepted(RandomState, Cache<u64, ()>),
+    /// Whether the server takes a pool's certificate for a front proxy's.
+    Trusted(&'static str, Cache<u64, Result<(), Error>>),
+}
+
+impl Sender {
+    pub fn new(server: Authority, base_path: &str, material: &Material, role: Role) -> Self {
+        Self {
+            pool: ArcSwap::from_pointee(Pool::new(server.clone(), material.tls.clone())),
+            server,
+            base_path: base_path.to_owned(),
+            knowledge: match role {
+                Role::Own => Knowledge::None,
+                Role::Bearer => Knowledge::Accepted(RandomState::new(), Cache::new(MAX_ACCEPTED)),
+                Role::Relay { probe } => Knowledge::Trusted(probe, Cache::new(4)),
+            },
+        }
+    }
+
+    pub async fn send(&self, material: &Material, target: &str, request: Request) -> Result<Response, Error> {
+        let (mut head, content) = request.into_parts();
+        head.uri = self.uri(target)?;
+        head.extensions.clear();
+        material.credentials.apply(&mut head.headers).await?;
+        let pool = self.pool(material);
+        if let Knowledge::Trusted(probe, verdicts) = &self.knowledge {
+            verdicts.get_or_load(pool.id, self.try_trust(&pool, probe)).await?;
+        }
+        if head.headers.contains_key(header::UPGRADE) {
+            return deliver(&pool, Lane::Upgrade, head, content).await;
+        }
+        let Knowledge::Accepted(keys, accepted) = &self.knowledge else {
+            return deliver(&pool, Lane::Shared, head, content).await;
+        };
+
+        // A server closes the connection of a request that it cannot authenticate.
+        let token = head.headers.get(header::AUTHORIZATION).map(|value| value.as_bytes());
+        let token = token.filter(|value| is_bearer(value)).map(|value| keys.hash_one(value));
+        let Some(token) = token else {
+            return deliver(&pool, Lane::Trial(None), head, content).await;
+        };
+        let has_worked = accepted.get(&token).await.is_some();
+        let lane = if has_worked { Lane::Shared } else { Lane::Trial(Some(token)) };
+        let response = deliver(&pool, lane, head, content).await?;
+        if response.status() == StatusCode::UNAUTHORIZED {
+            Box::pin(accepted.remove(&token)).await;
+        } else if !has_worked && response.status().is_success() {
+            Box::pin(accepted.insert(token, (), ACCEPTED_LIFETIME)).await;
+        }
+        Ok(response)
+    }
+
+    /// After a reload, new requests take new connections. Open ones stay on the old.
+    fn pool(&self, material: &Material) -> Arc<Pool> {
+        let mut pool = self.pool.load_full();
+        if !Arc::ptr_eq(&pool.tls, &material.tls) {
+            pool = Arc::new(Pool::new(self.server.clone(), material.tls.clone()));
+            self.pool.store(pool.clone());
+        }
+        pool
+    }
+
+    /// A front proxy's certificate alone gets 401. If it is a user's instead, the server
+    /// ignores `X-Remote-*`, and every caller would act as that user.
+    async fn try_trust(&self, pool: &Pool, probe: &str) -> (Result<(), Error>, Duration) {
+        let answer = within(Duration::from_secs(10), async {
+            let (mut head, content) = Request::new(body::empty()).into_parts();
+            head.uri = self.uri(probe)?;
+            deliver(pool, Lane::Trial(None), head, content).await
+        });
+        let error = match answer.await.map(|answer| answer.status()) {
+            Ok(StatusCode::UNAUTHORIZED) => return (Ok(()), TRUST_LIFETIME),
+            Ok(code) => Error::Unreachable(format!(
+                "cannot relay certificate users: {} answers {code} to upstream.requestHeader's certificate alone, not 401; \
+                 have its --requestheader-client-ca-file sign that certificate, and not its --client-ca-file",
+                self.server
+            )),
+            Err(error @ Error::Unreachable(_)) => error,
+            Err(error) => Error::Unreachable(format!("cannot relay certificate users: {error}")),
+        };
+        (Err(error), Duration::from_secs(1))
+    }
+
+    fn uri(&self, target: &str) -> Result<Uri, Error> {
+        let uri = http::uri::PathAndQuery::try_from(format!("{}{target}", self.base_path));
+        Ok(uri.map_err(|error| bad_request(format!("cannot build the upstream URL: {error}")))?.into())
+    }
+}
+
+/// A server takes anything else for no credential at all.
+fn is_bearer(authorization: &[u8]) -> bool {
+    let mut words = authorization.split(|byte| *byte == b' ');
+    words.next().is_some_and(|scheme| scheme.eq_ignore_ascii_case(b"bearer"))
+        && words.next().is_some_and(|token| !token.is_empty())
+}
+
+/// Sends again only what the server did not get, or what changes nothing.
+async fn deliver(pool: &Pool, lane: Lane, head: Parts, content: Body) -> Result<Response, Error> {
+    let size = if content.is_end_stream() { Some(0) } else { content.size_hint().upper() };
+    let size = size.and_then(|size| u32::try_from(size).ok()).filter(|size| *size <= REPLAY_BYTES);
+    let Some(_room) = size.and_then(|size| REPLAY_ROOM.try_acquire_many(size).ok()) else {
+        return pool.send(Request::from_parts(head, content), lane).await;
+    };
+    let content = content.collect().await;
+    let content =
+        content.map_err(|error| bad_request(format!("cannot read the request body: {error}")))?.to_bytes();
+    let repeatable = matches!(head.method, Method::GET | Method::HEAD) && !matches!(lane, Lane::Upgrade);
+    let started = Instant::now();
+    let mut attempt = 1;
+    loop {
+        let outcome = pool.send(Request::from_parts(head.clone(), body::full(content.clone())), lane).await;
+        let safe = match &outcome {
+            Err(Error::TurnedAway(_)) => true,
+            Err(Error::Broken(_)) => repeatable && attempt < 3,
+            _ => false,
+        };
+        // Retries are for a connection that was closing, not for a server that is slow.
+        if !safe || attempt == ATTEMPTS || started.elapsed() > Duration::from_secs(2) {
+            return outcome;
+        }
+        METRICS.retries.inc();
+        attempt += 1;
+    }
+}
+
+fn bad_request(message: String) -> Error {
+    Error::Refused { code: StatusCode::BAD_REQUEST, message }
+}

@@ -1,0 +1,137 @@
+//! From kubeconfigs to backends. A server that a reload keeps stays the same backend with new
+//! logins, so that open watches go on with them.
+
+use std::{path::Path, sync::Arc};
+
+use anyhow::Result;
+use kube_client::{Config as Kubeconfig, config::AuthInfo};
+
+use super::{Backend, Backends};
+use crate::{
+    config::{Config, Mode, Report},
+    files::Files,
+    upstream::{Client, Login, Renewal, Role, kubeconfig},
+};
+
+struct Loader<'a> {
+    files: &'a mut Files,
+    report: &'a mut Report,
+    mode: Mode,
+    sidecar: Option<Kubeconfig>,
+    renewals: Vec<Renewal>,
+}
+
+/// What only `upstream` has.
+#[derive(Default)]
+struct Extras {
+    relay: Option<AuthInfo>,
+    shard_roots: Vec<Vec<u8>>,
+}
+
+impl Backends {
+    /// Reads every kubeconfig, and dials nothing. What fails goes into the report.
+    pub async fn load(
+        config: &Config,
+        previous: &Self,
+        files: &mut Files,
+        report: &mut Report,
+    ) -> (Self, Vec<Renewal>) {
+        let mut loader = Loader { files, report, mode: config.mode, sidecar: None, renewals: Vec::new() };
+        if let Some(keys) = config.sidecar.as_ref().filter(|_| config.mode == Mode::Sidecar) {
+            loader.sidecar = loader.read("sidecar.kubeconfig", &keys.kubeconfig, &keys.context).await;
+        }
+        let mut backends = Self::default();
+        if let Some(upstream) = &config.upstream {
+            let mut extras = Extras::default();
+            let key = "upstream.shards.kubeconfig";
+            if let Some(keys) = &upstream.shards
+                && let Some(own) = loader.read(key, &keys.kubeconfig, &keys.context).await
+            {
+                backends.shard_admin =
+                    loader.backend(key, &own, None, &extras, previous.shard_admin.as_ref()).await;
+                extras.shard_roots = own.root_cert.unwrap_or_default();
+            }
+            let key = "upstream.kubeconfig";
+            if let Some(own) = loader.read(key, &upstream.kubeconfig, &upstream.context).await {
+                if let Some(keys) = &upstream.request_header {
+                    let pair = kubeconfig::load_pair(&own, &keys.cert_file, &keys.key_file, loader.files);
+                    extras.relay = loader.reported("upstream.requestHeader", pair);
+                }
+                backends.kcp = loader.backend(key, &own, None, &extras, previous.kcp.as_ref()).await;
+                let mut named = loader.sidecar.iter().chain([&own]);
+                backends.context_workspace =
+                    named.find_map(|each| Some(kubeconfig::split_workspace(each).1?.to_owned()));
+            }
+        }
+        for (index, cluster) in config.clusters.iter().enumerate() {
+            let key = format!("clusters[{index}].kubeconfig");
+            if let Some(own) = loader.read(&key, &cluster.kubeconfig, &cluster.context).await {
+                let previous = previous.plain.iter().find(|backend| backend.name() == cluster.path);
+                backends.plain.extend(
+                    loader.backend(&key, &own, Some(&cluster.path), &Extras::default(), previous).await,
+                );
+            }
+        }
+        (backends, loader.renewals)
+    }
+}
+
+impl Loader<'_> {
+    async fn read(&mut self, key: &str, path: &Path, context: &Option<String>) -> Option<Kubeconfig> {
+        let read = kubeconfig::load(path, context.as_deref(), self.files).await;
+        self.reported(key, read)
+    }
+
+    fn reported<T>(&mut self, key: &str, outcome: Result<T>) -> Option<T> {
+        outcome.map_err(|error| self.report.mistake(key, format!("{error:#}"))).ok()
+    }
+
+    async fn backend(
+        &mut self,
+        key: &str,
+        own: &Kubeconfig,
+        cluster: Option<&str>,
+        extras: &Extras,
+        previous: Option<&Arc<Backend>>,
+    ) -> Option<Arc<Backend>> {
+        let (callers, callers_role) = match self.mode {
+            Mode::Gateway => (AuthInfo::default(), Role::Bearer),
+            Mode::Sidecar => (self.sidecar.as_ref().unwrap_or(own).auth_info.clone(), Role::Own),
+        };
+        let users = [
+            (own.auth_info.clone(), Role::Own),
+            (callers, callers_role),
+            (extras.relay.clone().unwrap_or_default(), Role::Relay { probe: "/clusters/root/api" }),
+        ];
+        let base_path = match cluster {
+            Some(_) => own.cluster_url.path().trim_end_matches('/'),
+            None => kubeconfig::split_workspace(own).0,
+        };
+        let server = own.cluster_url.authority().map(|host| format!("https://{host}{base_path}"));
+        let kept = previous.filter(|previous| Some(previous.own.server()) == server.as_deref());
+
+        let renewals = &mut self.renewals;
+        let connect = async {
+            let mut clients = Vec::new();
+            for (index, (user, role)) in users.into_iter().enumerate() {
+                let mut config = own.clone();
+                config.auth_info = user;
+                match kept.map(|kept| [&kept.own, &kept.callers, &kept.relay][index]) {
+                    Some(client) => {
+                        renewals.extend(client.login.renewal(&config, &extras.shard_roots).await?)
+                    }
+                    None => {
+                        let login = Login::new(&config, &extras.shard_roots).await?;
+                        clients.push(Arc::new(Client::new(&own.cluster_url, base_path, login, role)?));
+                    }
+                }
+            }
+            let new = <[_; 3]>::try_from(clients).ok().map(|[own, callers, relay]| {
+                Arc::new(Backend { cluster: cluster.map(str::to_owned), own, callers, relay })
+            });
+            Ok(new.or(kept.cloned()))
+        };
+        let outcome = connect.await;
+        self.reported(key, outcome).flatten()
+    }
+}

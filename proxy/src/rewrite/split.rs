@@ -139,7 +139,8 @@ impl ListSplitter {
                 return Ok(Expect::AfterItem);
             }
             _ if !holds_items => {
-                serde_json::from_slice::<serde::de::IgnoredAny>(&value)?;
+                // Unlike `IgnoredAny`, this checks UTF-8 too.
+                serde_json::from_slice::<&serde_json::value::RawValue>(&value)?;
                 parts.push(ListPart::Field(self.key.clone(), value));
             }
             _ if value == "null" => parts.extend([ListPart::Open(self.key.clone()), ListPart::Close]),

@@ -58,7 +58,7 @@ pub async fn check_names_what_is_missing(mut s: Scene) {
         "set defaultWorkspace",
     );
     for (token, expected) in [
-        ("alice-token", "resources: [logicalclusters], verbs: [get, list, watch]"),
+        ("alice-token", "{nonResourceURLs: [/], verbs: [access]}"),
         ("wrong", "does not accept these credentials"),
     ] {
         s.proxy.setup.write("kcp", kcp.kubeconfig("", json!({"token": token})));
@@ -69,13 +69,15 @@ pub async fn check_names_what_is_missing(mut s: Scene) {
 
 /// Holds `check` to `config/rbac.yaml`: a user who may only enter is told of each of its rules.
 pub async fn check_names_each_missing_rule(mut s: Scene) {
-    for space in [&s.provider, &s.consumer] {
+    // Everyone may read root's Workspace objects.
+    let child = Space::workspace(&s.consumer.path, "child").await;
+    for space in [&s.provider, &s.consumer, &child] {
         space.grant("bob", None, json!({"apiGroups": [""], "resources": ["events"], "verbs": ["get"]})).await;
     }
     let setup = &mut s.proxy.setup;
     setup.write("kcp", s.upstreams.kcp.kubeconfig("", json!({"token": "bob-token"})));
     let replicas = &mut setup.config["replicas"];
-    replicas[0]["consumers"]["types"] = json!(["root:universal"]);
+    replicas[0]["consumers"] = json!({"paths": [child.path], "types": ["root:universal"]});
     let bound = json!({"paths": ["root", "root:none:*"], "boundTo": {"workspace": s.provider.path, "export": "catalog"}});
     let source = json!({"endpointSlice": {"workspace": s.provider.path, "name": "plans"}});
     replicas.as_array_mut().unwrap().push(
@@ -104,11 +106,6 @@ pub async fn check_names_each_missing_rule(mut s: Scene) {
             );
         }
     }
-    setup.write("kcp", s.upstreams.kcp.kubeconfig("", json!({"token": "alice-token"})));
-    assert_has(
-        &setup.run("check --config proxy.json").await.failed(),
-        "{nonResourceURLs: [/], verbs: [access]}",
-    );
 }
 
 pub async fn route_explains_a_request() {
@@ -130,7 +127,7 @@ pub async fn route_explains_a_request() {
         (format!("post /clusters/root:tenants:a/{types}"), vec!["405 from vwproxy"]),
         (
             format!("GET /clusters/root:tenants:staff/{types}"),
-            vec!["Rule:      none", "consumers do not include", "as the caller"],
+            vec!["Not:       gateway.yaml:", "consumers do not include", "as the caller"],
         ),
         (format!("GET /{types}"), vec!["400 from vwproxy: the request names no workspace"]),
         (

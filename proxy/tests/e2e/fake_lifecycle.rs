@@ -32,7 +32,7 @@ async fn until_closed(client: &Client, text: &str) -> String {
 pub async fn whoever_is_silent_is_let_go_but_no_watch() {
     let seconds = json!({"headerSeconds": 3, "bodySeconds": 2, "idleSeconds": 2, "answerSeconds": 4, "unreadSeconds": 2});
     let (fake, proxy, via) = with_timeouts(seconds).await;
-    fake.on("/log", |_| Some(Answer::Stream));
+    fake.on("/p/log", |_| Some(Answer::Stream));
     let mut open = Vec::new();
     for path in [WIDGETS, BINDINGS, "/api/v1/pods", "/api/v1/namespaces/a/pods/p/log"] {
         for via in [via.http1(), via.clone()] {

@@ -140,14 +140,15 @@ impl Check<'_> {
         let source_key = format!("{key}.source.{}", if is_slice { "endpointSlice" } else { "workspace" });
         let before = self.problems;
         let workspace = self.open(config.source.path(), &source_key).await?;
-        if is_slice {
+        let has_rights = self.problems == before;
+        // The type comes first: the fix for a misspelt one is not to grant it.
+        let source = self.catalog.source(replica, Freshness::Cached).await;
+        if is_slice && matches!(source, Err(SourceError::Unavailable(_))) {
             for resource in SLICE_TYPES {
                 self.needs(&workspace, &source_key, on("cache.kcp.io", resource), &READ[..1]).await;
             }
         }
-        let has_rights = self.problems == before;
-        // The type comes first: the fix for a misspelt one is not to grant it.
-        let source = match self.catalog.source(replica, Freshness::Cached).await {
+        let source = match source {
             Ok(source) => Some(source),
             Err(SourceError::Unavailable(_)) if !has_rights => None,
             Err(error) => {

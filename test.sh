@@ -24,6 +24,3 @@ if (($# > 0)); then
 fi
 cargo test --locked --lib
 cargo test --locked --test e2e
-# The test build of the binary, which spares a second one, and the pinned servers.
-VWPROXY_BIN=${VWPROXY_BIN:-${CARGO_TARGET_DIR:-$PWD/target}/debug/vwproxy} PATH=$PWD/.tools/bin:$PATH \
-  examples/quickstart/run.sh --once

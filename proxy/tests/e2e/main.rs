@@ -28,6 +28,7 @@ mod providers;
 mod reading;
 mod replication;
 mod routing;
+mod shipping;
 mod stamping;
 mod watching;
 
@@ -133,6 +134,8 @@ fn main() -> ExitCode {
     staged!([Kcp], routing: only_verified_paths_get_replicas, the_workspace_may_be_implied);
     staged!([Kcp], identity: a_sidecar_runs_as_its_user);
     staged!([Kcp], commands: check_names_what_is_missing, check_names_each_missing_rule);
+    staged!([Kcp], shipping: the_gateway_runs_as_shipped, the_sidecar_runs_as_shipped);
+    alone!(shipping: the_api_server_accepts_the_manifests);
     alone!(stamping: every_answer_is_stamped, mixed_streams_are_stamped_per_object, false_paths_are_removed);
     alone!(commands:
         a_kubeconfig_alone_is_enough,
@@ -211,6 +214,11 @@ fn main() -> ExitCode {
         ordinary_reads_do_not_crowd_out_replicas,
     );
     alone!(fake_replication: every_release_is_found_by_discovery, a_slice_cannot_choose_where_the_proxy_goes, a_lost_provider_spares_those_who_never_bound_it);
+
+    // Last, since each starts servers of its own, which would slow down the scenarios that keep time.
+    for (index, name) in shipping::EXAMPLES.into_iter().enumerate() {
+        trial!(format!("examples::{name}"), shipping::example(index));
+    }
 
     let is_impossible = |trial: &Trial| {
         let needs_a_new_kcp = ["replication::", "gateway::certificate_users_pass_a_front_proxy"];

@@ -16,6 +16,11 @@ use crate::eventually;
 /// On the proxy's heap, so that it cannot hold a large list.
 const MEMORY_CAP_KIB: u32 = 192 << 10;
 
+/// `VWPROXY_BIN` tests an installed binary instead.
+pub fn binary() -> String {
+    std::env::var("VWPROXY_BIN").unwrap_or(env!("CARGO_BIN_EXE_vwproxy").to_owned())
+}
+
 /// A folder with `proxy.json` and the files that it names.
 pub struct Setup {
     dir: TempDir,
@@ -45,17 +50,16 @@ impl Setup {
         std::fs::read_to_string(self.path(name)).unwrap()
     }
 
-    /// `vwproxy` in this folder. `VWPROXY_BIN` tests an installed binary instead.
+    /// `vwproxy` in this folder.
     pub fn command(&self, args: &str) -> Command {
         self.write("proxy.json", format!("{:#}", self.config));
-        let binary = std::env::var("VWPROXY_BIN").unwrap_or(env!("CARGO_BIN_EXE_vwproxy").to_owned());
         let mut command = Command::new("sh");
         // Open files as a container runtime limits them.
         command
             .args([
                 "-c",
                 &format!("ulimit -d {} && ulimit -Sn 1024 && exec \"$0\" \"$@\"", self.memory_cap_kib),
-                &binary,
+                &binary(),
             ])
             .args(args.split_whitespace());
         command.current_dir(&self.dir).env("RUST_LOG", "vwproxy=debug").env("TOKIO_WORKER_THREADS", "2");

@@ -1,0 +1,22 @@
+FROM rust:1.95-bookworm AS build
+WORKDIR /src
+
+# The dependencies alone, in a layer that a change to the source leaves cached.
+COPY Cargo.toml Cargo.lock ./
+COPY proxy/Cargo.toml proxy/
+COPY proxy/fuzz/Cargo.toml proxy/fuzz/
+RUN mkdir proxy/src && touch proxy/src/lib.rs && cargo build --release --locked
+
+COPY proxy/src proxy/src
+RUN touch proxy/src/lib.rs && cargo build --release --locked
+
+# The binary, the libraries that it links, and the public CAs for a kubeconfig that names none.
+RUN mkdir image && cp target/release/vwproxy image/ \
+    && cp --parents --dereference $(ldd image/vwproxy | grep -o '/[^ ]*') /etc/ssl/certs/ca-certificates.crt image/
+
+FROM scratch
+COPY --from=build /src/image /
+USER 65532:65532
+EXPOSE 8443 9090
+ENTRYPOINT ["/vwproxy"]
+CMD ["serve", "--config", "/etc/vwproxy/config/config.yaml"]

@@ -1,0 +1,13 @@
+# yaml-language-server: $schema=../../config/schema.json
+apiVersion: vwproxy/v1
+kind: ProxyConfig
+upstream:
+  kubeconfig: vwproxy.kubeconfig
+replicas:
+  - name: ca-bundle
+    group: ""
+    resource: configmaps
+    source: {workspace: "root:provider"}
+    labelSelector: shared=true
+    namespaces: [platform-trust]
+    consumers: {paths: ["root:tenants:**"]}

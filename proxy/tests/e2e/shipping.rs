@@ -1,0 +1,201 @@
+//! The kustomize bases, and the examples.
+
+use std::{path::Path, process::Command};
+
+use crate::{
+    eventually,
+    harness::{
+        pki::Ca,
+        process::{repository, run, tool},
+        proxy::{Kubectl, Setup},
+        scene::READ,
+        space::Space,
+        *,
+    },
+};
+
+pub const EXAMPLES: [&str; 6] =
+    ["quickstart", "catalog", "ca-bundle", "provider-paths", "sidecar", "plain-clusters"];
+
+pub async fn example(index: usize) {
+    let mut command = Command::new("timeout");
+    let script = repository().join(format!("examples/{}/run.sh", EXAMPLES[index]));
+    let path = format!("{}:{}", repository().join(".tools/bin").display(), std::env::var("PATH").unwrap());
+    command.arg("400").arg(script).arg("--once").env("PATH", path).env("VWPROXY_BIN", proxy::binary());
+    // Above the ports that the other scenarios take.
+    command.env("FIRST_PORT", (31_000 + 100 * index).to_string());
+    let output = tokio::task::spawn_blocking(move || command.output().unwrap()).await.unwrap();
+    let [stdout, stderr] = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
+    assert!(output.status.success() && stdout.contains("$ kubectl"), "{stdout}{stderr}");
+}
+
+async fn render(folder: &Path) -> String {
+    let mut kustomize = tool("kubectl");
+    kustomize.arg("kustomize").arg(folder);
+    let output = run(kustomize).await;
+    assert_eq!(output.stderr, "");
+    output.ok()
+}
+
+/// Each base with the overlay that `docs/deployment.md` gives for it.
+async fn overlays() -> Vec<String> {
+    let manual = std::fs::read_to_string(repository().join("docs/deployment.md")).unwrap();
+    let blocks = manual.split("```yaml\n").filter_map(|rest| rest.split("```").next());
+    let mut rendered = Vec::new();
+    for overlay in blocks.filter(|block| block.contains("kind: Kustomization")) {
+        let (dir, config) = (tempfile::TempDir::new().unwrap(), repository().join("config"));
+        let own = dir.path().join("deploy");
+        std::fs::create_dir(&own).unwrap();
+        std::os::unix::fs::symlink(&config, dir.path().join("config")).unwrap();
+        std::fs::write(own.join("kustomization.yaml"), overlay).unwrap();
+        std::fs::copy(config.join("gateway/config.yaml"), own.join("config.yaml")).unwrap();
+        std::fs::copy(config.join("sidecar/app.yaml"), own.join("app.yaml")).unwrap();
+        rendered.push(render(&own).await);
+    }
+    assert_eq!(rendered.len(), 2);
+    rendered
+}
+
+pub async fn the_api_server_accepts_the_manifests() {
+    let (plain, setup) = (servers::plain().await, Setup::new(json!({})));
+    let cluster = Space::plain(plain);
+    // Stand-ins: they check these objects' names and metadata, and not their specs.
+    for (group, kind) in [
+        ("cert-manager.io", "Issuer"),
+        ("cert-manager.io", "Certificate"),
+        ("monitoring.coreos.com", "ServiceMonitor"),
+    ] {
+        cluster.add_type(group, kind, "Namespaced").await;
+    }
+    let labels = json!({"pod-security.kubernetes.io/enforce": "restricted", "pod-security.kubernetes.io/warn": "restricted"});
+    cluster
+        .admin
+        .create("/api/v1/namespaces", json!({"metadata": {"name": "vwproxy", "labels": labels}}))
+        .await;
+    setup.write("plain", plain.kubeconfig("", json!({"token": "admin-token"})));
+    let (kubectl, file) = (Kubectl(setup.path("plain")), setup.path("rendered.yaml"));
+    let apply = format!("apply -n vwproxy --dry-run=server --validate=strict -o name -f {}", file.display());
+
+    let config = repository().join("config");
+    let bases = [render(&config.join("gateway")).await, render(&config.join("sidecar")).await];
+    for rendered in bases.iter().chain(&overlays().await) {
+        std::fs::write(&file, rendered).unwrap();
+        assert_has(&kubectl.ok(&apply).await, "deployment.apps/");
+    }
+    std::fs::write(&file, bases[0].replace("periodSeconds", "period")).unwrap();
+    assert_has(&kubectl.run(&apply).await.failed(), "unknown field");
+}
+
+/// What a kubelet would make of a rendered Deployment, with a folder as the containers' root.
+struct Pod {
+    setup: Setup,
+    spec: Value,
+    /// vwproxy's.
+    container: Value,
+    config: Value,
+}
+
+impl Pod {
+    async fn mount(base: &str, secrets: Value) -> Self {
+        let objects: Vec<Value> =
+            serde_saphyr::from_multiple(&render(&repository().join("config").join(base)).await).unwrap();
+        let of_kind = |kind: &str| objects.iter().find(|object| object["kind"] == kind).unwrap();
+        let (setup, spec, map) = (
+            Setup::new(json!({})),
+            of_kind("Deployment")["spec"]["template"]["spec"].clone(),
+            of_kind("ConfigMap"),
+        );
+        let container = spec.get("initContainers").unwrap_or(&spec["containers"])[0].clone();
+        for mount in container["volumeMounts"].as_array().unwrap() {
+            let volume = spec["volumes"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .find(|volume| volume["name"] == mount["name"])
+                .unwrap();
+            let files = match volume["secret"]["secretName"].as_str() {
+                Some(secret) => &secrets[secret],
+                None if volume["configMap"]["name"] == map["metadata"]["name"] => &map["data"],
+                None => &volume["emptyDir"].as_object().map(|_| json!({})).unwrap(),
+            };
+            let folder = setup.path(&mount["mountPath"].as_str().unwrap()[1..]);
+            std::fs::create_dir_all(&folder).unwrap();
+            for (name, content) in files.as_object().unwrap() {
+                std::fs::write(folder.join(name), content.as_str().unwrap()).unwrap();
+            }
+        }
+        let config = serde_saphyr::from_str(map["data"]["config.yaml"].as_str().unwrap()).unwrap();
+        Self { setup, spec, container, config }
+    }
+
+    /// With `replica` in its config, and on loopback.
+    async fn start(mut self, replica: &Value) -> Proxy {
+        self.config["replicas"] = json!([replica]);
+        if let Some(folder) = self.config["stateDir"].as_str() {
+            self.config["stateDir"] = self.setup.path(&folder[1..]).to_str().into();
+        }
+        let args: Vec<&str> = self.container["args"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|arg| arg.as_str().unwrap().trim_start_matches('/'))
+            .collect();
+        self.setup.write(args[2], self.config.to_string());
+        let args = format!(
+            "{} --listen 127.0.0.1:{} --admin 127.0.0.1:{}",
+            args.join(" "),
+            self.setup.port,
+            self.setup.admin
+        );
+        assert_lacks(&self.setup.run(&args.replacen("serve", "check", 1)).await.ok(), "RBAC");
+        self.setup.start_with(&args).await
+    }
+}
+
+pub async fn the_gateway_runs_as_shipped(s: Scene) {
+    let ca = Ca::new("cert-manager");
+    let serving = ca.server("127.0.0.1");
+    let secrets = json!({
+        "vwproxy-tls": {"tls.crt": serving.certificate, "tls.key": serving.key, "ca.crt": ca.pem},
+        "vwproxy-upstream": {"kubeconfig": s.proxy.setup.read("kcp")},
+    });
+    let pod = Pod::mount("gateway", secrets).await;
+    let container = pod.container.clone();
+    for (index, key) in ["listen", "admin"].into_iter().enumerate() {
+        assert_eq!(pod.config[key]["address"], format!(":{}", container["ports"][index]["containerPort"]));
+    }
+    let proxy = pod.start(&s.proxy.setup.config["replicas"][0]).await;
+    for probe in ["readinessProbe", "livenessProbe"] {
+        eventually!(proxy.admin(container[probe]["httpGet"]["path"].as_str().unwrap()).await.0 == 200);
+    }
+    let via = Client::new(proxy.setup.port, &ca.pem).at(&s.consumer.path).user("admin");
+    assert_eq!(via.names(&s.all()).await, ["shown"]);
+    assert!(!proxy.setup.path("etc/vwproxy/config/.vwproxy").exists(), "its root is read-only");
+    assert!(proxy.process.log().lines().all(|line| serde_json::from_str::<Value>(line).is_ok()));
+}
+
+pub async fn the_sidecar_runs_as_shipped(s: Scene) {
+    s.consumer
+        .grant("alice", None, json!({"apiGroups": [s.group], "resources": ["widgets"], "verbs": READ}))
+        .await;
+    let app = s
+        .upstreams
+        .kcp
+        .kubeconfig(&format!("/clusters/{}", s.consumer.path), json!({"token": "alice-token"}));
+    let pod = Pod::mount(
+        "sidecar",
+        json!({"vwproxy-upstream": {"kubeconfig": s.proxy.setup.read("kcp"), "app.kubeconfig": app}}),
+    )
+    .await;
+    let (app, probe) = (pod.spec["containers"][0].clone(), &pod.container["startupProbe"]["exec"]["command"]);
+    assert_eq!(*probe, json!(["/vwproxy", "status", "--admin", pod.config["admin"]["address"]]));
+    assert!(pod.container["volumeMounts"].as_array().unwrap().contains(&app["volumeMounts"][0]));
+    let proxy = pod.start(&s.proxy.setup.config["replicas"][0]).await;
+    proxy.status_table().await;
+    assert_eq!(app["env"][0]["name"], "KUBECONFIG");
+    let kubectl = Kubectl(proxy.setup.path(&app["env"][0]["value"].as_str().unwrap()[1..]));
+    assert_eq!(
+        kubectl.ok(&format!("get widgets.{} -A -o name", s.group)).await,
+        format!("widget.{}/shown\n", s.group)
+    );
+}

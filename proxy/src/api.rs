@@ -21,6 +21,15 @@ pub type Response = http::Response<Body>;
 pub const CLUSTER_ANNOTATION: &str = "kcp.io/cluster";
 /// The annotation that holds a workspace's path.
 pub const PATH_ANNOTATION: &str = "kcp.io/path";
+/// Only the proxy sets it, for a user whose certificate it has verified.
+pub const REMOTE_USER: http::HeaderName = http::HeaderName::from_static("x-remote-user");
+
+/// The word that a server takes for the token, however the rest of the header is spelled.
+pub fn bearer_token(headers: &http::HeaderMap) -> Option<&[u8]> {
+    let mut words = headers.get(http::header::AUTHORIZATION)?.as_bytes().split(|byte| *byte == b' ');
+    words.next().filter(|scheme| scheme.eq_ignore_ascii_case(b"bearer"))?;
+    words.next().filter(|token| !token.is_empty())
+}
 
 /// Marks a response whose body the proxy has written.
 #[derive(Clone, Copy)]

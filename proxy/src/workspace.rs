@@ -11,7 +11,7 @@ mod tracker;
 
 use std::sync::Arc;
 
-pub use backend::{Backend, Backends, REMOTE_USER};
+pub use backend::{Backend, Backends};
 pub use bindings::{Binding, Bindings, BoundResource, Export};
 pub use directory::{LookupError, Workspaces};
 pub use follower::{Follower, Loss};

@@ -20,9 +20,9 @@ use rustls::{
 use x509_parser::{prelude::FromDer, x509::AttributeTypeAndValue};
 
 use crate::{
+    api::REMOTE_USER,
     digest::{self, Digest},
     sync::lock,
-    workspace::REMOTE_USER,
 };
 
 /// How long a certificate can outlive its expiry on an open connection.

@@ -2,7 +2,10 @@
 
 use std::sync::Arc;
 
-use http::{HeaderMap, StatusCode, header::AUTHORIZATION};
+use http::{
+    HeaderMap, HeaderValue, StatusCode,
+    header::{AUTHORIZATION, SEC_WEBSOCKET_PROTOCOL},
+};
 
 use super::{ClientCa, Presented};
 use crate::{
@@ -52,6 +55,7 @@ impl Door {
         let refusal = match self.user_of(certificate) {
             Ok(user) if to_kcp => {
                 headers.remove(AUTHORIZATION);
+                remove_token_protocol(headers);
                 headers.extend(user);
                 return Ok(());
             }
@@ -68,6 +72,19 @@ impl Door {
             _ => Err("listen.clientCAFile is no longer set".into()),
         }
     }
+}
+
+/// A browser sends its token as one of a WebSocket's protocols.
+fn remove_token_protocol(headers: &mut HeaderMap) {
+    let offered = headers.get_all(SEC_WEBSOCKET_PROTOCOL).into_iter().filter_map(|value| value.to_str().ok());
+    let kept: Vec<&str> = offered
+        .flat_map(|value| value.split(',').map(str::trim))
+        .filter(|protocol| !protocol.starts_with("base64url.bearer.authorization.k8s.io."))
+        .collect();
+    match HeaderValue::try_from(kept.join(", ")) {
+        Ok(kept) if !kept.is_empty() => headers.insert(SEC_WEBSOCKET_PROTOCOL, kept),
+        _ => headers.remove(SEC_WEBSOCKET_PROTOCOL),
+    };
 }
 
 fn unauthorized(why: &str) -> Status {

@@ -7,10 +7,11 @@ use serde_json::{Value, json};
 
 use super::Caller;
 use crate::{
+    api::REMOTE_USER,
     cache::Cache,
     digest::{self, Digest},
     upstream::Error,
-    workspace::{Backend, REMOTE_USER},
+    workspace::Backend,
 };
 
 const MAX_CACHED: u64 = 100_000;

@@ -27,8 +27,10 @@ pub async fn in_time(generation: &Generation, mut call: Call, action: Action) ->
     let timeouts = &generation.config.timeouts;
     let [for_body, for_answer] = [timeouts.body_seconds, timeouts.answer_seconds].map(Duration::from_secs);
     let is_proxied = call.info.is_proxied();
+    // A body of known length may be held in memory until it is whole.
+    let may_be_silent = is_proxied && call.request.body().size_hint().upper().is_none();
     let body_fell_silent =
-        (!is_proxied && !call.request.body().is_end_stream()).then(Arc::<AtomicBool>::default);
+        (!may_be_silent && !call.request.body().is_end_stream()).then(Arc::<AtomicBool>::default);
     if let Some(flag) = body_fell_silent.clone() {
         call.request = call
             .request

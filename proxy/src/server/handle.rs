@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     api::{
-        Request, Response, Rewritten, Status, body,
+        REMOTE_USER, Request, Response, Rewritten, Status, bearer_token, body,
         ending::end_on,
         names::is_workspace,
         request::{RequestInfo, Target, Verb},
@@ -26,7 +26,7 @@ use crate::{
     log::warn_once,
     metrics::{Counted, METRICS},
     route::{self, Plan},
-    workspace::{REMOTE_USER, Workspaces},
+    workspace::Workspaces,
 };
 
 /// Kubernetes accepts 1 MiB.
@@ -130,6 +130,7 @@ async fn serve(
     let in_flight = Counted::new(&METRICS.in_flight);
 
     let (route, is_long_running) = (plan.action.label(), call.info.is_long_running());
+    let is_resource = call.info.resource().is_some();
     let needs_access = !matches!(call.info.target, Target::Other);
     let may_gzip = config.listen.gzip
         && call.request.method() != Method::HEAD
@@ -147,7 +148,8 @@ async fn serve(
     let mut response = outcome?;
 
     if let Some(downstream) = upgrade.filter(|_| code == StatusCode::SWITCHING_PROTOCOLS) {
-        app.tasks.spawn(open::tunnel(downstream, hyper::upgrade::on(&mut response), places));
+        let ending = watch.map(|terms| terms.ending(app.clone()));
+        app.tasks.spawn(open::tunnel(downstream, hyper::upgrade::on(&mut response), ending, places));
         return Ok(response);
     }
     if let Some(terms) = watch.filter(|_| code == StatusCode::OK) {
@@ -163,6 +165,8 @@ async fn serve(
         if may_gzip && response.extensions().get::<Rewritten>().is_some() {
             response = Box::pin(gzip::if_large(response)).await?;
         }
+    }
+    if !is_long_running || !is_resource {
         response = response.map(patience::watched);
     }
     Ok(response.map(|content| body::guarded(content, (places, in_flight))))
@@ -181,9 +185,12 @@ async fn party(
         info.service.as_ref().map_or(workspace, |service| service.cluster.as_deref()).unwrap_or_default();
     let is_shared = info.service.is_none() && is_workspace(named);
     let path = if is_shared { workspaces.path_of(named).await } else { None };
-    let mut credentials =
-        [REMOTE_USER, header::AUTHORIZATION, header::SEC_WEBSOCKET_PROTOCOL].into_iter().enumerate();
-    let credential = credentials.find_map(|(kind, name)| Some((kind, headers.get(name)?.as_bytes())));
+    let credential = match headers.get(REMOTE_USER) {
+        Some(user) => Some((false, user.as_bytes())),
+        None => bearer_token(headers)
+            .or_else(|| Some(headers.get(header::SEC_WEBSOCKET_PROTOCOL)?.as_bytes()))
+            .map(|token| (true, token)),
+    };
     let is_long_running = info.is_long_running() || headers.contains_key(header::UPGRADE);
     app.limiter.party(
         credential.ok_or(peer.address),

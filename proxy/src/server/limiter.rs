@@ -8,7 +8,7 @@ use std::{
     hash::{BuildHasher, Hash, RandomState},
     net::IpAddr,
     sync::{
-        Arc, Mutex,
+        Arc, Mutex, OnceLock,
         atomic::{AtomicBool, AtomicU32, Ordering::Relaxed},
     },
     time::Duration,
@@ -55,6 +55,8 @@ struct Account {
     open: [AtomicU32; 2],
     /// Since the last sweep.
     is_idle: AtomicBool,
+    /// Keeps a caller's credential from being swept while the caller is at work.
+    credential: OnceLock<Arc<Self>>,
 }
 
 /// Whose request it is, and where.
@@ -216,13 +218,14 @@ impl Ticket<'_> {
     /// `Err` is for a first success that is over a quota.
     pub fn settle(self, code: StatusCode, needs_access: bool) -> Result<Places, Status> {
         let Self { limiter, limits, party, standing } = self;
-        if code == StatusCode::UNAUTHORIZED {
+        // Another workspace may have an identity provider of its own.
+        if code == StatusCode::UNAUTHORIZED && matches!(standing, Standing::Proven(_)) {
             limiter.accounts.remove(&party.caller);
             limiter.accounts.remove(&party.credential);
         }
         let is_proof = needs_access && (code.is_success() || code == StatusCode::SWITCHING_PROTOCOLS);
         // An outage is not the caller's doing, and its errors say more than a 429.
-        let is_free = is_proof || matches!(code.as_u16(), 502..=504);
+        let is_free = matches!(code.as_u16(), 101 | 200..=399 | 502..=504);
         let rate = limits.unproven_per_second;
         match standing {
             Standing::Proven(places) => return Ok(places),
@@ -235,8 +238,12 @@ impl Ticket<'_> {
             }
             _ => {}
         }
-        let caller =
-            is_proof.then(|| limiter.open_account(party.credential).and(limiter.open_account(party.caller)));
+        let caller = is_proof.then(|| {
+            let (credential, caller) =
+                (limiter.open_account(party.credential)?, limiter.open_account(party.caller)?);
+            caller.credential.get_or_init(|| credential);
+            Some(caller)
+        });
         caller.flatten().map_or(Ok(Places::default()), |caller| limiter.take_places(party, caller, limits))
     }
 }

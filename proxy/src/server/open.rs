@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use futures_util::future::OptionFuture;
 use http::HeaderMap;
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
@@ -17,12 +18,20 @@ use crate::{
     workspace::Workspaces,
 };
 
-/// Copies bytes both ways until both sides have closed.
-pub async fn tunnel(downstream: OnUpgrade, upstream: OnUpgrade, _guard: impl Send) {
+/// Copies bytes both ways until both sides have closed, or until `ending`, which a watch has.
+pub async fn tunnel(
+    downstream: OnUpgrade,
+    upstream: OnUpgrade,
+    ending: Option<impl Future<Output = Ending>>,
+    _guard: impl Send,
+) {
     let _counted = Counted::new(&METRICS.tunnels);
     if let Ok((downstream, upstream)) = tokio::try_join!(downstream, upstream) {
         let (mut downstream, mut upstream) = (TokioIo::new(downstream), TokioIo::new(upstream));
-        drop(tokio::io::copy_bidirectional(&mut downstream, &mut upstream).await);
+        tokio::select! {
+            _ = tokio::io::copy_bidirectional(&mut downstream, &mut upstream) => {}
+            Some(_) = OptionFuture::from(ending) => {}
+        }
     }
 }
 

@@ -48,14 +48,14 @@ impl Tls {
         Ok(Self { home, home_name, at_home, elsewhere })
     }
 
-    pub async fn dial(&self, server: &Authority, for_upgrade: bool) -> std::io::Result<Stream> {
+    pub async fn dial(&self, server: &Authority, only_http1: bool) -> std::io::Result<Stream> {
         let (connectors, name) = match *server == self.home {
             true => (&self.at_home, self.home_name.clone()),
             false => (&self.elsewhere, server_name(host(server)).map_err(std::io::Error::other)?),
         };
         let tcp = TcpStream::connect((host(server), server.port_u16().unwrap_or(443))).await?;
         tune(&tcp)?;
-        if for_upgrade { &connectors.http1 } else { &connectors.any }.connect(name, tcp).await
+        if only_http1 { &connectors.http1 } else { &connectors.any }.connect(name, tcp).await
     }
 }
 

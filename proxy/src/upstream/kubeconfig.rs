@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use base64::{Engine, engine::general_purpose::STANDARD};
 use kube_client::config::{AuthInfo, Config, KubeConfigOptions, Kubeconfig, KubeconfigError};
-use secrecy::ExposeSecret;
+use secrecy::{ExposeSecret, SecretString};
 
 use super::{credentials::bearer, dial::Tls};
 use crate::files::Files;
@@ -14,10 +14,22 @@ use crate::files::Files;
 pub async fn load(path: &Path, context: Option<&str>, files: &mut Files) -> Result<Config> {
     let key = format!("{path:?} {context:?}");
     let read = read(path, context, files).await;
-    // Apart, so that a token still rotates while its kubeconfig is broken.
-    let config = files.or_last_good(format!("kubeconfig {key}"), read)?;
+    // Apart, so that a token still rotates while a certificate or the kubeconfig is broken, and the reverse.
+    let mut config = files.or_last_good(format!("kubeconfig {key}"), read)?;
+    let token = config.auth_info.token_file.take().map(|file| {
+        let token = read_token(&file, files).with_context(|| path.display().to_string());
+        files.or_last_good(format!("token {file:?}"), token)
+    });
     let whole = with_contents(config, files).with_context(|| path.display().to_string());
-    files.or_last_good(format!("whole kubeconfig {key}"), whole)
+    let mut whole = files.or_last_good(format!("whole kubeconfig {key}"), whole)?;
+    whole.auth_info.token = token.transpose()?.or(whole.auth_info.token);
+    Ok(whole)
+}
+
+fn read_token(path: &str, files: &mut Files) -> Result<SecretString> {
+    let token = files.read_text(path.as_ref())?;
+    ensure!(!token.trim().is_empty(), "{path} holds no token");
+    bearer(token.trim()).map(|_| token.trim().into())
 }
 
 /// `server` with a client certificate as its user, or else with the last pair that could be used.
@@ -31,15 +43,10 @@ pub fn load_pair(server: &Config, certificate: &Path, key: &Path, files: &mut Fi
 
 fn with_contents(mut config: Config, files: &mut Files) -> Result<Config> {
     let user = &mut config.auth_info;
-    let named = [user.token_file.take(), user.client_certificate.take(), user.client_key.take()];
-    let [token, certificate, key] = named.map(|path| path.map(|path| (files.read_text(path.as_ref()), path)));
-    if let Some((token, path)) = token {
-        let token = token?;
-        ensure!(!token.trim().is_empty(), "{path} holds no token");
-        user.token = Some(token.trim().into());
-    }
+    let named = [user.client_certificate.take(), user.client_key.take()];
+    let [certificate, key] = named.map(|path| path.map(|path| files.read_text(path.as_ref())));
     // kube joins the two, which takes a line break between them.
-    let encoded = |(text, _): (Result<String>, _)| text.map(|text| STANDARD.encode(text + "\n"));
+    let encoded = |text: Result<String>| text.map(|text| STANDARD.encode(text + "\n"));
     if user.client_certificate_data.is_none() {
         user.client_certificate_data = certificate.map(encoded).transpose()?;
     }

@@ -65,8 +65,15 @@ impl Renewal {
 
 fn digests(config: &Config, shard_roots: &[Vec<u8>]) -> Result<[Digest; 2]> {
     let mut user = config.auth_info.clone();
-    let credentials = serde_json::to_vec(&user)?;
+    let credentials = sorted(&user)?;
     user.token = None;
     let server = (&config.root_cert, shard_roots, &config.tls_server_name, config.accept_invalid_certs);
-    Ok([digest::of([serde_json::to_vec(&(user, server))?]), digest::of([credentials])])
+    Ok([digest::of([sorted(&(user, server))?]), digest::of([credentials])])
+}
+
+/// A plugin's environment is in hash maps, whose order changes with each read.
+fn sorted(value: &impl serde::Serialize) -> Result<String> {
+    let mut value = serde_json::to_value(value)?;
+    value.sort_all_objects();
+    Ok(value.to_string())
 }

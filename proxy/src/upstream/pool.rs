@@ -47,7 +47,7 @@ pub enum Lane {
     /// takes no request with another token, since the server may close it.
     Trial(Option<u64>),
     /// An HTTP/1.1 connection of its own.
-    Upgrade,
+    Alone,
 }
 
 pub struct Pool {
@@ -56,7 +56,7 @@ pub struct Pool {
     server: Authority,
     shared: Connections,
     trials: Connections,
-    upgrades: Arc<Semaphore>,
+    alone: Arc<Semaphore>,
     idle: Arc<Mutex<Vec<http1::SendRequest<Body>>>>,
 }
 
@@ -91,7 +91,7 @@ impl Pool {
             slots: slots(),
         };
         let (shared, trials) = (connections(1), connections(TRIAL_DIALS));
-        Self { id: fastrand::u64(..), tls, server, shared, trials, upgrades: slots(), idle: Arc::default() }
+        Self { id: fastrand::u64(..), tls, server, shared, trials, alone: slots(), idle: Arc::default() }
     }
 
     /// Sends a request whose URI is a path and query.
@@ -129,7 +129,7 @@ impl Pool {
                 request.headers_mut().insert(HOST, host);
                 *request.version_mut() = Version::HTTP_11;
                 let response = sender.try_send_request(request).await.map_err(|error| self.failure(error))?;
-                if !matches!(lane, Lane::Upgrade) {
+                if !matches!(lane, Lane::Alone) {
                     tokio::spawn(keep_when_idle(sender, self.idle.clone()));
                 }
                 Ok(response.map(|incoming| body::guarded(incoming, counted)))
@@ -142,7 +142,7 @@ impl Pool {
     }
 
     fn reuse(&self, lane: Lane) -> Option<Lease> {
-        if matches!(lane, Lane::Upgrade) {
+        if matches!(lane, Lane::Alone) {
             return None;
         }
         let mut multiplexed = lock(&self.of(lane).multiplexed);
@@ -159,7 +159,7 @@ impl Pool {
                 Lane::Trial(token) => {
                     Some(self.trials.dialing[token.unwrap_or(0) as usize % TRIAL_DIALS].lock().await)
                 }
-                Lane::Upgrade => None,
+                Lane::Alone => None,
             };
             match self.reuse(lane) {
                 Some(lease) => Ok(lease),
@@ -174,11 +174,10 @@ impl Pool {
     }
 
     async fn connect(&self, lane: Lane) -> Result<Lease, BoxError> {
-        let for_upgrade = matches!(lane, Lane::Upgrade);
-        let slot =
-            if for_upgrade { &self.upgrades } else { &self.of(lane).slots }.clone().try_acquire_owned();
+        let is_alone = matches!(lane, Lane::Alone);
+        let slot = if is_alone { &self.alone } else { &self.of(lane).slots }.clone().try_acquire_owned();
         let slot = slot.map_err(|_| format!("{MAX_CONNECTIONS} connections are open already"))?;
-        let stream = self.tls.dial(&self.server, for_upgrade).await?;
+        let stream = self.tls.dial(&self.server, is_alone).await?;
         let slot = (slot, Counted::new(&METRICS.connections));
         if stream.get_ref().1.alpn_protocol() == Some(b"h2") {
             let mut open = Multiplexed::handshake(stream, slot).await?;

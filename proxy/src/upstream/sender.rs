@@ -7,27 +7,30 @@ use std::{
 };
 
 use arc_swap::ArcSwap;
-use http::{Method, StatusCode, Uri, header, request::Parts, uri::Authority};
+use http::{HeaderMap, HeaderValue, Method, StatusCode, Uri, header, request::Parts, uri::Authority};
 use http_body::Body as _;
 use http_body_util::BodyExt;
 use tokio::{sync::Semaphore, time::Instant};
 
 use super::{
-    Error,
+    Chunks, Error,
     client::within,
     login::Material,
     pool::{Lane, Pool},
 };
 use crate::{
-    api::{Body, Request, Response, body},
+    api::{Body, REMOTE_USER, Request, Response, bearer_token, body},
     cache::Cache,
     metrics::METRICS,
 };
 
 /// Bodies up to this size are kept, so that their request can be sent again.
 const REPLAY_BYTES: u32 = 256 << 10;
-/// For all such bodies together.
+/// For all such bodies together, and apart for those that anyone can send.
 static REPLAY_ROOM: Semaphore = Semaphore::const_new(64 << 20);
+static TRIALS_REPLAY_ROOM: Semaphore = Semaphore::const_new(8 << 20);
+/// Go answers headers that are too large by closing the HTTP/2 connection, with everyone's streams.
+const MAX_SHARED_HEAD: usize = 128 << 10;
 /// A server that is shutting down closes many connections in a row.
 const ATTEMPTS: usize = 16;
 const MAX_ACCEPTED: u64 = 100_000;
@@ -83,17 +86,17 @@ impl Sender {
         if let Knowledge::Trusted(probe, verdicts) = &self.knowledge {
             verdicts.get_or_load(pool.id, self.try_trust(&pool, probe)).await?;
         }
-        if head.headers.contains_key(header::UPGRADE) {
-            return deliver(&pool, Lane::Upgrade, head, content).await;
+        if head.headers.contains_key(header::UPGRADE)
+            || target.len() + size_of_list(&head.headers) > MAX_SHARED_HEAD
+        {
+            return deliver(&pool, Lane::Alone, head, content).await;
         }
         let Knowledge::Accepted(keys, accepted) = &self.knowledge else {
             return deliver(&pool, Lane::Shared, head, content).await;
         };
 
         // A server closes the connection of a request that it cannot authenticate.
-        let token = head.headers.get(header::AUTHORIZATION).map(|value| value.as_bytes());
-        let token = token.filter(|value| is_bearer(value)).map(|value| keys.hash_one(value));
-        let Some(token) = token else {
+        let Some(token) = bearer_token(&head.headers).map(|token| keys.hash_one(token)) else {
             return deliver(&pool, Lane::Trial(None), head, content).await;
         };
         let has_worked = accepted.get(&token).await.is_some();
@@ -117,17 +120,33 @@ impl Sender {
         pool
     }
 
-    /// A front proxy's certificate alone gets 401. If it is a user's instead, the server
+    /// A front proxy's certificate alone is nobody's. If it is a user's instead, the server
     /// ignores `X-Remote-*`, and every caller would act as that user.
     async fn try_trust(&self, pool: &Pool, probe: &str) -> (Result<(), Error>, Duration) {
-        let answer = within(Duration::from_secs(10), async {
+        let ask = async |user: Option<&'static str>| {
             let (mut head, content) = Request::new(body::empty()).into_parts();
             head.uri = self.uri(probe)?;
-            deliver(pool, Lane::Trial(None), head, content).await
+            head.headers.extend(user.map(|user| (REMOTE_USER, HeaderValue::from_static(user))));
+            let (head, content) = deliver(pool, Lane::Trial(None), head, content).await?.into_parts();
+            let answer = Error::refusal(head.status, &Chunks::new(&head.headers, content).collect().await?);
+            let is_anonymous = head.status == StatusCode::FORBIDDEN
+                && answer.to_string().contains(r#"User "system:anonymous""#);
+            Ok::<_, Error>((head.status, is_anonymous))
+        };
+        let verdict = within(Duration::from_secs(10), async {
+            let (code, is_anonymous) = ask(None).await?;
+            // A server with no --client-ca-file takes the certificate alone for no credential.
+            let is_trusted = code == StatusCode::UNAUTHORIZED
+                || is_anonymous
+                    && matches!(
+                        ask(Some("vwproxy:probe")).await?,
+                        (StatusCode::OK | StatusCode::FORBIDDEN, false)
+                    );
+            Ok((code, is_trusted))
         });
-        let error = match answer.await.map(|answer| answer.status()) {
-            Ok(StatusCode::UNAUTHORIZED) => return (Ok(()), TRUST_LIFETIME),
-            Ok(code) => Error::Unreachable(format!(
+        let error = match verdict.await {
+            Ok((_, true)) => return (Ok(()), TRUST_LIFETIME),
+            Ok((code, false)) => Error::Unreachable(format!(
                 "cannot relay certificate users: {} answers {code} to upstream.requestHeader's certificate alone, not 401; \
                  have its --requestheader-client-ca-file sign that certificate, and not its --client-ca-file",
                 self.server
@@ -144,24 +163,23 @@ impl Sender {
     }
 }
 
-/// A server takes anything else for no credential at all.
-fn is_bearer(authorization: &[u8]) -> bool {
-    let mut words = authorization.split(|byte| *byte == b' ');
-    words.next().is_some_and(|scheme| scheme.eq_ignore_ascii_case(b"bearer"))
-        && words.next().is_some_and(|token| !token.is_empty())
+/// As HTTP/2 counts it.
+fn size_of_list(headers: &HeaderMap) -> usize {
+    headers.iter().map(|(name, value)| name.as_str().len() + value.len() + 32).sum()
 }
 
 /// Sends again only what the server did not get, or what changes nothing.
 async fn deliver(pool: &Pool, lane: Lane, head: Parts, content: Body) -> Result<Response, Error> {
     let size = if content.is_end_stream() { Some(0) } else { content.size_hint().upper() };
     let size = size.and_then(|size| u32::try_from(size).ok()).filter(|size| *size <= REPLAY_BYTES);
-    let Some(_room) = size.and_then(|size| REPLAY_ROOM.try_acquire_many(size).ok()) else {
+    let room = if matches!(lane, Lane::Shared) { &REPLAY_ROOM } else { &TRIALS_REPLAY_ROOM };
+    let Some(_room) = size.and_then(|size| room.try_acquire_many(size).ok()) else {
         return pool.send(Request::from_parts(head, content), lane).await;
     };
     let content = content.collect().await;
     let content =
         content.map_err(|error| bad_request(format!("cannot read the request body: {error}")))?.to_bytes();
-    let repeatable = matches!(head.method, Method::GET | Method::HEAD) && !matches!(lane, Lane::Upgrade);
+    let repeatable = matches!(head.method, Method::GET | Method::HEAD) && !matches!(lane, Lane::Alone);
     let started = Instant::now();
     let mut attempt = 1;
     loop {

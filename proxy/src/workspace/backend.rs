@@ -5,16 +5,13 @@ mod load;
 use std::sync::Arc;
 
 use anyhow::Context;
-use http::{HeaderMap, HeaderName};
+use http::HeaderMap;
 
 use crate::{
-    api::query::escape,
+    api::{REMOTE_USER, query::escape},
     config::Config,
     upstream::{Client, Error},
 };
-
-/// Only the proxy sets it, for a user whose certificate it has verified.
-pub const REMOTE_USER: HeaderName = HeaderName::from_static("x-remote-user");
 
 pub struct Backend {
     /// The path of a plain cluster; `None` for kcp.

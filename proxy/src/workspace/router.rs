@@ -6,7 +6,7 @@ use std::{sync::Arc, time::Duration};
 
 use aws_lc_rs::digest::{SHA224, digest};
 use http::{Method, StatusCode, Uri};
-use tokio::{sync::Semaphore, time::timeout};
+use tokio::time::timeout;
 
 use super::{Backend, Shards, shards::Shard};
 use crate::{
@@ -20,7 +20,6 @@ use crate::{
 
 const MAX_KNOWN: u64 = 200_000;
 const MAX_RECENT: u64 = 10_000;
-const CONCURRENT_LOOKUPS: usize = 64;
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(10);
 const KNOWN: Duration = Duration::from_secs(86_400);
 /// Short, since a workspace is used as soon as it is made.
@@ -35,13 +34,11 @@ struct Router {
     /// The name that a path has led to. It holds for as long as a shard has that cluster.
     known: Cache<String, String>,
     recent: Cache<String, Result<Option<Home>, Error>>,
-    lookups: Semaphore,
 }
 
 pub fn routed(upstream: Arc<Backend>, shards: Arc<Shards>) -> Backend {
     let (known, recent) = (Cache::new(MAX_KNOWN), Cache::new(MAX_RECENT));
-    let router =
-        Arc::new(Router { upstream, shards, known, recent, lookups: Semaphore::new(CONCURRENT_LOOKUPS) });
+    let router = Arc::new(Router { upstream, shards, known, recent });
     let client = |identity: fn(&Backend) -> &Arc<Client>| {
         let (direct, router) = (identity(&router.upstream), router.clone());
         Arc::new(direct.routed(Box::new(move |target| {
@@ -113,7 +110,6 @@ impl Router {
 
     /// Follows `spec.cluster` of each Workspace object, which tenants cannot change.
     async fn walk(&self, path: &str) -> Result<Option<Home>, Error> {
-        let _turn = self.lookups.acquire().await;
         let mut parent: Option<Home> = None;
         for end in path.match_indices(':').map(|(at, _)| at).chain([path.len()]) {
             let so_far = &path[..end];
@@ -144,7 +140,7 @@ impl Router {
 /// `None` also for a mount, which has no cluster.
 async fn child((parent, shard): &Home, child: &str) -> Result<Option<String>, Error> {
     let url = shard.base.url(parent, &format!("/apis/tenancy.kcp.io/v1alpha1/workspaces/{child}"));
-    match shard.index.client.get_object(&url).await {
+    match shard.look_up(&url).await {
         Ok(object) => {
             Ok(object["spec"]["cluster"].as_str().filter(|name| is_dns_label(name)).map(str::to_owned))
         }

@@ -8,7 +8,10 @@ use std::{
 use anyhow::Context;
 use futures_util::{StreamExt, stream::FuturesUnordered};
 use serde_json::Value;
-use tokio::time::Instant;
+use tokio::{
+    sync::Semaphore,
+    time::{Instant, timeout},
+};
 
 use super::{Backend, Index, LOGICAL_CLUSTERS};
 use crate::{api::names::is_dns_subdomain, cache::Cache, log::warn_once, sync::lock, upstream::Error};
@@ -16,6 +19,8 @@ use crate::{api::names::is_dns_subdomain, cache::Cache, log::warn_once, sync::lo
 const SHARDS: &str = "/clusters/root/apis/core.kcp.io/v1alpha1/shards";
 const MAX_HOMES: u64 = 100_000;
 const MAX_SHARDS: usize = 1_000;
+const CONCURRENT_LOOKUPS: usize = 64;
+const LOOKUP_WAIT: Duration = Duration::from_secs(5);
 /// A name that is not known has Shards listed again, at most this often.
 const RELIST: Duration = Duration::from_secs(1);
 /// Older knowledge is used while it is renewed.
@@ -32,9 +37,17 @@ pub struct Shard {
     virtual_workspace_url: String,
     pub virtual_workspaces: Arc<Backend>,
     pub index: Arc<Index>,
+    /// Its own, so that a silent shard holds up no lookup on another.
+    lookups: Semaphore,
 }
 
 impl Shard {
+    pub(super) async fn look_up(&self, target: &str) -> Result<Value, Error> {
+        let turn = timeout(LOOKUP_WAIT, self.lookups.acquire()).await;
+        let _turn = turn.map_err(|_| Error::Broken("earlier lookups have had no answer".into()))?;
+        self.index.client.get_object(target).await
+    }
+
     /// The rest of a URL that this shard has published, from `/services/` on.
     pub fn path_of<'a>(&self, url: &'a str) -> Option<&'a str> {
         url.strip_prefix(&self.virtual_workspace_url).filter(|path| path.starts_with("/services/"))
@@ -145,7 +158,7 @@ impl Shards {
         let target = &self.kcp.url(cluster, &format!("{LOGICAL_CLUSTERS}/cluster"));
         let mut answers = FuturesUnordered::new();
         for shard in shards {
-            answers.push(async move { (shard, shard.index.client.get_object(target).await) });
+            answers.push(async move { (shard, shard.look_up(target).await) });
         }
         let mut failure = None;
         while let Some((shard, answer)) = answers.next().await {
@@ -233,6 +246,7 @@ impl Shards {
             virtual_workspace_url: virtual_workspace_url.to_owned(),
             virtual_workspaces: Arc::new(self.kcp.at(virtual_workspace_url)?),
             index,
+            lookups: Semaphore::new(CONCURRENT_LOOKUPS),
         }))
     }
 }

@@ -254,3 +254,50 @@ pub async fn credentials_go_only_where_they_belong() {
     assert_eq!(fake.seen(review).len(), 3);
     assert_lacks(&proxy.status().await.to_string(), "-token");
 }
+
+pub async fn large_heads_travel_alone() {
+    let (fake, _proxy, via) = Fake::scene(json!({})).await;
+    via.read("/api?small").await;
+    let many = (0..1_900).fold(via.http1(), |via, index| via.with(&format!("x-{index}"), &"x".repeat(40)));
+    for large in [via.http1().with("impersonate-user", &"x".repeat(200 << 10)), many] {
+        large.read("/api?large").await;
+        large.read(WIDGETS).await;
+    }
+    let is_large = |seen: &Seen| seen.headers.contains_key("impersonate-user") || seen.headers.len() > 1_000;
+    let (large, small): (Vec<_>, Vec<_>) = fake.seen("/").into_iter().partition(is_large);
+    let ports = |seen: &[Seen]| seen.iter().map(|seen| seen.connection.peer_port).collect::<HashSet<_>>();
+    assert_eq!(ports(&large).len(), 3, "two requests and a review");
+    assert!(ports(&large).is_disjoint(&ports(&small)));
+}
+
+pub async fn a_relay_is_trusted_by_what_its_server_makes_of_it() {
+    let refusal =
+        |user: &str| json!({"code": 403, "message": format!("forbidden: User \"{user}\" cannot get")});
+    // Whom the server takes the certificate alone for, and whether it reads X-Remote-User.
+    for (alone, reads_headers, code) in
+        [("system:anonymous", true, 200), ("system:anonymous", false, 503), ("front", true, 503)]
+    {
+        let (fake, users) = (Fake::start("h2").await, Ca::new("users"));
+        fake.on("/clusters/root/api", move |seen| {
+            let named = seen.headers.get("x-remote-user").filter(|_| reads_headers);
+            Some(Answer::Json(403, refusal(named.map_or(alone, |user| user.to_str().unwrap()))))
+        });
+        let mut setup = fake.setup(json!({}));
+        fake.clients.user("front", &[]).write(setup.path("relay"));
+        setup.write("users.crt", &users.pem);
+        setup.config["listen"]["clientCAFile"] = "users.crt".into();
+        setup.config["upstream"]["requestHeader"] = json!({"certFile": "relay.crt", "keyFile": "relay.key"});
+        let proxy = setup.start().await;
+        let alice = proxy.client().at("root:consumer").certified(&users.user("alice", &[])).user("bob");
+        let alice =
+            alice.with("sec-websocket-protocol", "base64url.bearer.authorization.k8s.io.eA, v5.channel");
+        assert_eq!(alice.get("/api").await.code, code, "{alone} {reads_headers}");
+        let relayed = fake.seen("consumer/api");
+        assert_eq!(relayed.len(), usize::from(code == 200));
+        for Seen { headers, .. } in relayed {
+            assert!(
+                !headers.contains_key("authorization") && headers["sec-websocket-protocol"] == "v5.channel"
+            );
+        }
+    }
+}

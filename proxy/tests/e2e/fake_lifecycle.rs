@@ -44,15 +44,21 @@ pub async fn whoever_is_silent_is_let_go_but_no_watch() {
     let mut no_handshake = tokio::net::TcpStream::connect(("127.0.0.1", proxy.setup.port)).await.unwrap();
     let (http1, head) = (via.http1(), "/clusters/root:consumer/api HTTP/1.1\r\nhost: a\r\n");
     let post = |length: usize| format!("POST {head}content-length: {length}\r\n\r\nhalf");
-    let texts = [format!("GET {head}"), format!("GET {head}\r\n"), post(100), post(1 << 20)];
-    let [half_headers, idle, small_body, large_body] =
+    let texts = [
+        format!("GET {head}"),
+        format!("GET {head}\r\n"),
+        post(100),
+        post(1 << 20),
+        post(100).replace("/api ", "/api/v1/nodes/n/proxy "),
+    ];
+    let [half_headers, idle, small_body, large_body, proxied_body] =
         &join_all(texts.iter().map(|text| until_closed(&http1, text))).await[..]
     else {
         unreachable!()
     };
     assert_eq!(half_headers, "");
     assert!(idle.starts_with("HTTP/1.1 200"), "{idle}");
-    for answer in [small_body, large_body] {
+    for answer in [small_body, large_body, proxied_body] {
         assert!(answer.starts_with("HTTP/1.1 408") && answer.contains(r#""code":408"#), "{answer}");
     }
     until_closed(&via, "PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0").await;
@@ -64,7 +70,9 @@ pub async fn whoever_is_silent_is_let_go_but_no_watch() {
         tokio::join!(via.get("/silent"), via.try_send("GET", "/api/v1/secrets", Vec::new()));
     assert_has(&unanswered.status(504), "no answer within 4s");
     assert!(unfinished.is_err());
-    for (via, url) in [(&via, "/api/v1/secrets"), (&http1, "/api/v1/secrets?watch=1")] {
+    for (via, url) in
+        [(&via, "/api/v1/secrets"), (&http1, "/api/v1/secrets?watch=1"), (&via, "/other?watch=1")]
+    {
         let (_unread, feed) = (via.watch(url).await, fake.feed(url).await);
         in_time("an unread answer to be cut", async {
             while feed.offer(vec![b'\n'; 1 << 20].into()).await {}
@@ -110,6 +118,7 @@ pub async fn sigterm_finishes_requests_and_ends_watches_between_events() {
     let (slow, list_feed) =
         (via.http1().watch(&format!("{WIDGETS}?labelSelector=a")).await, fake.feed("labelSelector").await);
     let mut tunnel = via.echo("GET", "/api/v1/namespaces/a/pods/p/exec", "SPDY/3.1").await;
+    let mut websocket_watch = via.echo("GET", "/api/v1/pods?watch=1", "websocket").await;
 
     proxy.process.signal("TERM");
     eventually!(proxy.admin("/readyz").await.0 == 503);
@@ -125,6 +134,7 @@ pub async fn sigterm_finishes_requests_and_ends_watches_between_events() {
     list_feed.send(list(&[object("both", "late", 3), object("hidden", "secret", 4)], 10).to_string()).await;
     drop(list_feed);
     assert_eq!(names(&slow.rest().await[0]), ["late"]);
+    assert_eq!(in_time("the watch to end", websocket_watch.read(&mut [0])).await.unwrap_or(0), 0);
     assert_echoes(&mut tunnel).await;
     drop(tunnel);
     assert!(proxy.process.exits_well().await);

@@ -2,7 +2,11 @@
 
 use std::time::{Duration, Instant};
 
-use futures_util::{StreamExt, future::join_all, stream};
+use futures_util::{
+    StreamExt,
+    future::{join_all, select},
+    stream,
+};
 
 use crate::{
     eventually,
@@ -27,7 +31,11 @@ pub async fn open_requests_are_limited_per_caller_and_workspace() {
     bob.read("/api").await;
     for (url, key) in [(WATCH, "watches"), (PODS, "inFlight")] {
         let mut open = vec![alice.watch(url).await, alice.at("consumer").watch(url).await];
-        for same in [&alice, &alice.with("impersonate-user", "carol")] {
+        for same in [
+            &alice,
+            &alice.with("impersonate-user", "carol"),
+            &alice.with("authorization", "bEARER alice-token 2"),
+        ] {
             assert_has(&same.get(url).await.status(429), &format!("limits.perCaller.{key} is 2"));
         }
         open.push(bob.watch(url).await);
@@ -115,6 +123,29 @@ pub async fn made_up_tokens_and_workspaces_neither_flood_nor_hurt() {
     assert_lacks(&proxy.admin("/metrics").await.1, "random");
 }
 
+pub async fn only_failures_count_against_the_unproven() {
+    let (fake, proxy, via) = Fake::scene(json!({"unprovenPerSecond": 1})).await;
+    fake.answer("/healthz", 200, json!({}));
+    fake.answer("/openapi/v2", 304, json!({}));
+    fake.answer("root:foreign", 401, status(401));
+    let via = via.connected().await;
+    for _ in 0..20 {
+        assert_eq!([via.get("/healthz").await.code, via.get("/openapi/v2").await.code], [200, 304]);
+    }
+    // A 401 where a token is foreign does not make it a stranger's again.
+    via.read("/api").await;
+    via.at("root:foreign").get("/api").await.status(401);
+    let strangers: Vec<Client> =
+        (0..200).map(|index| via.at("root:foreign").user(&index.to_string())).collect();
+    tokio::join!(join_all(strangers.iter().map(|stranger| stranger.get("/api"))), async {
+        eventually!(fake.seen("root:foreign").len() > 3);
+        for index in 0..10 {
+            via.at(&format!("root:w{index}")).read("/api").await;
+        }
+    });
+    assert!(proxy.metric("throttled_total{limit=\"unprovenPerSecond\"}").await > 100.0);
+}
+
 /// With the default limits. `VWPROXY_WORKSPACES=3000` is the full size.
 pub async fn one_controller_watches_fifty_types_in_every_workspace() {
     let workspaces: usize = std::env::var("VWPROXY_WORKSPACES").map_or(60, |count| count.parse().unwrap());
@@ -166,6 +197,19 @@ pub async fn lists_of_a_source_take_turns() {
     fake.on("widgets?labelSelector", |_| Some(Answer::Stream));
     let _unread = join_all((0..2).map(|_| via.watch(&url))).await;
     via.read(WIDGETS).await;
+
+    // One workspace's queue is its own.
+    fake.on("widgets?labelSelector", |_| Some(Answer::Silence));
+    let others = async {
+        eventually!(fake.seen("widgets?labelSelector").len() > 8);
+        // Two, since workspaces can share a queue by chance.
+        let [first, second] = ["root:w0", "root:w1"].map(|workspace| via.at(workspace));
+        select(Box::pin(first.read(WIDGETS)), Box::pin(second.read(WIDGETS))).await;
+    };
+    tokio::select! {
+        _ = join_all((0..50).map(|_| via.get(&url))) => panic!("the source never answers these"),
+        () = others => {}
+    }
 }
 
 pub async fn a_crowd_is_told_to_relist_over_time() {

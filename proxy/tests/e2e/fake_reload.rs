@@ -138,14 +138,24 @@ pub async fn a_broken_file_keeps_the_last_good_one() {
     assert_eq!(proxy.status().await["config"]["generation"], 1);
 
     // One broken file holds up no other.
-    setup.write("tls.key", "broken");
-    setup.write("kcp", "broken");
-    setup.write("proxy.json", "broken");
-    setup.write("token", "next-token");
-    eventually!({
-        via.read(WIDGETS).await;
-        fake.seen(SOURCE).last().unwrap().headers["authorization"] == "Bearer next-token"
-    });
+    let plugin = json!({"exec": {"apiVersion": "client.authentication.k8s.io/v1", "command": "false"}});
+    let failing_plugin = fake.server.kubeconfig_with("ca.crt", plugin);
+    let good = setup.read("kcp");
+    setup.write("kcp", failing_plugin);
+    let next = Ca::new("next");
+    next.server("127.0.0.1").write(setup.path("tls"));
+    let via = Client::new(setup.port, &next.pem).at("root:consumer").user("alice");
+    eventually!(via.try_send("GET", WIDGETS, Vec::new()).await.is_ok_and(|reply| reply.code == 200));
+    assert_has(&errors(&proxy).await, "credential plugin failed");
+    setup.write("kcp", good);
+    for (index, file) in ["own.key", "ca.crt", "tls.key", "kcp", "proxy.json"].into_iter().enumerate() {
+        setup.write(file, "broken");
+        setup.write("token", format!("v{index}-token"));
+        eventually!({
+            via.read(WIDGETS).await;
+            fake.seen(SOURCE).last().unwrap().headers["authorization"] == format!("Bearer v{index}-token")
+        });
+    }
     assert_has(&proxy.status_table().await, "NOT-RELOADED\n");
 }
 

@@ -176,3 +176,33 @@ pub async fn only_shards_are_dialled() {
     }
     assert_eq!((far.seen("").len(), stranger.seen("").len()), (1, 0));
 }
+
+pub async fn a_silent_shard_holds_up_no_lookup_on_another() {
+    let (first, silent) = (Fake::start("h2").await, Fake::start("h2").await);
+    first.allow_streams(100);
+    silent.allow_streams(100);
+    let store = hold(&first, &["a"]);
+    silent.on("/", |_| Some(Answer::Silence));
+    first.list(SHARDS, list(&[shard("first", &first), shard("silent", &silent)], 1));
+    let mut setup = first.setup(json!({"unprovenPerSecond": 0}));
+    setup.config["upstream"]["shards"] = json!({"kubeconfig": "shards", "route": true});
+    let both = servers::Server { port: first.server.port, ca: first.server.ca.clone() + &silent.server.ca };
+    setup.write("shards", both.kubeconfig("", json!({"token": "masters-token"})));
+    let proxy = setup.start().await;
+    let via = proxy.client().user("alice").connected().await;
+    via.at("a").read("/api").await;
+
+    store.state().lag = std::time::Duration::from_secs(3600);
+    store.write("late", "logicalclusters", "/cluster", Some(json!({})));
+    let unknown: Vec<Client> = (0..200).map(|index| via.at(&format!("unknown{index}"))).collect();
+    let late = async {
+        eventually!(silent.seen("/unknown").len() >= 50);
+        via.at("late").read("/api").await;
+    };
+    tokio::select! {
+        _ = futures_util::future::select_all(unknown.iter().map(|client| Box::pin(client.get("/api")))) => {
+            panic!("the new workspace waited for the silent shard")
+        }
+        () = late => {}
+    }
+}

@@ -161,6 +161,8 @@ fn main() -> ExitCode {
         writes_survive_goaway,
         a_bad_token_never_shares_a_connection_with_a_working_one,
         unread_answers_hold_up_nobody_else,
+        large_heads_travel_alone,
+        a_relay_is_trusted_by_what_its_server_makes_of_it,
     );
     alone!(fake_reload:
         only_watches_whose_rules_changed_end,
@@ -172,6 +174,7 @@ fn main() -> ExitCode {
         rates_are_limited_per_caller_and_workspace,
         made_up_tokens_and_workspaces_neither_flood_nor_hurt,
         one_controller_watches_fifty_types_in_every_workspace,
+        only_failures_count_against_the_unproven,
         lists_of_a_source_take_turns,
         a_crowd_is_told_to_relist_over_time,
     );
@@ -200,7 +203,7 @@ fn main() -> ExitCode {
         thousands_of_clusters_share_their_lookups,
         a_flood_of_lookups_is_bounded,
     );
-    alone!(fake_shards: an_open_wildcard_replaces_watches_per_workspace, each_shard_has_one_watch_per_type, only_shards_are_dialled);
+    alone!(fake_shards: an_open_wildcard_replaces_watches_per_workspace, each_shard_has_one_watch_per_type, only_shards_are_dialled, a_silent_shard_holds_up_no_lookup_on_another);
     alone!(fake_virtual:
         the_first_request_after_a_binding_is_filtered,
         stored_types_pass_and_strangers_start_nothing,

@@ -6,10 +6,11 @@ use http::{HeaderMap, HeaderValue, Uri};
 
 use super::Check;
 use crate::{
+    api::REMOTE_USER,
     auth::who_is,
     config::{Config, Mode},
     server::state::{Identity, generated_hosts},
-    workspace::{REMOTE_USER, Shards},
+    workspace::Shards,
 };
 
 const TRIAL_USER: &str = "vwproxy:check";

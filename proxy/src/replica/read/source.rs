@@ -52,7 +52,7 @@ impl Read {
         let collection = self.resource.collection(namespace);
         let list = Box::pin(self.fetch(&collection, query, Verb::List));
         Ok(Reader::new(match &self.rerouted {
-            Some(rerouted) => rerouted.replica.lists.in_turn(list).await?,
+            Some(rerouted) => rerouted.replica.lists.in_turn(&self.consumer.name, list).await?,
             None => list.await?,
         }))
     }

@@ -110,16 +110,17 @@ impl Loader<'_> {
         let server = own.cluster_url.authority().map(|host| format!("https://{host}{base_path}"));
         let kept = previous.filter(|previous| Some(previous.own.server()) == server.as_deref());
 
-        let renewals = &mut self.renewals;
+        let (renewals, broken) = (&mut self.renewals, &mut self.files.broken);
         let connect = async {
             let mut clients = Vec::new();
             for (index, (user, role)) in users.into_iter().enumerate() {
                 let mut config = own.clone();
                 config.auth_info = user;
                 match kept.map(|kept| [&kept.own, &kept.callers, &kept.relay][index]) {
-                    Some(client) => {
-                        renewals.extend(client.login.renewal(&config, &extras.shard_roots).await?)
-                    }
+                    Some(client) => match client.login.renewal(&config, &extras.shard_roots).await {
+                        Ok(renewal) => renewals.extend(renewal),
+                        Err(error) => drop(broken.insert(format!("{key}: {error:#}"))),
+                    },
                     None => {
                         let login = Login::new(&config, &extras.shard_roots).await?;
                         clients.push(Arc::new(Client::new(&own.cluster_url, base_path, login, role)?));

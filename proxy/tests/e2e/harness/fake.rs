@@ -265,6 +265,7 @@ async fn serve(tcp: TcpStream, state: Arc<Mutex<State>>) {
     };
     let service = service_fn(move |request| respond(request, connection.clone(), state.clone()));
     let mut builder = auto::Builder::new(TokioExecutor::new());
+    builder.http1().max_buf_size(2 << 20).max_headers(2_000);
     builder.http2().max_concurrent_streams(stream_limit).max_header_list_size(2 << 20);
     let mut serving = std::pin::pin!(builder.serve_connection_with_upgrades(TokioIo::new(stream), service));
     if going_away.run_until_cancelled(serving.as_mut()).await.is_none() {

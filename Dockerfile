@@ -5,7 +5,8 @@ WORKDIR /src
 COPY Cargo.toml Cargo.lock ./
 COPY proxy/Cargo.toml proxy/
 COPY proxy/fuzz/Cargo.toml proxy/fuzz/
-RUN mkdir proxy/src && touch proxy/src/lib.rs && cargo build --release --locked
+COPY loadtest/Cargo.toml loadtest/
+RUN mkdir proxy/src loadtest/src && touch proxy/src/lib.rs loadtest/src/main.rs && cargo build --release --locked
 
 COPY proxy/src proxy/src
 RUN touch proxy/src/lib.rs && cargo build --release --locked

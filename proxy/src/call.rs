@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode, header, uri::Authority};
+use smallvec::SmallVec;
 
 use crate::{
     api::{
@@ -127,7 +128,7 @@ impl Call {
         let client = self.backend.client_for(self.request.headers());
         let mut response = client.send(&self.target, self.request).await?;
         if response.status() != StatusCode::SWITCHING_PROTOCOLS {
-            remove_hop_by_hop(response.headers_mut());
+            remove_hop_by_hop_and(response.headers_mut(), |_| false);
         }
         match (&self.info.workspace, &self.info.shard) {
             (Some(workspace), _) => keep_redirect_within("clusters", workspace, response.headers_mut()),
@@ -157,18 +158,14 @@ pub fn host_of(request: &Request) -> Option<Authority> {
 
 /// Removes what must not travel on from a caller.
 pub fn sanitize(headers: &mut HeaderMap) {
-    let wants_upgrade = connection_options(headers).any(|name| name == header::UPGRADE);
-    let upgrade = headers.get(header::UPGRADE).filter(|_| wants_upgrade).cloned();
-    remove_hop_by_hop(headers);
-    let internal = |name: &&HeaderName| {
-        ["x-remote-", "x-kcp-", "x-kubernetes-sharded-"]
-            .iter()
-            .any(|prefix| name.as_str().starts_with(prefix))
-    };
-    let internal: Vec<HeaderName> = headers.keys().filter(internal).cloned().collect();
-    for name in internal.into_iter().chain([header::HOST, header::EXPECT]) {
-        headers.remove(name);
-    }
+    let upgrade = headers
+        .get(header::UPGRADE)
+        .filter(|_| connection_options(headers).any(|name| name == header::UPGRADE))
+        .cloned();
+    remove_hop_by_hop_and(headers, |name| {
+        matches!(name, "host" | "expect")
+            || ["x-remote-", "x-kcp-", "x-kubernetes-sharded-"].iter().any(|prefix| name.starts_with(prefix))
+    });
     if let Some(upgrade) = upgrade {
         headers.insert(header::UPGRADE, upgrade);
         headers.insert(header::CONNECTION, HeaderValue::from_static("Upgrade"));
@@ -189,22 +186,27 @@ pub fn forget_representation(headers: &mut HeaderMap) {
     }
 }
 
-fn remove_hop_by_hop(headers: &mut HeaderMap) {
-    // Naming an identity header in Connection must not change who the caller is.
-    let named: Vec<HeaderName> =
-        connection_options(headers).filter(|name| !is_identity_header(name)).collect();
-    for name in named {
-        headers.remove(name);
+fn remove_hop_by_hop_and(headers: &mut HeaderMap, is_internal: impl Fn(&str) -> bool) {
+    let is_dropped = |name: &str| {
+        is_internal(name)
+            || matches!(
+                name,
+                "connection"
+                    | "keep-alive"
+                    | "proxy-authorization"
+                    | "proxy-connection"
+                    | "te"
+                    | "transfer-encoding"
+                    | "upgrade"
+            )
+    };
+    let mut dropped: SmallVec<[HeaderName; 2]> =
+        headers.keys().filter(|name| is_dropped(name.as_str())).cloned().collect();
+    if dropped.contains(&header::CONNECTION) {
+        // Naming an identity header in Connection must not change who the caller is.
+        dropped.extend(connection_options(headers).filter(|name| !is_identity_header(name)));
     }
-    for name in [
-        "connection",
-        "keep-alive",
-        "proxy-authorization",
-        "proxy-connection",
-        "te",
-        "transfer-encoding",
-        "upgrade",
-    ] {
+    for name in dropped {
         headers.remove(name);
     }
 }

@@ -9,6 +9,7 @@ use std::{io::Write, path::PathBuf, process::ExitCode};
 
 use anyhow::{Context, Result, ensure};
 use clap::{ArgGroup, Args, CommandFactory, Parser, Subcommand};
+use tokio::runtime::{Builder, Runtime};
 use tracing::level_filters::LevelFilter;
 
 use crate::{
@@ -95,15 +96,21 @@ pub fn main() -> ExitCode {
     // Fails only if a provider is installed already.
     drop(rustls::crypto::aws_lc_rs::default_provider().install_default());
 
-    match tokio::runtime::Runtime::new()
-        .map_err(Into::into)
-        .and_then(|runtime| runtime.block_on(command.run()))
-    {
+    match runtime().map_err(Into::into).and_then(|runtime| runtime.block_on(command.run())) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("{error:#}");
             ExitCode::FAILURE
         }
+    }
+}
+
+/// With one core, the simpler scheduler is cheaper, and its strict order gathers more frames into each write.
+fn runtime() -> std::io::Result<Runtime> {
+    let asked = std::env::var("TOKIO_WORKER_THREADS").ok().and_then(|count| count.parse().ok());
+    match asked.or_else(|| std::thread::available_parallelism().ok()).map_or(1, usize::from) {
+        1 => Builder::new_current_thread().enable_all().build(),
+        workers => Builder::new_multi_thread().worker_threads(workers).enable_all().build(),
     }
 }
 

@@ -108,7 +108,7 @@ pub fn body(data: &[u8]) {
             let shown = namespaces(&sent).filter(|namespace| *namespace == "shown");
             assert_eq!(namespaces(&got).count(), shown.count());
         }
-        assert_is_json(&filtered);
+        assert!(str::from_utf8(&filtered).is_ok() && (is_json(&filtered) || !is_json(data)));
     }
 
     let events = split_events([data]);
@@ -133,7 +133,7 @@ fn namespaces(list: &Value) -> impl Iterator<Item = &Value> {
 
 fn split_events<'a>(chunks: impl IntoIterator<Item = &'a [u8]>) -> Option<Vec<bytes::Bytes>> {
     let (mut splitter, mut events) = (WatchSplitter::default(), Vec::new());
-    chunks.into_iter().try_for_each(|chunk| splitter.push(chunk, &mut events)).ok()?;
+    chunks.into_iter().try_for_each(|chunk| splitter.push(chunk.to_vec().into(), &mut events)).ok()?;
     splitter.finish().ok().map(|()| events)
 }
 
@@ -152,8 +152,8 @@ fn rewrite(raw: &[u8], is_row: bool) {
     }
 }
 
-fn assert_is_json(bytes: &[u8]) {
-    assert!(str::from_utf8(bytes).is_ok() && serde_json::from_slice::<serde::de::IgnoredAny>(bytes).is_ok());
+fn is_json(bytes: &[u8]) -> bool {
+    str::from_utf8(bytes).is_ok() && serde_json::from_slice::<serde::de::IgnoredAny>(bytes).is_ok()
 }
 
 #[test]

@@ -2,6 +2,9 @@
 
 mod api;
 mod auth;
+#[cfg(feature = "bench")]
+#[doc(hidden)]
+pub mod bench;
 mod cache;
 mod call;
 mod catalog;
@@ -21,6 +24,7 @@ mod replica;
 mod rewrite;
 mod route;
 mod server;
+mod socket;
 mod stamp;
 mod sync;
 mod upstream;

@@ -33,6 +33,7 @@ pub struct Metrics {
     latency: Family<Labels<2>, Histogram, fn() -> Histogram>,
     pub in_flight: Gauge,
     pub watches: By<Gauge>,
+    pub source_watches: Gauge,
     pub tunnels: Gauge,
     pub throttled: By<Counter>,
     pub hidden: Counter,
@@ -94,6 +95,10 @@ impl Metrics {
             ),
             in_flight: metric!("requests_in_flight", "Open requests other than watches and tunnels"),
             watches: metric!("open_watches", "Watches that clients have open", "route": ROUTES),
+            source_watches: metric!(
+                "source_watches",
+                "Watches on sources with a history, which clients share"
+            ),
             tunnels: metric!("open_tunnels", "Upgraded connections"),
             throttled: metric!("throttled", "Requests that met a limit", "limit": LIMITS),
             hidden: metric!("objects_hidden", "Objects and events left out for their namespace"),

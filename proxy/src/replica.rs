@@ -1,6 +1,7 @@
 //! Serves a provider's objects in a consumer: rerouted to a replica's source, or filtered in place.
 
 mod cursor;
+mod feed;
 mod in_place;
 mod ledger;
 mod merge;
@@ -8,18 +9,23 @@ mod options;
 mod present;
 mod read;
 mod relists;
+mod small_lists;
 mod watch;
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 pub use cursor::Cursor;
+use feed::Feeds;
 use futures_util::future::select_all;
 use http::StatusCode;
 use options::Options;
 #[cfg(any(test, feature = "fuzz"))]
 pub use present::filter_list;
+#[cfg(feature = "bench")]
+pub use present::filter_list_for;
 use read::Read;
-pub use relists::Relists;
+use relists::Relists;
+use small_lists::SmallLists;
 
 use crate::{
     api::{
@@ -37,9 +43,21 @@ pub struct Replicas {
     pub catalog: Arc<Catalog>,
     pub virtuals: Virtuals,
     pub relists: Relists,
+    feeds: Feeds,
+    small_lists: SmallLists,
 }
 
 impl Replicas {
+    pub fn new(catalog: Arc<Catalog>, relist_spread: Duration) -> Self {
+        Self {
+            virtuals: Virtuals::new(catalog.workspaces.clone()),
+            catalog,
+            relists: Relists::new(relist_spread),
+            feeds: Feeds::default(),
+            small_lists: SmallLists::new(),
+        }
+    }
+
     /// Answers from the candidate that `workspace` has, or leaves the request to the workspace.
     pub async fn serve(
         self: &Arc<Self>,
@@ -123,8 +141,8 @@ impl Replicas {
                 return Ok(read.refuse(mistake).await);
             }
             match verb {
-                Verb::Watch => watch::serve(self.clone(), read, review).await,
-                Verb::List => read.list().await,
+                Verb::Watch => Box::pin(watch::serve(self.clone(), read, review)).await,
+                Verb::List => Box::pin(read.list()).await,
                 _ => read.get().await,
             }
         };

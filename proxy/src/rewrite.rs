@@ -11,6 +11,7 @@ mod object;
 mod pruned;
 mod scan;
 mod split;
+mod write;
 
 pub use endpoints::Endpoints;
 pub use event::{Event, EventType, EventWriter, Table};

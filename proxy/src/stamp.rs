@@ -74,23 +74,39 @@ async fn list(mut reader: Reader<ListSplitter>, mut paths: Paths, writer: Writer
     let mut list = ListWriter::default();
     while let Some(parts) = reader.next().await? {
         // The whole chunk is parsed first, so that its lookups run side by side.
-        let mut items = Vec::with_capacity(parts.len());
-        for part in &parts {
-            items.push(match part {
-                ListPart::Item { raw, is_row } => Item::parse_optional(raw, *is_row)?,
-                _ => None,
-            });
-        }
+        let items = parse_items(&parts)?;
         paths.look_up(items.iter().flatten()).await?;
-        for (part, item) in parts.iter().zip(&items) {
-            match item {
-                Some(item) => write_stamped(item, paths.of(item)?, list.entry())?,
-                None => list.copy(part),
-            }
-        }
-        writer.send(list.take()).await?;
+        writer.send(write_parts(&mut list, &parts, &items, |item| paths.of(item))?).await?;
     }
     Ok(writer.send(list.finish()).await?)
+}
+
+/// The object of each part that has one.
+pub fn parse_items(parts: &[ListPart]) -> Result<Vec<Option<Item<'_>>>, Malformed> {
+    let mut items = Vec::with_capacity(parts.len());
+    for part in parts {
+        items.push(match part {
+            ListPart::Item { raw, is_row, outline } => Item::parse_listed(raw, *is_row, outline)?,
+            _ => None,
+        });
+    }
+    Ok(items)
+}
+
+pub fn write_parts<'p>(
+    list: &mut ListWriter,
+    parts: &[ListPart],
+    items: &[Option<Item<'_>>],
+    path_of: impl Fn(&Item<'_>) -> Result<Option<&'p str>, Malformed>,
+) -> Result<Vec<u8>, Malformed> {
+    list.reserve(parts);
+    for (part, item) in parts.iter().zip(items) {
+        match item {
+            Some(item) => write_stamped(item, path_of(item)?, list.entry())?,
+            None => list.copy(part),
+        }
+    }
+    Ok(list.take())
 }
 
 /// With no verified path the annotation goes, whatever was stored.

@@ -3,6 +3,7 @@
 mod client;
 mod credentials;
 mod dial;
+mod http2;
 pub mod kubeconfig;
 mod login;
 pub mod mirror;

@@ -5,7 +5,7 @@ use http::{HeaderMap, HeaderValue, StatusCode, header};
 use super::{Status, request::Verb};
 
 /// The representation of objects in an answer.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Format {
     Object,
     Metadata { version: &'static str },
@@ -27,6 +27,10 @@ impl Format {
         let formats = [Self::Table { version }, Self::Metadata { version }];
         let format = formats.into_iter().find(|format| format.kind(verb) == Some(kind))?;
         (parameter(range, "g") == Some("meta.k8s.io")).then_some(format)
+    }
+
+    pub fn is_table(self) -> bool {
+        matches!(self, Self::Table { .. })
     }
 
     fn kind(self, verb: Verb) -> Option<&'static str> {

@@ -98,7 +98,7 @@ impl Reviews {
         let mut last_allowed = Instant::now();
         loop {
             tokio::time::sleep(self.lifetime).await;
-            match self.verdict(review).await {
+            match Box::pin(self.verdict(review)).await {
                 Verdict::Allowed => last_allowed = Instant::now(),
                 Verdict::Unanswered(_) if last_allowed.elapsed() < OUTAGE_TOLERANCE => {}
                 Verdict::Denied(status) | Verdict::Unanswered(status) => return status,

@@ -9,6 +9,7 @@ use std::{
     time::Duration,
 };
 
+use bytes::Bytes;
 use http::{HeaderMap, HeaderValue, StatusCode};
 use serde_json::Value;
 use tokio::time::Instant;
@@ -62,13 +63,18 @@ impl Origin {
         client.get_as(identity, &format!("{}{path}", self.prefix), accept).await
     }
 
+    /// The whole URL of `path`, if its answer is the same whoever the caller is.
+    pub fn shared_url(&self, path: &str) -> Option<String> {
+        self.caller.is_none().then(|| format!("{}{}{path}", self.backend.own.server(), self.prefix))
+    }
+
     /// The body of the 400 or 422 with which the source refuses `query`, if it does.
     pub async fn refusal(
         &self,
         collection: &str,
         query: Query,
         accept: HeaderValue,
-    ) -> Option<(StatusCode, Vec<u8>)> {
+    ) -> Option<(StatusCode, Bytes)> {
         let (client, identity) = self.identity();
         let target = format!("{}{collection}{}", self.prefix, query.with("labelSelector", NOTHING));
         let (code, body) = client.try_get(identity, &target, accept).await.ok()?;

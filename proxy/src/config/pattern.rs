@@ -10,15 +10,22 @@ pub fn is_literal(pattern: &str) -> bool {
 }
 
 pub fn matches(pattern: &str, path: &str) -> bool {
-    // Most patterns differ from the path in a literal segment, which needs no automaton.
-    let literal = pattern.find('*').map_or(pattern, |star| &pattern[..star]);
-    if !path.starts_with(literal) {
-        return false;
+    let (mut pattern, mut path) = (pattern.split(':'), path.split(':'));
+    // Where to go on if the latest ** has to take one more segment.
+    let mut retry = None;
+    loop {
+        match (pattern.next(), path.next()) {
+            (None, None) => return true,
+            (Some("**"), Some(_)) => retry = Some((pattern.clone(), path.clone())),
+            (Some(expected), Some(segment)) if expected == "*" || expected == segment => {}
+            (Some(_), None) => return false,
+            _ => {
+                let Some((after, rest)) = &mut retry else { return false };
+                rest.next();
+                (pattern, path) = (after.clone(), rest.clone());
+            }
+        }
     }
-    if is_literal(pattern) {
-        return path == pattern;
-    }
-    path.split(':').fold(Progress::start(pattern), |progress, segment| progress.step(segment)).is_match()
 }
 
 /// The shortest path that both patterns match and no exception does.
@@ -99,6 +106,16 @@ mod tests {
             ("root:**:prod", "root:prod:a:prod", true),
         ] {
             assert_eq!(matches(pattern, path), expected, "{pattern} {path}");
+        }
+    }
+
+    proptest::proptest! {
+        #![proptest_config(crate::seeded(1024))]
+
+        #[test]
+        fn matching_agrees_with_the_automaton(pattern in r"([ab]|\*|\*\*)(:([ab]|\*|\*\*)){0,4}", path in "[ab](:[ab]){0,6}") {
+            let progress = path.split(':').fold(Progress::start(&pattern), |progress, segment| progress.step(segment));
+            assert_eq!(matches(&pattern, &path), progress.is_match());
         }
     }
 

@@ -34,12 +34,25 @@ impl Cursor {
             digest: digest.parse().ok()?,
         })
     }
+
+    /// Appends the decimal. `write!` would take longer than the rest of an object's edit.
+    pub fn write(self, out: &mut String) {
+        let (mut buffer, zeros) = (itoa::Buffer::new(), "00000000000000000000");
+        for (number, width) in
+            [(self.source, 1), (self.namespaces, WIDTH), (self.interim.into(), 1), (self.digest, WIDTH)]
+        {
+            let digits = buffer.format(number);
+            out.push_str(&zeros[..width.saturating_sub(digits.len())]);
+            out.push_str(digits);
+        }
+    }
 }
 
 impl fmt::Display for Cursor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { source, namespaces, interim, digest } = *self;
-        write!(f, "{source}{namespaces:0WIDTH$}{}{digest:0WIDTH$}", u8::from(interim))
+        let mut text = String::with_capacity(3 * WIDTH + 1);
+        self.write(&mut text);
+        f.write_str(&text)
     }
 }
 

@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 
 use super::{
+    Cursor,
     ledger::{Entry, Tally},
     merge::{Scope, View},
 };
@@ -26,17 +27,14 @@ pub enum Versions {
 }
 
 impl Versions {
-    /// The version of an object that is read alone or in a list.
-    pub fn of<'a>(
-        self,
-        item: &Item<'a>,
-        view: &View,
-        namespace: Option<&str>,
-    ) -> Result<Cow<'a, str>, Malformed> {
-        Ok(match self {
-            Self::Untouched => item.resource_version()?.unwrap_or_default(),
-            _ => view.object_cursor(item.revision()?, namespace).to_string().into(),
-        })
+    /// Sets `version` to that of an object that is read alone or in a list. `cursor` is the view's for its namespace.
+    pub fn write(self, item: &Item<'_>, cursor: Cursor, version: &mut String) -> Result<(), Malformed> {
+        version.clear();
+        match self {
+            Self::Untouched => version.push_str(&item.resource_version()?.unwrap_or_default()),
+            _ => Cursor { source: item.revision()?, ..cursor }.write(version),
+        }
+        Ok(())
     }
 }
 
@@ -72,15 +70,16 @@ impl Presenter {
     }
 }
 
-/// An object's namespace. An object of the wrong scope means that the type has just been
-/// replaced; hiding it would make a short list look whole.
 pub fn namespace_of<'a>(item: &Item<'a>, scope: &Scope) -> Result<Option<Cow<'a, str>>, Malformed> {
     let namespace = item.namespace()?;
-    if *scope == Scope::Unknown || namespace.is_none() == (*scope == Scope::Cluster) {
-        Ok(namespace)
-    } else {
-        Err(Malformed::Field("namespace"))
-    }
+    check_scope(namespace.as_deref(), scope).map(|()| namespace)
+}
+
+/// An object of the wrong scope means that the type has just been replaced; hiding it would make
+/// a short list look whole.
+pub fn check_scope(namespace: Option<&str>, scope: &Scope) -> Result<(), Malformed> {
+    let fits = *scope == Scope::Unknown || namespace.is_none() == (*scope == Scope::Cluster);
+    if fits { Ok(()) } else { Err(Malformed::Field("namespace")) }
 }
 
 /// Filters one list or Table, part by part.
@@ -88,7 +87,11 @@ pub struct ListFilter {
     presenter: Presenter,
     view: View,
     versions: Versions,
-    tally: Tally,
+    /// Set for a source with no history.
+    tally: Option<Tally>,
+    /// The last object's namespace, and its cursor if it is shown. Lists come sorted by namespace.
+    last: Option<(Option<String>, Option<Cursor>)>,
+    version: String,
     /// The revision that an Exact list has to come back with.
     exact: Option<u64>,
     writer: ListWriter,
@@ -99,12 +102,15 @@ pub struct ListFilter {
 
 impl ListFilter {
     pub fn new(presenter: Presenter, view: View, versions: Versions, exact: Option<u64>) -> Self {
-        let (tally, writer) = (Tally::new(view.seal), ListWriter::default());
+        let (tally, writer) =
+            ((versions == Versions::Tallied).then(|| Tally::new(view.seal)), ListWriter::default());
         Self {
             presenter,
             view,
             versions,
             tally,
+            last: None,
+            version: String::new(),
             exact,
             writer,
             has_metadata: false,
@@ -114,14 +120,19 @@ impl ListFilter {
     }
 
     pub fn push(&mut self, parts: Vec<ListPart>) -> Result<Vec<u8>, Malformed> {
-        for part in parts {
+        self.writer.reserve(&parts);
+        for part in &parts {
             match part {
-                ListPart::Field(key, raw) => self.field(&key, &raw)?,
+                ListPart::Field(key, raw) => self.field(key, raw)?,
                 ListPart::Open(key) => {
-                    self.writer.open(&key);
+                    self.writer.open(key);
                     self.has_items = true;
                 }
-                ListPart::Item { raw, is_row } => self.item(&Item::parse(&raw, is_row)?)?,
+                ListPart::Item { raw, is_row, outline } => match &Item::parse_listed(raw, *is_row, outline) {
+                    Ok(Some(item)) => self.item(item)?,
+                    Ok(None) => return Err(Malformed::Field("object")),
+                    Err(malformed) => return Err(malformed.clone()),
+                },
                 ListPart::Close => self.writer.close(),
             }
         }
@@ -131,15 +142,23 @@ impl ListFilter {
 
     fn item(&mut self, item: &Item<'_>) -> Result<(), Malformed> {
         let namespace = namespace_of(item, &self.view.scope)?;
-        if !self.view.shows(namespace.as_deref()) {
+        let namespace = namespace.as_deref();
+        self.last.take_if(|(last, _)| last.as_deref() != namespace);
+        let (_, cursor) = self.last.get_or_insert_with(|| {
+            (
+                namespace.map(str::to_owned),
+                self.view.shows(namespace).then(|| self.view.object_cursor(0, namespace)),
+            )
+        });
+        let Some(cursor) = *cursor else {
             self.hidden += 1;
             return Ok(());
+        };
+        if let Some(tally) = &mut self.tally {
+            tally.add(Entry::of(item)?);
         }
-        if self.versions == Versions::Tallied {
-            self.tally.add(Entry::of(item)?);
-        }
-        let version = self.versions.of(item, &self.view, namespace.as_deref())?;
-        self.presenter.write(item, &version, Edit::default(), self.writer.entry())
+        self.versions.write(item, cursor, &mut self.version)?;
+        self.presenter.write(item, &self.version, Edit::default(), self.writer.entry())
     }
 
     /// Counts, tokens and unknown fields could all tell of hidden objects.
@@ -180,8 +199,8 @@ impl ListFilter {
         if !self.has_metadata {
             return Err(Malformed::Field("a list's metadata"));
         }
-        if self.versions == Versions::Tallied {
-            self.write_metadata(&self.tally.cursor().to_string());
+        if let Some(tally) = self.tally.take() {
+            self.write_metadata(&tally.cursor().to_string());
         }
         if self.has_items { Ok(self.writer.finish()) } else { Err(Malformed::Field("items")) }
     }
@@ -190,26 +209,35 @@ impl ListFilter {
 /// A whole list as a consumer gets it whose only namespace is `shown`.
 #[cfg(any(test, feature = "fuzz"))]
 pub fn filter_list<'a>(chunks: impl IntoIterator<Item = &'a [u8]>) -> Result<Vec<u8>, Malformed> {
+    let (chunks, mut out) = (chunks.into_iter().map(bytes::Bytes::copy_from_slice), Vec::new());
+    filter_list_for(chunks, &["shown".into()], |piece| out.extend(piece)).map(|()| out)
+}
+
+#[cfg(any(test, feature = "fuzz", feature = "bench"))]
+pub fn filter_list_for(
+    chunks: impl Iterator<Item = bytes::Bytes>,
+    namespaces: &[String],
+    mut sink: impl FnMut(Vec<u8>),
+) -> Result<(), Malformed> {
     use crate::rewrite::{ListSplitter, Split};
 
     let presenter = Presenter {
         cluster: "me".into(),
-        replica: Some("r".into()),
+        replica: Some("widgets".into()),
         keep_bookkeeping: false,
         omit_row_objects: false,
     };
     let mut view = View { seal: 1, scope: Scope::AllNamespaces, namespaces: Default::default() };
-    view.namespaces.insert("shown");
+    namespaces.iter().for_each(|name| view.namespaces.insert(name));
     let (mut splitter, mut filter) =
         (ListSplitter::default(), ListFilter::new(presenter, view, Versions::Merged, None));
-    let mut out = Vec::new();
     for chunk in chunks {
         let mut parts = Vec::new();
         splitter.push(chunk, &mut parts)?;
-        out.extend(filter.push(parts)?);
+        sink(filter.push(parts)?);
     }
     splitter.finish()?;
-    Ok([out, filter.finish()?].concat())
+    filter.finish().map(sink)
 }
 
 #[cfg(test)]

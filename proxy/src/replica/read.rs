@@ -68,15 +68,22 @@ impl Read {
 
     fn present(&mut self, raw: &[u8]) -> Result<Option<Vec<u8>>, Error> {
         let item = Item::parse(self.events.unwrap(raw)?, self.events.is_table())?;
-        let (namespace, labels) = (item.namespace()?, item.labels()?);
-        let selected = self.selector().is_none_or(|selector| selector.matches(|key| labels[key].as_str()));
-        if !selected || !self.view.shows(namespace.as_deref()) {
+        let namespace = item.namespace()?;
+        if let Some(selector) = self.selector() {
+            let labels = item.labels()?;
+            if !selector.matches(|key| labels[key].as_str()) {
+                return Ok(None);
+            }
+        }
+        if !self.view.shows(namespace.as_deref()) {
             return Ok(None);
         }
-        let version = self.versions.of(&item, &self.view, namespace.as_deref())?;
-        let (mut edited, mut out) = (Vec::new(), Vec::new());
-        self.presenter.write(&item, &version, Edit::default(), &mut edited)?;
-        self.events.wrap(&edited, &version, &mut out);
+        let (mut version, mut out) = (String::with_capacity(64), Vec::with_capacity(raw.len() + 256));
+        self.versions.write(&item, self.view.object_cursor(0, namespace.as_deref()), &mut version)?;
+        self.presenter.write(&item, &version, Edit::default(), &mut out)?;
+        if self.events.is_table() {
+            self.events.wrap(&std::mem::take(&mut out), &version, &mut out);
+        }
         out.push(b'\n');
         Ok(Some(out))
     }

@@ -36,7 +36,7 @@ enum Opening {
 pub async fn serve(replicas: Arc<Replicas>, mut read: Read, review: Review) -> Result<Response, Status> {
     // The source is asked before the 200, so that a bad selector is an HTTP error.
     let opening = match read.versions {
-        Versions::Merged => Opening::Merged(driver::open(&mut read).await?),
+        Versions::Merged => Opening::Merged(driver::open(&replicas, &mut read).await?),
         _ => Opening::Relayed(Box::new(relay::open(&mut read).await?)),
     };
     Ok(json_response(body::streamed(async move |writer| {
@@ -52,8 +52,12 @@ pub async fn serve(replicas: Arc<Replicas>, mut read: Read, review: Review) -> R
         };
         let streaming = async {
             match opening {
-                Opening::Merged(opening) => Driver::new(read, &writer, deadline).run(opening).await,
-                Opening::Relayed(opening) => Box::pin(relay::run(read, *opening, &writer, deadline)).await,
+                Opening::Merged(opening) => {
+                    Driver::new(&replicas, &mut read, &writer, deadline).run(opening).await
+                }
+                Opening::Relayed(opening) => {
+                    Box::pin(relay::run(&mut read, *opening, &writer, deadline)).await
+                }
             }
         };
         // Only whole events are sent, so the stream may be dropped at any point.
@@ -88,10 +92,10 @@ async fn superseded(
 ) -> String {
     loop {
         sleep(TICK).await;
-        if let Ok(Standing::Conflict) = catalog.standing(replica, consumer).await {
+        if let Ok(Standing::Conflict) = Box::pin(catalog.standing(replica, consumer)).await {
             return format!("the workspace now serves {} itself", replica.resource());
         }
-        match catalog.source(replica, Freshness::Cached).await {
+        match Box::pin(catalog.source(replica, Freshness::Cached)).await {
             Ok(now) if now.served.namespaced == namespaced => {}
             Err(SourceError::Unavailable(_) | SourceError::TypeNotFound(_)) => {}
             _ => return format!("{} has changed its scope", replica.resource()),

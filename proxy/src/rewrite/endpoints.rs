@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use serde_json::value::RawValue;
 
-use super::{Fields, Malformed, fields::write_text};
+use super::{Fields, Malformed, write::write_text};
 
 /// An event holds a Table, whose row holds the object.
 const MAX_WRAPPERS: usize = 3;

@@ -2,7 +2,7 @@
 
 use serde_json::{json, value::RawValue};
 
-use super::{Fields, Item, Malformed, TypeMeta, fields::ObjectWriter};
+use super::{Fields, Item, Malformed, TypeMeta, write::ObjectWriter};
 use crate::api::accept::Format;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -99,7 +99,7 @@ impl EventWriter {
     }
 
     pub fn is_table(&self) -> bool {
-        matches!(self.format, Format::Table { .. })
+        self.format.is_table()
     }
 
     pub fn type_meta(&self) -> &TypeMeta {

@@ -1,41 +1,106 @@
 //! One level of a JSON object, with its values left as raw text.
 
-use std::{borrow::Cow, fmt};
+use std::borrow::Cow;
 
-use serde::{
-    Deserialize, Deserializer,
-    de::{MapAccess, Visitor},
+use smallvec::SmallVec;
+
+use super::{
+    Malformed,
+    scan::{Outline, Scanner},
 };
-use serde_json::value::RawValue;
-
-use super::Malformed;
 
 pub struct Fields<'a> {
     pub raw: &'a str,
-    members: Vec<(Text<'a>, &'a RawValue)>,
+    members: SmallVec<[Span; 12]>,
+    /// The text of each key that has an escape, by where it starts.
+    unescaped: Vec<(u32, String)>,
 }
+
+/// Where a member's key starts and ends, with its quotes, and then its value.
+#[derive(Clone, Copy)]
+struct Span([u32; 4]);
+
+pub struct Member<'k, 'a> {
+    pub key: &'k str,
+    /// The key and the value, as they were written.
+    pub raw: &'a str,
+}
+
+/// What the scanner has already found in the value that starts at this address.
+pub type Known<'a> = Option<(&'a Outline, usize)>;
 
 impl<'a> Fields<'a> {
     pub fn from_bytes(raw: &'a [u8]) -> Result<Self, Malformed> {
-        Self::parse(str::from_utf8(raw).map_err(|_| Malformed::Syntax("not UTF-8".into()))?)
+        Self::parse(utf8(raw)?)
     }
 
     pub fn parse(raw: &'a str) -> Result<Self, Malformed> {
-        let Members(members) = serde_json::from_str(raw)?;
-        Ok(Self { raw: raw.trim_ascii(), members })
+        Self::parse_known(raw, None)
+    }
+
+    /// Checks this level. Inside its values, only strings and brackets are checked.
+    #[inline]
+    pub fn parse_known(raw: &'a str, known: Known<'_>) -> Result<Self, Malformed> {
+        let mut fields = Self { raw: raw.trim_ascii(), members: SmallVec::new(), unescaped: Vec::new() };
+        fields.read(known).map(|()| fields)
+    }
+
+    fn read(&mut self, known: Known<'_>) -> Result<(), Malformed> {
+        let bytes = self.raw.as_bytes();
+        u32::try_from(bytes.len()).map_err(|_| Malformed::TooLarge)?;
+        let mut at = after(bytes, 0, b'{')?;
+        while !self.members.is_empty() || bytes.get(at) != Some(&b'}') {
+            let (key_end, has_escape) = string_end(bytes, at)?;
+            if has_escape {
+                self.unescaped.push((at as u32, serde_json::from_str(&self.raw[at..key_end])?));
+            }
+            let value = after(bytes, skip_blanks(bytes, key_end), b':')?;
+            let end = value_end(bytes, value, known)?;
+            self.members.push(Span([at, key_end, value, end].map(|offset| offset as u32)));
+            at = skip_blanks(bytes, end);
+            match after(bytes, at, b',') {
+                Ok(next) => at = next,
+                Err(Unexpected(_)) => break,
+            }
+        }
+        if bytes[at..] == *b"}" { Ok(()) } else { Err(Unexpected(at).into()) }
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (&str, &'a str)> {
-        self.members.iter().map(|(key, value)| (key.0.as_ref(), value.get()))
+        self.members.iter().map(|span| (self.key(*span), self.value(*span)))
+    }
+
+    pub fn members(&self) -> impl Iterator<Item = Member<'_, 'a>> {
+        self.members.iter().map(|&span| Member {
+            key: self.key(span),
+            raw: &self.raw[span.0[0] as usize..span.0[3] as usize],
+        })
+    }
+
+    #[inline]
+    fn key(&self, Span([start, end, ..]): Span) -> &str {
+        match self.unescaped.binary_search_by_key(&start, |(at, _)| *at) {
+            Ok(index) => &self.unescaped[index].1,
+            Err(_) => &self.raw[start as usize + 1..end as usize - 1],
+        }
+    }
+
+    #[inline]
+    fn value(&self, Span([.., start, end]): Span) -> &'a str {
+        &self.raw[start as usize..end as usize]
     }
 
     /// A null counts as absent. A repeated key is refused, since readers disagree on which wins.
+    #[inline]
     pub fn get(&self, key: &'static str) -> Result<Option<&'a str>, Malformed> {
-        let mut values = self.iter().filter(|(name, _)| *name == key).map(|(_, value)| value);
-        match (values.next(), values.next()) {
-            (value, None) => Ok(value.filter(|value| *value != "null")),
-            _ => Err(Malformed::Field(key)),
+        let mut found = None;
+        for &span in &self.members {
+            let may_be = (span.0[1] - span.0[0]) as usize == key.len() + 2 || !self.unescaped.is_empty();
+            if may_be && self.key(span) == key && found.replace(span).is_some() {
+                return Err(Malformed::Field(key));
+            }
         }
+        Ok(found.map(|span| self.value(span)).filter(|value| *value != "null"))
     }
 
     pub fn object(&self, key: &'static str) -> Result<Option<Self>, Malformed> {
@@ -43,9 +108,14 @@ impl<'a> Fields<'a> {
     }
 
     /// An empty string counts as absent, as it does in Go.
+    #[inline]
     pub fn text(&self, key: &'static str) -> Result<Option<Cow<'a, str>>, Malformed> {
-        let text = self.get(key)?.map(serde_json::from_str::<Text>).transpose();
-        Ok(text.map_err(|_| Malformed::Field(key))?.map(|text| text.0).filter(|text| !text.is_empty()))
+        let Some(raw) = self.get(key)? else { return Ok(None) };
+        let text = match string_end(raw.as_bytes(), 0) {
+            Ok((end, false)) => Cow::Borrowed(&raw[1..end - 1]),
+            _ => Cow::Owned(serde_json::from_str(raw).map_err(|_| Malformed::Field(key))?),
+        };
+        Ok(Some(text).filter(|text| !text.is_empty()))
     }
 
     /// The text before and after `value`, which must be a slice of this object.
@@ -55,67 +125,123 @@ impl<'a> Fields<'a> {
     }
 }
 
-/// Writes a JSON object field by field.
-pub struct ObjectWriter<'o> {
-    out: &'o mut Vec<u8>,
-    empty: bool,
+pub fn utf8(raw: &[u8]) -> Result<&str, Malformed> {
+    simdutf8::basic::from_utf8(raw).map_err(|_| Malformed::Syntax("not UTF-8".into()))
 }
 
-impl<'o> ObjectWriter<'o> {
-    pub fn new(out: &'o mut Vec<u8>) -> Self {
-        out.push(b'{');
-        Self { out, empty: true }
-    }
+/// Gives the place only, since the data may be hidden.
+struct Unexpected(usize);
 
-    /// Starts a field; the caller appends its value.
-    pub fn key(&mut self, key: &str) -> &mut Vec<u8> {
-        if !std::mem::take(&mut self.empty) {
-            self.out.push(b',');
+impl From<Unexpected> for Malformed {
+    #[cold]
+    fn from(Unexpected(at): Unexpected) -> Self {
+        Self::Syntax(format!("unexpected content at byte {at} of an object"))
+    }
+}
+
+#[inline(always)]
+fn skip_blanks(bytes: &[u8], mut at: usize) -> usize {
+    while matches!(bytes.get(at), Some(b' ' | b'\t' | b'\r' | b'\n')) {
+        at += 1;
+    }
+    at
+}
+
+/// Where the token after this punctuation starts.
+#[inline(always)]
+fn after(bytes: &[u8], at: usize, punctuation: u8) -> Result<usize, Unexpected> {
+    if bytes.get(at) == Some(&punctuation) { Ok(skip_blanks(bytes, at + 1)) } else { Err(Unexpected(at)) }
+}
+
+#[inline(always)]
+fn value_end(bytes: &[u8], start: usize, known: Known<'_>) -> Result<usize, Malformed> {
+    let rest = &bytes[start..];
+    let length = match rest.first() {
+        Some(b'"') => return Ok(string_end(bytes, start)?.0),
+        Some(b'{' | b'[') => {
+            match known.and_then(|(outline, base)| outline.length_at(rest.as_ptr() as usize - base)) {
+                Some(length) => Some(length),
+                None => Scanner::default().feed(rest)?,
+            }
         }
-        write_text(self.out, key);
-        self.out.push(b':');
-        self.out
-    }
-
-    pub fn raw(&mut self, key: &str, value: &str) {
-        self.key(key).extend_from_slice(value.as_bytes());
-    }
-
-    pub fn text(&mut self, key: &str, value: &str) {
-        write_text(self.key(key), value);
-    }
-
-    pub fn end(self) {
-        self.out.push(b'}');
-    }
-}
-
-pub fn write_text(out: &mut Vec<u8>, text: &str) {
-    serde_json::to_writer(out, text).expect("a string always fits a Vec");
-}
-
-#[derive(Deserialize)]
-struct Text<'a>(#[serde(borrow)] Cow<'a, str>);
-
-struct Members<'a>(Vec<(Text<'a>, &'a RawValue)>);
-
-impl<'de> Deserialize<'de> for Members<'de> {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_map(Members(Vec::with_capacity(12)))
-    }
-}
-
-impl<'de> Visitor<'de> for Members<'de> {
-    type Value = Self;
-
-    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("an object")
-    }
-
-    fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
-        while let Some(member) = map.next_entry()? {
-            self.0.push(member);
+        Some(b'-' | b'0'..=b'9') => {
+            rest.iter().position(|byte| !matches!(byte, b'0'..=b'9' | b'-' | b'+' | b'.' | b'e' | b'E'))
         }
-        Ok(self)
+        _ => ["true", "false", "null"]
+            .iter()
+            .find(|word| rest.starts_with(word.as_bytes()))
+            .map(|word| word.len()),
+    };
+    Ok(start + length.filter(|length| *length <= rest.len()).ok_or(Unexpected(start))?)
+}
+
+/// Where the string at `start` ends, and whether it has an escape.
+#[inline(always)]
+fn string_end(bytes: &[u8], start: usize) -> Result<(usize, bool), Unexpected> {
+    if bytes.get(start) != Some(&b'"') {
+        return Err(Unexpected(start));
+    }
+    let (mut at, mut has_escape) = (start + 1, false);
+    loop {
+        at += bytes.get(at..).and_then(quote_or_backslash).ok_or(Unexpected(start))?;
+        if bytes[at] == b'"' {
+            return Ok((at + 1, has_escape));
+        }
+        (at, has_escape) = (at + 2, true);
+    }
+}
+
+/// Most strings end before a call of `memchr` would pay, so their start is searched a word at a time.
+#[inline(always)]
+fn quote_or_backslash(bytes: &[u8]) -> Option<usize> {
+    const ONES: u64 = u64::from_le_bytes([1; 8]);
+    let mut at = 0;
+    for word in bytes.as_chunks::<8>().0.iter().take(6) {
+        // The lowest byte that equals `wanted` borrows, which sets its top bit.
+        let find = |wanted: u8| {
+            let difference = u64::from_le_bytes(*word) ^ (ONES * u64::from(wanted));
+            difference.wrapping_sub(ONES) & !difference & ONES << 7
+        };
+        let found = find(b'"') | find(b'\\');
+        if found != 0 {
+            return Some(at + found.trailing_zeros() as usize / 8);
+        }
+        at += 8;
+    }
+    memchr::memchr2(b'"', b'\\', &bytes[at..]).map(|offset| at + offset)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::{prelude::*, sample::select};
+    use serde_json::{Map, Value};
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::seeded(3_000))]
+
+        #[test]
+        fn one_level_is_read_as_serde_reads_it(
+            members in proptest::collection::vec((r#"[a"\\é]{0,3}"#, r#"[a"\\é,]{0,70}"#, 0..4), 0..15),
+            pretty: bool,
+            damage in proptest::option::of((any::<prop::sample::Index>(), select(&["", ",", ":", "\"", "}", "{", " x"][..]))),
+        ) {
+            let value = |(key, text, kind): (String, String, i32)| {
+                (key, [Value::from(text), true.into(), Value::Null, Value::from([(); 0].to_vec())][kind as usize].clone())
+            };
+            let object = Value::from(members.into_iter().map(value).collect::<Map<_, _>>());
+            let mut text = if pretty { format!("{object:#}") } else { object.to_string() };
+            if let Some((at, with)) = damage {
+                let at = text.floor_char_boundary(at.index(text.len()));
+                text.replace_range(at..text.ceil_char_boundary(at + 1), with);
+            }
+            // A value that serde refuses may pass here, but then it is passed on as it is.
+            let read = Fields::parse(&text).ok().and_then(|fields| {
+                fields.iter().map(|(key, raw)| Some((key.to_owned(), serde_json::from_str(raw).ok()?))).collect()
+            });
+            let expected = serde_json::from_str::<Map<_, _>>(&text).ok();
+            prop_assert!(read == expected || expected.is_none() && pretty && read.is_some_and(|read: Map<_, _>| read.keys().any(|key| key.contains('\n'))), "{}", text);
+        }
     }
 }

@@ -1,6 +1,6 @@
 //! Puts a split list back together.
 
-use super::{Fields, ListPart, Malformed, fields::write_text, parse_revision};
+use super::{Fields, ListPart, Malformed, parse_revision, write::write_text};
 
 pub struct ListMeta {
     pub revision: u64,
@@ -54,6 +54,12 @@ impl ListWriter {
             ListPart::Item { raw, .. } => self.entry().extend_from_slice(raw),
             ListPart::Close => self.close(),
         }
+    }
+
+    /// Makes room for `parts` and their edits.
+    pub fn reserve(&mut self, parts: &[ListPart]) {
+        let size = |part: &ListPart| if let ListPart::Item { raw, .. } = part { raw.len() + 128 } else { 0 };
+        self.out.reserve(parts.iter().map(size).sum());
     }
 
     pub fn open(&mut self, key: &str) {

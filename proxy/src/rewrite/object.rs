@@ -6,7 +6,9 @@ use serde_json::Value;
 
 use super::{
     Malformed,
-    fields::{Fields, ObjectWriter},
+    fields::{Fields, Known, utf8},
+    scan::Outline,
+    write::ObjectWriter,
 };
 
 /// Annotations by which a provider's deployment tools recognize their own objects.
@@ -46,16 +48,30 @@ impl<'a> Item<'a> {
 
     /// `None` for a row that carries no object.
     pub fn parse_optional(raw: &'a [u8], is_row: bool) -> Result<Option<Self>, Malformed> {
-        let outer = Fields::from_bytes(raw)?;
+        Self::parse_known(raw, is_row, None)
+    }
+
+    /// `parse_optional`, with what was found when the list was split.
+    pub fn parse_listed(raw: &'a [u8], is_row: bool, outline: &Outline) -> Result<Option<Self>, Malformed> {
+        Self::parse_known(raw, is_row, Some((outline, raw.as_ptr() as usize)))
+    }
+
+    fn parse_known(raw: &'a [u8], is_row: bool, known: Known<'_>) -> Result<Option<Self>, Malformed> {
+        let outer = Fields::parse_known(utf8(raw)?, known)?;
         let (row, object) = match is_row {
             false => (None, outer),
-            true => match outer.object("object")? {
-                Some(object) => (Some(outer), object),
+            true => match outer.get("object")? {
+                Some(object) => (Some(outer), Fields::parse_known(object, known)?),
                 None => return Ok(None),
             },
         };
-        let metadata = object.object("metadata")?.ok_or(Malformed::Field("metadata"))?;
+        let metadata =
+            Fields::parse_known(object.get("metadata")?.ok_or(Malformed::Field("metadata"))?, known)?;
         Ok(Some(Self { row, object, metadata }))
+    }
+
+    pub fn size(&self) -> usize {
+        self.row.as_ref().unwrap_or(&self.object).raw.len()
     }
 
     pub fn kind(&self) -> Result<Option<Cow<'a, str>>, Malformed> {
@@ -145,8 +161,8 @@ impl<'a> Item<'a> {
 
     fn write_metadata(&self, edit: &Edit<'_>, out: &mut Vec<u8>) -> Result<(), Malformed> {
         let mut metadata = ObjectWriter::new(out);
-        for (key, value) in self.metadata.iter() {
-            let keep = match key {
+        for member in self.metadata.members() {
+            let keep = match member.key {
                 "name" | "namespace" | "uid" => true,
                 "annotations" => false,
                 "resourceVersion" => edit.resource_version.is_none(),
@@ -154,7 +170,7 @@ impl<'a> Item<'a> {
                 _ => !edit.tombstone,
             };
             if keep {
-                metadata.raw(key, value);
+                metadata.member(member.raw);
             }
         }
         if let Some(resource_version) = edit.resource_version {
@@ -166,11 +182,12 @@ impl<'a> Item<'a> {
             edit.annotations.iter().any(|(edited, _)| *edited == key)
                 || edit.drop_bookkeeping && BOOKKEEPING_PREFIXES.iter().any(|prefix| key.starts_with(prefix))
         };
-        let mut kept = stored.iter().flat_map(Fields::iter).filter(|(key, _)| !is_dropped(key)).peekable();
+        let mut kept =
+            stored.iter().flat_map(Fields::members).filter(|member| !is_dropped(member.key)).peekable();
         let mut set = edit.annotations.iter().filter_map(|(key, value)| Some((*key, (*value)?))).peekable();
         if kept.peek().is_some() || set.peek().is_some() {
             let mut annotations = ObjectWriter::new(metadata.key("annotations"));
-            kept.for_each(|(key, value)| annotations.raw(key, value));
+            kept.for_each(|member| annotations.member(member.raw));
             set.for_each(|(key, value)| annotations.text(key, value));
             annotations.end();
         }

@@ -1,14 +1,17 @@
 //! Cuts list and watch bodies into whole values, holding one value at a time.
 
-use bytes::{Buf, Bytes, BytesMut};
+use bytes::{Buf, Bytes};
 
-use super::{MAX_OBJECT_BYTES, Malformed, scan::Scanner};
+use super::{
+    MAX_OBJECT_BYTES, Malformed,
+    scan::{Outline, Scanner},
+};
 
 pub trait Split: Default {
     type Part;
 
-    /// Appends every part that `chunk` completes.
-    fn push(&mut self, chunk: &[u8], parts: &mut Vec<Self::Part>) -> Result<(), Malformed>;
+    /// Appends every part that `chunk` completes. One that lies within it is a slice of it.
+    fn push(&mut self, chunk: Bytes, parts: &mut Vec<Self::Part>) -> Result<(), Malformed>;
 
     /// Whether the body may end here.
     fn finish(&self) -> Result<(), Malformed>;
@@ -21,8 +24,8 @@ pub struct WatchSplitter(Buffer);
 impl Split for WatchSplitter {
     type Part = Bytes;
 
-    fn push(&mut self, chunk: &[u8], parts: &mut Vec<Bytes>) -> Result<(), Malformed> {
-        self.0.bytes.extend_from_slice(chunk);
+    fn push(&mut self, chunk: Bytes, parts: &mut Vec<Bytes>) -> Result<(), Malformed> {
+        self.0.bytes = chunk;
         while let Some(first) = self.0.peek() {
             if first != b'{' {
                 return Err(unexpected("an event"));
@@ -34,7 +37,7 @@ impl Split for WatchSplitter {
     }
 
     fn finish(&self) -> Result<(), Malformed> {
-        if self.0.bytes.is_empty() { Ok(()) } else { Err(Malformed::Cut) }
+        if self.0.begun.is_empty() { Ok(()) } else { Err(Malformed::Cut) }
     }
 }
 
@@ -47,6 +50,7 @@ pub enum ListPart {
     Item {
         raw: Bytes,
         is_row: bool,
+        outline: Outline,
     },
     Close,
 }
@@ -77,8 +81,8 @@ enum Expect {
 impl Split for ListSplitter {
     type Part = ListPart;
 
-    fn push(&mut self, chunk: &[u8], parts: &mut Vec<ListPart>) -> Result<(), Malformed> {
-        self.buffer.bytes.extend_from_slice(chunk);
+    fn push(&mut self, chunk: Bytes, parts: &mut Vec<ListPart>) -> Result<(), Malformed> {
+        self.buffer.bytes = chunk;
         while let Some(first) = self.buffer.peek() {
             match self.step(first, parts)? {
                 Some(next) => self.expect = next,
@@ -135,7 +139,11 @@ impl ListSplitter {
                 return Ok(Expect::Colon);
             }
             Expect::FirstItem | Expect::Item => {
-                parts.push(ListPart::Item { raw: value, is_row: self.key == "rows" });
+                parts.push(ListPart::Item {
+                    raw: value,
+                    is_row: self.key == "rows",
+                    outline: self.buffer.scanner.outline,
+                });
                 return Ok(Expect::AfterItem);
             }
             _ if !holds_items => {
@@ -152,26 +160,38 @@ impl ListSplitter {
 
 #[derive(Default)]
 struct Buffer {
-    bytes: BytesMut,
+    /// The rest of the latest chunk.
+    bytes: Bytes,
+    /// The start of a value that earlier chunks have not completed.
+    begun: Vec<u8>,
     scanner: Scanner,
-    /// How much of the value at the front the scanner has seen.
-    scanned: usize,
 }
 
 impl Buffer {
+    /// The first byte of the next token, if there is something new to read.
     fn peek(&mut self) -> Option<u8> {
-        let blank = self.bytes.iter().take_while(|byte| byte.is_ascii_whitespace()).count();
-        self.bytes.advance(blank);
-        self.bytes.first().copied()
+        if self.begun.is_empty() {
+            self.bytes.advance(self.bytes.iter().take_while(|byte| byte.is_ascii_whitespace()).count());
+        }
+        let Some(next) = self.bytes.first() else {
+            // Even empty, it would keep the connection's buffer alive.
+            self.bytes = Bytes::new();
+            return None;
+        };
+        Some(*self.begun.first().unwrap_or(next))
     }
 
     fn value(&mut self) -> Result<Option<Bytes>, Malformed> {
-        let end = self.scanner.feed(&self.bytes[self.scanned..])?.map(|taken| self.scanned + taken);
-        if end.unwrap_or(self.bytes.len()) > MAX_OBJECT_BYTES {
+        let end = self.scanner.feed(&self.bytes)?;
+        let taken = self.bytes.split_to(end.unwrap_or(self.bytes.len()));
+        if self.begun.len() + taken.len() > MAX_OBJECT_BYTES {
             return Err(Malformed::TooLarge);
         }
-        self.scanned = if end.is_some() { 0 } else { self.bytes.len() };
-        Ok(end.map(|end| self.bytes.split_to(end).freeze()))
+        if end.is_some() && self.begun.is_empty() {
+            return Ok(Some(taken));
+        }
+        self.begun.extend_from_slice(&taken);
+        Ok(end.map(|_| std::mem::take(&mut self.begun).into()))
     }
 }
 

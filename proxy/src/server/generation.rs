@@ -4,10 +4,10 @@ use std::{sync::Arc, time::Duration};
 
 use crate::{
     auth::Door,
-    catalog::{Catalog, Virtuals},
+    catalog::Catalog,
     config::Config,
     discovery::Discovery,
-    replica::{Relists, Replicas},
+    replica::Replicas,
     workspace::{Backends, Workspaces},
 };
 
@@ -48,11 +48,8 @@ impl Generation {
             Some(previous) => (previous.replicas.clone(), previous.discovery.clone()),
             None => {
                 let catalog = Arc::new(Catalog::new(&config, workspaces.clone())?);
-                let replicas = Replicas {
-                    catalog: catalog.clone(),
-                    virtuals: Virtuals::new(workspaces.clone()),
-                    relists: Relists::new(Duration::from_secs(config.limits.relist_spread_seconds)),
-                };
+                let spread = Duration::from_secs(config.limits.relist_spread_seconds);
+                let replicas = Replicas::new(catalog.clone(), spread);
                 (Arc::new(replicas), Arc::new(Discovery::new(catalog)))
             }
         };

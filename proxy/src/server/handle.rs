@@ -2,7 +2,7 @@
 
 use std::{net::IpAddr, sync::Arc, time::Duration};
 
-use http::{HeaderMap, HeaderValue, Method, StatusCode, header};
+use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode, header};
 use http_body::Body as _;
 use tokio::time::Instant;
 
@@ -34,8 +34,15 @@ pub const MAX_HEADER_BYTES: usize = 1280 << 10;
 
 /// The other end of a connection.
 pub struct Peer {
-    pub address: IpAddr,
-    pub certificate: Option<Arc<Presented>>,
+    address: IpAddr,
+    written: HeaderValue,
+    certificate: Option<Arc<Presented>>,
+}
+
+impl Peer {
+    pub fn new(address: IpAddr, certificate: Option<Arc<Presented>>) -> Self {
+        Self { address, written: address.to_string().try_into().expect("an address is ASCII"), certificate }
+    }
 }
 
 pub async fn handle(app: &Arc<App>, request: Request, peer: &Peer) -> Response {
@@ -86,7 +93,7 @@ async fn admit(
     let host = call::host_of(&request);
     call::sanitize(request.headers_mut());
     door.admit(request.headers_mut())?;
-    add_forwarded_for(request.headers_mut(), peer.address);
+    add_forwarded_for(request.headers_mut(), peer);
 
     let info = RequestInfo::parse(request.method(), request.uri())?;
     let backends = &workspaces.backends;
@@ -220,10 +227,14 @@ fn check_size(headers: &HeaderMap) -> Result<(), Status> {
 }
 
 /// The API server's audit log takes source addresses from the first such header.
-fn add_forwarded_for(headers: &mut HeaderMap, peer: IpAddr) {
-    let earlier = headers.get_all("x-forwarded-for").into_iter().filter_map(|value| value.to_str().ok());
-    let chain: String = earlier.flat_map(|hops| [hops, ", "]).collect();
-    if let Ok(chain) = HeaderValue::try_from(format!("{chain}{peer}")) {
-        headers.insert("x-forwarded-for", chain);
+fn add_forwarded_for(headers: &mut HeaderMap, peer: &Peer) {
+    match headers.entry(HeaderName::from_static("x-forwarded-for")) {
+        header::Entry::Vacant(none) => drop(none.insert(peer.written.clone())),
+        header::Entry::Occupied(mut earlier) => {
+            let hops: Vec<&str> =
+                earlier.iter().chain([&peer.written]).filter_map(|value| value.to_str().ok()).collect();
+            let chain = HeaderValue::try_from(hops.join(", "));
+            earlier.insert(chain.unwrap_or_else(|_| peer.written.clone()));
+        }
     }
 }

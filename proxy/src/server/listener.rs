@@ -1,16 +1,24 @@
 //! The TLS listener for HTTP/1.1 and HTTP/2.
 
-use std::{convert::Infallible, future::poll_fn, net::SocketAddr, sync::Arc, task::Poll, time::Duration};
+use std::{
+    convert::Infallible,
+    future::poll_fn,
+    net::SocketAddr,
+    panic::AssertUnwindSafe,
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Poll},
+    time::Duration,
+};
 
 use arc_swap::ArcSwap;
 use futures_util::{FutureExt, future::BoxFuture};
 use http::{StatusCode, header};
-use hyper::body::Incoming;
-use hyper_util::{
-    rt::{TokioIo, TokioTimer},
-    server::conn::auto,
-    service::TowerToHyperService,
+use hyper::{
+    body::Incoming,
+    server::conn::{http1, http2},
 };
+use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::{TcpListener, TcpStream},
@@ -18,19 +26,18 @@ use tokio::{
     time::{sleep, timeout},
 };
 use tokio_rustls::{TlsAcceptor, server::TlsStream};
-use tower::ServiceBuilder;
-use tower_http::{catch_panic::CatchPanicLayer, sensitive_headers::SetSensitiveRequestHeadersLayer};
 
 use super::{
     App,
     handle::{MAX_HEADER_BYTES, Peer, handle},
-    patience::{Activity, until_unread},
+    patience::{Activity, Busy, until_unread},
 };
 use crate::{
-    api::{Status, body},
+    api::{Response, Status, body},
     auth::Presented,
     config::Timeouts,
     log::warn_once,
+    socket::corked,
     upstream::tune,
 };
 
@@ -117,8 +124,7 @@ fn connection(
     let [header, idle, unread] =
         [timeouts.header_seconds, timeouts.idle_seconds, timeouts.unread_seconds].map(Duration::from_secs);
     let certificate = stream.get_ref().1.peer_certificates().map(|chain| Arc::new(Presented::new(chain)));
-    let (peer, activity) =
-        (Arc::new(Peer { address: address.ip(), certificate }), Arc::new(Activity::default()));
+    let (peer, activity) = (Arc::new(Peer::new(address.ip(), certificate)), Arc::new(Activity::default()));
     let closing = app.shutdown.child_token();
     let mut is_closing = Box::pin(closing.clone().cancelled_owned().fuse());
     let mut has_idled = Box::pin({
@@ -132,42 +138,65 @@ fn connection(
         }
     });
 
-    let service = ServiceBuilder::new()
-        .layer(SetSensitiveRequestHeadersLayer::new([header::AUTHORIZATION, header::SEC_WEBSOCKET_PROTOCOL]))
-        .layer(CatchPanicLayer::custom(|_| {
-            Status::new(StatusCode::INTERNAL_SERVER_ERROR, "vwproxy has a bug; its log has the details")
-                .into_response()
-        }))
-        .service_fn(move |request: http::Request<Incoming>| {
-            let (app, peer, busy) = (app.clone(), peer.clone(), activity.begin());
-            // Boxed, so that an open watch does not keep the room that its request took.
-            Box::pin(async move {
-                let response = handle(&app, request.map(|content| body::guarded(content, ())), &peer).await;
-                Ok::<_, Infallible>(response.map(|content| body::guarded(content, busy)))
-            })
-        });
-
-    let mut builder = auto::Builder::new(Streams { unread });
-    builder.http1().header_read_timeout(None).max_buf_size(HEADER_BUFFER).max_headers(MAX_HTTP1_HEADERS);
-    builder
-        .http2()
-        .timer(TokioTimer::new())
-        .keep_alive_interval(Duration::from_secs(60))
-        .max_concurrent_streams(MAX_STREAMS)
-        .max_header_list_size(HEADER_BUFFER as u32);
-    let serving =
-        builder.serve_connection_with_upgrades(TokioIo::new(stream), TowerToHyperService::new(service));
-    let mut serving = Box::pin(serving.into_owned());
-    let serving: BoxFuture<'static, ()> = Box::pin(poll_fn(move |cx| {
+    let service = hyper::service::service_fn(move |request| {
+        // Boxed, so that an open watch does not keep the room that its request took.
+        Box::pin(answer(app.clone(), request, peer.clone(), activity.begin()))
+    });
+    let mut step: Step = if stream.get_ref().1.alpn_protocol() == Some(b"h2") {
+        let (stream, cork) = corked(stream);
+        let mut serving = http2::Builder::new(Streams { unread })
+            .timer(TokioTimer::new())
+            .keep_alive_interval(Duration::from_secs(60))
+            .max_concurrent_streams(MAX_STREAMS)
+            .max_header_list_size(HEADER_BUFFER as u32)
+            .serve_connection(TokioIo::new(stream), service);
+        Box::new(move |cx, is_closing| {
+            is_closing.then(|| Pin::new(&mut serving).graceful_shutdown());
+            let (served, pulled) = (serving.poll_unpin(cx), cork.pull(cx));
+            if served.is_ready() { served.map_err(Into::into) } else { pulled.map(|error| Err(error.into())) }
+        })
+    } else {
+        let mut serving = http1::Builder::new()
+            .header_read_timeout(None)
+            .max_buf_size(HEADER_BUFFER)
+            .max_headers(MAX_HTTP1_HEADERS)
+            .serve_connection(TokioIo::new(stream), service)
+            .with_upgrades();
+        Box::new(move |cx, is_closing| {
+            is_closing.then(|| Pin::new(&mut serving).graceful_shutdown());
+            serving.poll_unpin(cx).map_err(Into::into)
+        })
+    };
+    let serving = poll_fn(move |cx| {
         if has_idled.poll_unpin(cx).is_ready() {
             return Poll::Ready(());
         }
-        if is_closing.poll_unpin(cx).is_ready() {
-            serving.as_mut().graceful_shutdown();
-        }
-        serving.poll_unpin(cx).map(|outcome| {
+        let is_closing = is_closing.poll_unpin(cx).is_ready();
+        step(cx, is_closing).map(|outcome| {
             outcome.unwrap_or_else(|error| tracing::debug!(peer = %address, "connection ended: {error}"));
         })
-    }));
+    });
     Box::pin(until_unread(unread, serving))
+}
+
+/// Polls a connection, and first tells it to close if the flag is set.
+type Step = Box<dyn FnMut(&mut Context<'_>, bool) -> Poll<Result<(), body::BoxError>> + Send>;
+
+async fn answer(
+    app: Arc<App>,
+    mut request: http::Request<Incoming>,
+    peer: Arc<Peer>,
+    busy: Busy,
+) -> Result<Response, Infallible> {
+    for (name, value) in request.headers_mut().iter_mut() {
+        if name == header::AUTHORIZATION || name == header::SEC_WEBSOCKET_PROTOCOL {
+            value.set_sensitive(true);
+        }
+    }
+    let handling = handle(&app, request.map(|content| body::guarded(content, ())), &peer);
+    let response = AssertUnwindSafe(handling).catch_unwind().await.unwrap_or_else(|_| {
+        Status::new(StatusCode::INTERNAL_SERVER_ERROR, "vwproxy has a bug; its log has the details")
+            .into_response()
+    });
+    Ok(response.map(|content| body::guarded(content, busy)))
 }

@@ -1,5 +1,5 @@
-//! The model test: whole instances, from `handle` down, between a simulated kcp and a simulated
-//! informer. There are no sockets and time is virtual, so a history takes milliseconds.
+//! The model test: whole instances, from `handle` down, between a simulated kcp and simulated
+//! informers, which share watches. There are no sockets and time is virtual, so a history takes milliseconds.
 
 mod informer;
 mod kcp;
@@ -22,7 +22,8 @@ use tokio::time::sleep;
 use super::App;
 
 const HISTORIES: u64 = 2_000;
-const STEPS: usize = 40;
+const STEPS: usize = 48;
+const INFORMERS: usize = 3;
 /// The consumer never has the last.
 const NAMESPACES: [&str; 4] = ["a", "b", "c", "never"];
 
@@ -63,9 +64,9 @@ enum Step {
         at: String,
     },
     ToggleNamespace(&'static str),
-    /// The informer takes up to this many events.
+    /// An informer takes up to this many events.
     Read(usize),
-    /// The informer loses its connection, with what was under way, and goes on at this instance.
+    /// An informer loses its connection, with what was under way, and goes on at this instance.
     Cut {
         next: usize,
     },
@@ -121,18 +122,20 @@ async fn history(mut rng: Rng, trace: &mut Vec<String>) {
     let source = [Source::Workspace, Source::Workspace, Source::Virtual, Source::VirtualWithoutHistory]
         [rng.usize(..4)];
     let calm = rng.bool() && source != Source::VirtualWithoutHistory;
-    let (kcp, mut informer) = (Kcp::new(source), Informer::random(&mut rng));
+    // Each with the instance that it is connected to.
+    let mut informers = [(); INFORMERS].map(|()| (Informer::random(&mut rng), 0));
+    let kcp = Kcp::new(source);
     let mut truth = Truth { has_selector: rng.bool() && source == Source::Workspace, ..Truth::default() };
     let indexed = [rng.bool(), rng.bool()];
-    trace.push(format!("{source:?}, selector: {}, indexed: {indexed:?}, {informer:?}", truth.has_selector));
+    trace.push(format!("{source:?}, selector: {}, indexed: {indexed:?}, {informers:?}", truth.has_selector));
     let start =
         |index: usize, truth: &Truth| (kcp.instance(indexed[index], truth.has_selector), truth.has_selector);
     let mut instances: [(Arc<App>, bool); 2] = [start(0, &truth), start(1, &truth)];
-    let mut current = 0;
 
     for content in 0..STEPS as u64 {
-        let step = Step::random(&mut rng, calm);
-        trace.push(format!("{step:?}"));
+        let (step, who) = (Step::random(&mut rng, calm), rng.usize(..INFORMERS));
+        trace.push(format!("{who}: {step:?}"));
+        let (informer, current) = &mut informers[who];
         let store = |source| if source { &kcp.source } else { &kcp.shard };
         match step {
             Step::Write { at, shared } => {
@@ -152,17 +155,18 @@ async fn history(mut rng: Rng, trace: &mut Vec<String>) {
                 truth.had.insert(name);
             }
             Step::Read(events) => {
-                informer.read(&instances[current].0, events, Duration::from_millis(30), &truth.had).await
+                informer.read(&instances[*current].0, events, Duration::from_millis(30), &truth.had).await
             }
             Step::Cut { next } => {
                 informer.disconnect();
-                current = next;
+                *current = next;
             }
             Step::Restart(index) => {
                 instances[index] = start(index, &truth);
-                if index == current {
-                    informer.disconnect();
-                }
+                informers
+                    .iter_mut()
+                    .filter(|(_, at)| *at == index)
+                    .for_each(|(informer, _)| informer.disconnect());
             }
             Step::ToggleSelector => truth.has_selector ^= source == Source::Workspace,
             Step::Wait(time) => sleep(time).await,
@@ -176,20 +180,23 @@ async fn history(mut rng: Rng, trace: &mut Vec<String>) {
         }
     }
 
-    if instances[current].1 != truth.has_selector {
-        instances[current] = start(current, &truth);
-        informer.disconnect();
+    for (mut informer, current) in informers {
+        let (mut instance, has_selector) = instances[current].clone();
+        if has_selector != truth.has_selector {
+            instance = start(current, &truth).0;
+            informer.disconnect();
+        }
+        informer.read(&instance, usize::MAX, Duration::from_secs(20), &truth.had).await;
+        let visible = truth.objects.iter().filter(|(at, (_, shared))| {
+            let namespace = at.split('/').next().unwrap();
+            truth.namespaces.contains(namespace)
+                && informer.namespace.is_none_or(|only| only == namespace)
+                && (*shared || !truth.has_selector && !informer.has_selector)
+        });
+        let expected: Cache = visible.map(|(at, (content, _))| (at.clone(), *content)).collect();
+        assert_eq!(informer.cache, expected, "the cache has diverged");
+        assert!(!calm || informer.relists == 0, "a reconnect cost a relist");
+        informer.list(&instance, &truth.had).await;
+        assert_eq!(informer.cache, expected, "a fresh list is wrong");
     }
-    informer.read(&instances[current].0, usize::MAX, Duration::from_secs(20), &truth.had).await;
-    let visible = truth.objects.iter().filter(|(at, (_, shared))| {
-        let namespace = at.split('/').next().unwrap();
-        truth.namespaces.contains(namespace)
-            && informer.namespace.is_none_or(|only| only == namespace)
-            && (*shared || !truth.has_selector && !informer.has_selector)
-    });
-    let expected: Cache = visible.map(|(at, (content, _))| (at.clone(), *content)).collect();
-    assert_eq!(informer.cache, expected, "the cache has diverged");
-    assert!(!calm || informer.relists == 0, "a reconnect cost a relist");
-    informer.list(&instances[current].0, &truth.had).await;
-    assert_eq!(informer.cache, expected, "a fresh list is wrong");
 }

@@ -10,7 +10,9 @@ use socket2::{SockRef, TcpKeepalive};
 use tokio::net::TcpStream;
 use tokio_rustls::{TlsConnector, client::TlsStream};
 
-pub type Stream = TlsStream<TcpStream>;
+use crate::socket::ReadAhead;
+
+pub type Stream = TlsStream<ReadAhead<TcpStream>>;
 
 pub struct Tls {
     /// The kubeconfig's own server, to which alone `tls-server-name` applies.
@@ -55,7 +57,7 @@ impl Tls {
         };
         let tcp = TcpStream::connect((host(server), server.port_u16().unwrap_or(443))).await?;
         tune(&tcp)?;
-        if only_http1 { &connectors.http1 } else { &connectors.any }.connect(name, tcp).await
+        if only_http1 { &connectors.http1 } else { &connectors.any }.connect(name, ReadAhead::new(tcp)).await
     }
 }
 

@@ -9,15 +9,11 @@ use std::{
 };
 
 use http::{HeaderValue, StatusCode, Uri, Version, header::HOST, uri::Authority};
-use hyper::client::conn::{TrySendError, http1, http2};
-use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use hyper::client::conn::{TrySendError, http1};
+use hyper_util::rt::TokioIo;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use super::{
-    Error,
-    dial::{Stream, Tls},
-    with_causes,
-};
+use super::{Error, dial::Tls, http2, with_causes};
 use crate::{
     api::{
         Body, Request, Response,
@@ -28,15 +24,9 @@ use crate::{
 };
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-const PING_INTERVAL: Duration = Duration::from_secs(15);
-const PING_TIMEOUT: Duration = Duration::from_secs(10);
 /// For each lane, so that no lane can use up another's.
 const MAX_CONNECTIONS: usize = 16_384;
 const MAX_IDLE_HTTP1: usize = 64;
-const MAX_STREAMS: usize = 100;
-const STREAM_WINDOW: u32 = 256 << 10;
-/// Room for every stream's window, so that unread responses cannot starve the others.
-const CONNECTION_WINDOW: u32 = STREAM_WINDOW * (MAX_STREAMS as u32 + 1);
 /// So that a slow dial holds up few trials of other tokens.
 const TRIAL_DIALS: usize = 32;
 
@@ -68,19 +58,16 @@ struct Connections {
 }
 
 struct Multiplexed {
-    sender: http2::SendRequest<Body>,
+    sender: http2::Sender,
     streams: Arc<Semaphore>,
     /// The token of the trials that await their answer.
     on_trial: Weak<Option<u64>>,
 }
 
 enum Lease {
-    Http2 { sender: http2::SendRequest<Body>, stream: OwnedSemaphorePermit, _trial: Option<Arc<Option<u64>>> },
+    Http2 { sender: http2::Sender, stream: OwnedSemaphorePermit, _trial: Option<Arc<Option<u64>>> },
     Http1(http1::SendRequest<Body>),
 }
-
-/// Held by a connection's task.
-type Slot = (OwnedSemaphorePermit, Counted);
 
 impl Pool {
     pub fn new(server: Authority, tls: Arc<Tls>) -> Self {
@@ -103,38 +90,47 @@ impl Pool {
         let counted = Counted::new(&METRICS.streams);
         match lease {
             Lease::Http2 { mut sender, stream, _trial } => {
-                let mut parts = request.uri().clone().into_parts();
+                let mut parts = std::mem::take(request.uri_mut()).into_parts();
                 (parts.scheme, parts.authority) = (Some(http::uri::Scheme::HTTPS), Some(self.server.clone()));
                 *request.uri_mut() = Uri::from_parts(parts).map_err(|error| self.unreachable(&error))?;
                 *request.version_mut() = Version::HTTP_2;
-                let outcome = sender.try_send_request(request).await;
+                let streams = stream.semaphore().clone();
+                let outcome = http2::send(&mut sender, request, (stream, counted)).await;
                 let is_closing = match &outcome {
                     Ok(answer) => {
                         answer.status() == StatusCode::UNAUTHORIZED || matches!(lane, Lane::Trial(None))
                     }
-                    Err(error) => {
-                        cause(error.error()).is_some_and(|cause| cause.is_go_away() || cause.is_io())
-                    }
+                    // All but a reset of this one stream.
+                    Err(failure) => !failure.error.is_reset(),
                 };
                 if is_closing {
-                    lock(&self.of(lane).multiplexed)
-                        .retain(|open| !Arc::ptr_eq(&open.streams, stream.semaphore()));
+                    lock(&self.of(lane).multiplexed).retain(|open| !Arc::ptr_eq(&open.streams, &streams));
                 }
-                let response = outcome.map_err(|error| self.failure(error))?;
-                Ok(response.map(|incoming| body::guarded(incoming, (stream, counted))))
+                outcome.map_err(|failure| self.failure(&failure.error, failure.is_unprocessed))
             }
-            Lease::Http1(mut sender) => {
-                let host =
-                    HeaderValue::from_str(self.server.as_str()).map_err(|error| self.unreachable(&error))?;
-                request.headers_mut().insert(HOST, host);
-                *request.version_mut() = Version::HTTP_11;
-                let response = sender.try_send_request(request).await.map_err(|error| self.failure(error))?;
-                if !matches!(lane, Lane::Alone) {
-                    tokio::spawn(keep_when_idle(sender, self.idle.clone()));
-                }
-                Ok(response.map(|incoming| body::guarded(incoming, counted)))
-            }
+            Lease::Http1(sender) => Box::pin(self.send_http1(sender, request, lane, counted)).await,
         }
+    }
+
+    async fn send_http1(
+        &self,
+        mut sender: http1::SendRequest<Body>,
+        mut request: Request,
+        lane: Lane,
+        counted: Counted,
+    ) -> Result<Response, Error> {
+        let host = HeaderValue::from_str(self.server.as_str()).map_err(|error| self.unreachable(&error))?;
+        request.headers_mut().insert(HOST, host);
+        *request.version_mut() = Version::HTTP_11;
+        let response =
+            sender.try_send_request(request).await.map_err(|mut error: TrySendError<Request>| {
+                let is_unsent = error.take_message().is_some();
+                self.failure(error.error(), is_unsent)
+            })?;
+        if !matches!(lane, Lane::Alone) {
+            tokio::spawn(keep_when_idle(sender, self.idle.clone()));
+        }
+        Ok(response.map(|incoming| body::guarded(incoming, counted)))
     }
 
     fn of(&self, lane: Lane) -> &Connections {
@@ -180,10 +176,11 @@ impl Pool {
         let stream = self.tls.dial(&self.server, is_alone).await?;
         let slot = (slot, Counted::new(&METRICS.connections));
         if stream.get_ref().1.alpn_protocol() == Some(b"h2") {
-            let mut open = Multiplexed::handshake(stream, slot).await?;
+            let (sender, streams) = http2::handshake(stream, slot).await?;
+            let mut open = Multiplexed { sender, streams, on_trial: Weak::new() };
             let lease = open.lease(lane).ok_or("the server closed the connection")?;
             let mut multiplexed = lock(&self.of(lane).multiplexed);
-            multiplexed.retain(|open| !open.sender.is_closed());
+            multiplexed.retain(|open| !open.streams.is_closed());
             multiplexed.push(open);
             return Ok(lease);
         }
@@ -196,49 +193,18 @@ impl Pool {
         Error::Unreachable(format!("cannot reach {}: {}", self.server, with_causes(error)))
     }
 
-    fn failure(&self, mut error: TrySendError<Request>) -> Error {
-        // A graceful GOAWAY fails only the streams that the server promises not to process.
-        let unprocessed = cause(error.error()).is_some_and(|cause| match cause.reason() {
-            Some(h2::Reason::NO_ERROR) => cause.is_go_away() && cause.is_remote(),
-            reason => reason == Some(h2::Reason::REFUSED_STREAM),
-        });
-        if unprocessed || error.take_message().is_some() {
-            return Error::TurnedAway(format!(
-                "was turned away by {}, which closed the connection",
-                self.server
-            ));
+    fn failure(&self, error: &(dyn std::error::Error + 'static), is_unprocessed: bool) -> Error {
+        let server = &self.server;
+        match is_unprocessed {
+            true => Error::TurnedAway(format!("was turned away by {server}, which closed the connection")),
+            false => Error::Broken(format!("the connection to {server} broke: {}", with_causes(error))),
         }
-        Error::Broken(format!("the connection to {} broke: {}", self.server, with_causes(error.error())))
     }
 }
 
 impl Multiplexed {
-    async fn handshake(stream: Stream, slot: Slot) -> Result<Self, BoxError> {
-        let (sender, mut connection) = http2::Builder::new(TokioExecutor::new())
-            .timer(TokioTimer::new())
-            .keep_alive_interval(PING_INTERVAL)
-            .keep_alive_timeout(PING_TIMEOUT)
-            .keep_alive_while_idle(true)
-            .initial_stream_window_size(STREAM_WINDOW)
-            .initial_connection_window_size(CONNECTION_WINDOW)
-            .max_header_list_size(1 << 20)
-            .initial_max_send_streams(0)
-            .handshake(TokioIo::new(stream))
-            .await?;
-        // The limit arrives in the server's SETTINGS, for which hyper has no signal.
-        while connection.current_max_send_streams() == 0 {
-            if let Ok(ended) = tokio::time::timeout(Duration::from_millis(1), &mut connection).await {
-                ended?;
-                return Err("the server closed the connection".into());
-            }
-        }
-        let streams = Arc::new(Semaphore::new(connection.current_max_send_streams().min(MAX_STREAMS)));
-        tokio::spawn(async move { (connection.await, slot) });
-        Ok(Self { sender, streams, on_trial: Weak::new() })
-    }
-
     fn lease(&mut self, lane: Lane) -> Option<Lease> {
-        if self.streams.available_permits() == 0 || self.sender.is_closed() {
+        if self.streams.available_permits() == 0 || self.streams.is_closed() {
             return None;
         }
         let trial = match (lane, self.on_trial.upgrade()) {
@@ -263,8 +229,4 @@ async fn keep_when_idle(
             idle.push(sender);
         }
     }
-}
-
-fn cause(error: &hyper::Error) -> Option<&h2::Error> {
-    std::error::Error::source(error)?.downcast_ref()
 }

@@ -4,7 +4,9 @@ use std::{io::Write, time::Duration};
 
 use bytes::Bytes;
 use flate2::write::MultiGzDecoder;
+use futures_util::FutureExt;
 use http::{HeaderMap, header::CONTENT_ENCODING};
+use http_body::Body as _;
 use http_body_util::BodyExt;
 
 use super::{Error, client::within, with_causes};
@@ -17,6 +19,7 @@ use crate::{
 const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
 /// Deflate expands a thousandfold at most, so this bounds one decoded chunk.
 const GZIP_STEP: usize = 4 << 10;
+const BATCH_BYTES: usize = 128 << 10;
 
 /// A body's decoded bytes. The proxy never asks for gzip, but a hop in between may add it.
 pub struct Chunks {
@@ -49,6 +52,8 @@ impl Chunks {
                 return Ok(Some(std::mem::take(decoder.get_mut()).into()));
             }
             let Some(frame) = self.body.frame().await else {
+                // Not every body may be polled past its end.
+                self.body = body::empty();
                 return Ok(None);
             };
             let frame = frame
@@ -62,15 +67,22 @@ impl Chunks {
     }
 
     /// The whole of a body that holds one object.
-    pub async fn collect(mut self) -> Result<Vec<u8>, Error> {
+    pub async fn collect(self) -> Result<Bytes, Error> {
+        self.collect_up_to(MAX_OBJECT_BYTES).await
+    }
+
+    pub async fn collect_up_to(mut self, limit: usize) -> Result<Bytes, Error> {
         let mut whole = Vec::new();
         while let Some(chunk) = within(IDLE_TIMEOUT, self.next()).await? {
-            if whole.len() + chunk.len() > MAX_OBJECT_BYTES {
+            if whole.len() + chunk.len() > limit {
                 return Err(Malformed::TooLarge.into());
+            }
+            if whole.is_empty() && self.body.is_end_stream() && self.compressed.is_empty() {
+                return Ok(chunk);
             }
             whole.extend_from_slice(&chunk);
         }
-        Ok(whole)
+        Ok(whole.into())
     }
 }
 
@@ -87,7 +99,16 @@ impl<S: Split> Reader<S> {
 
     /// The next parts of a list, or `None` at its proper end.
     pub async fn next(&mut self) -> Result<Option<Vec<S::Part>>, Error> {
-        within(IDLE_TIMEOUT, self.wait()).await
+        let Some(mut parts) = within(IDLE_TIMEOUT, self.wait()).await? else { return Ok(None) };
+        // What has arrived as well goes along, so that it is written in one piece.
+        let mut size = 0;
+        while size < BATCH_BYTES
+            && let Some(chunk) = self.chunks.next().now_or_never().transpose()?.flatten()
+        {
+            size += chunk.len();
+            self.splitter.push(chunk, &mut parts)?;
+        }
+        Ok(Some(parts))
     }
 
     /// Like `next`, with no time limit. Loses nothing when cancelled.
@@ -98,7 +119,7 @@ impl<S: Split> Reader<S> {
                 self.splitter.finish()?;
                 return Ok(None);
             };
-            self.splitter.push(&chunk, &mut parts)?;
+            self.splitter.push(chunk, &mut parts)?;
         }
         Ok(Some(parts))
     }

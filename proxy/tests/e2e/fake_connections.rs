@@ -22,7 +22,7 @@ pub async fn an_idle_watch_outlives_every_timeout() {
     let mut open = Vec::new();
     for path in [WIDGETS, BINDINGS, "/api/v1/pods"] {
         for via in [via.http1(), via.clone()] {
-            open.push((via.watch(&format!("{path}?watch=1")).await, fake.feed(path).await));
+            open.push((via.watch(&unshared(path)).await, fake.feed(path).await));
         }
     }
     assert_eq!(
@@ -50,9 +50,7 @@ pub async fn watches_leave_nothing_behind() {
     let (mut watches, mut feeders) = (Vec::new(), Vec::new());
     for index in 0..500 {
         let path = [WIDGETS, BINDINGS, "/api/v1/pods"][index % 3];
-        watches.push(
-            if index % 2 == 0 { via.http1() } else { via.clone() }.watch(&format!("{path}?watch=1")).await,
-        );
+        watches.push(if index % 2 == 0 { via.http1() } else { via.clone() }.watch(&unshared(path)).await);
         let (feed, busy) = (fake.feed(path).await, busy.clone());
         // A few write until every buffer is full and the proxy's send blocks.
         let count = if index < 6 { 20_000 } else { 10 };

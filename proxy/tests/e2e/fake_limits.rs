@@ -157,7 +157,7 @@ pub async fn one_controller_watches_fifty_types_in_every_workspace() {
     let open_all = async |first: usize| {
         let argo = proxy.client().user("argo").connected().await;
         let watch = async |index: usize| {
-            let url = if index % 50 == 0 {
+            let url = if index.is_multiple_of(50) {
                 WIDGETS.to_owned()
             } else {
                 format!("/apis/g{}.io/v1/things", index % 50)
@@ -231,7 +231,7 @@ pub async fn a_crowd_is_told_to_relist_over_time() {
                 proxy.setup.config["replicas"][0]["labelSelector"] = "a".into();
                 proxy.reload().await;
             }
-            for _ in 0..if cause == "the source" { 100 } else { 0 } {
+            if cause == "the source" {
                 fake.feed(SOURCE).await.event("ERROR", status(410)).await;
             }
         });

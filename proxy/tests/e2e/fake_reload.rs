@@ -11,7 +11,7 @@ struct Open(Watch, Feed);
 
 impl Open {
     async fn new(fake: &Fake, via: &Client, path: &str) -> Self {
-        Self(via.watch(&format!("{path}?watch=1")).await, fake.feed(path).await)
+        Self(via.watch(&unshared(path)).await, fake.feed(path).await)
     }
 
     async fn assert_alive(&mut self) {

@@ -42,7 +42,7 @@ pub async fn a_stalled_reader_is_cut_off_alone() {
     let (fake, proxy, via) = Fake::scene(json!({})).await;
     let mut watches = Vec::new();
     for via in [via.clone(), via.http1(), via] {
-        watches.push((via.watch(&format!("{WIDGETS}?watch=1")).await, fake.feed(SOURCE).await));
+        watches.push((via.watch(&unshared(WIDGETS)).await, fake.feed(SOURCE).await));
     }
     let (mut reading, feed) = watches.pop().unwrap();
     let padding = "x".repeat(200_000);

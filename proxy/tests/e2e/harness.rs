@@ -30,7 +30,7 @@ pub const PATIENCE: Duration = Duration::from_secs(90);
 macro_rules! eventually {
     ($condition:expr) => {{
         let deadline = std::time::Instant::now() + $crate::harness::PATIENCE;
-        while !$condition {
+        while let false = $condition {
             assert!(std::time::Instant::now() < deadline, "never true: {}", stringify!($condition));
             tokio::time::sleep(std::time::Duration::from_millis(100)).await;
         }

@@ -17,6 +17,7 @@ mod fake_reload;
 mod fake_replication;
 mod fake_scale;
 mod fake_shards;
+mod fake_sharing;
 mod fake_stamping;
 mod fake_telemetry;
 mod fake_virtual;
@@ -195,6 +196,13 @@ fn main() -> ExitCode {
         unanswered_reviews_spare_open_watches,
         a_source_without_exact_lists_is_degraded,
         discovery_survives_slow_and_failing_parts,
+    );
+    alone!(fake_sharing:
+        callers_share_one_watch_and_get_only_their_own,
+        a_late_joiner_catches_up_and_attaches,
+        a_slow_reader_holds_up_nobody_and_loses_nothing,
+        a_namespaces_list_is_shared_while_it_is_small,
+        each_table_watch_gets_the_columns_once,
     );
     alone!(fake_stamping: slow_paths_are_repaired, hanging_lookups_do_not_add_up, too_many_to_repair_means_a_relist);
     alone!(fake_scale:

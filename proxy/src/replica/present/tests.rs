@@ -35,7 +35,7 @@ fn reference(mut list: Value) -> Value {
         let metadata = item.pointer_mut(pointer).unwrap();
         metadata["resourceVersion"] = view().object_cursor(3, Some("shown")).to_string().into();
         metadata["annotations"]["kcp.io/cluster"] = "me".into();
-        metadata["annotations"]["vwproxy/replica"] = "r".into();
+        metadata["annotations"]["vwproxy/replica"] = "widgets".into();
         metadata["annotations"].as_object_mut().unwrap().remove("meta.helm.sh/release-name");
         metadata.as_object_mut().unwrap().remove("ownerReferences");
     }
@@ -131,8 +131,8 @@ proptest! {
     fn a_damaged_list_fails_or_is_still_filtered(list in lists(), at: prop::sample::Index, byte in select(&b"\"\\{}[],:x "[..])) {
         let mut bytes = encode(&list, false, false);
         *at.get_mut(&mut bytes) = byte;
-        if let Ok(out) = filter(&bytes, &[7]) {
-            let out: Value = serde_json::from_slice(&out).unwrap();
+        // Damage between a value's brackets is passed on, for the client to refuse.
+        if let Ok(Ok(out)) = filter(&bytes, &[7]).map(|out| serde_json::from_slice::<Value>(&out)) {
             for item in out.get("items").unwrap_or(&out["rows"]).as_array().unwrap() {
                 prop_assert_eq!(&item.get("object").unwrap_or(item)["metadata"]["namespace"], "shown");
             }
@@ -144,7 +144,7 @@ proptest! {
         let events: Vec<Vec<u8>> = events.iter().map(|event| encode(event, pretty, true)).collect();
         let (mut splitter, mut parts) = (WatchSplitter::default(), Vec::new());
         for chunk in chunks(&events.concat(), &sizes) {
-            splitter.push(chunk, &mut parts).unwrap();
+            splitter.push(chunk.to_vec().into(), &mut parts).unwrap();
         }
         prop_assert_eq!(splitter.finish(), Ok(()));
         prop_assert_eq!(parts, events.iter().map(|event| event.trim_ascii()).collect::<Vec<_>>());

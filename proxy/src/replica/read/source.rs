@@ -1,5 +1,6 @@
 //! A read's requests to its source, with URLs built from the parsed values.
 
+use bytes::Bytes;
 use http::StatusCode;
 
 use super::{Read, Rerouted, no_such_resource};
@@ -8,12 +9,13 @@ use crate::{
         Response, Status,
         accept::Format,
         body, json_response,
-        query::{Query, escape},
+        query::{Query, escape, selected_name},
         request::Verb,
     },
     catalog::SourceError,
     log::warn_once,
     replica::{
+        feed::{Change, Topic},
         options::{IncludeObject, Mistake},
         present::Versions,
     },
@@ -23,7 +25,7 @@ use crate::{
 
 impl Read {
     /// `None` if the source has no such object.
-    pub(super) async fn get_source(&self) -> Result<Option<Vec<u8>>, Error> {
+    pub(super) async fn get_source(&self) -> Result<Option<Bytes>, Error> {
         let name = escape(self.resource.name.as_deref().unwrap_or_default());
         let subresource = if self.resource.subresource.is_some() { "/status" } else { "" };
         let target = format!("{}/{name}{subresource}{}", self.collection(), self.query());
@@ -36,12 +38,16 @@ impl Read {
         }
     }
 
-    /// Unpaged: a continue token would name hidden objects, and the body streams anyway.
     pub async fn list_source(
         &self,
         namespace: Option<&str>,
         exact: Option<u64>,
     ) -> Result<Reader<ListSplitter>, Error> {
+        self.fetch_list(&self.list_target(namespace, exact)).await.map(Reader::new)
+    }
+
+    /// Unpaged: a continue token would name hidden objects, and the body streams anyway.
+    pub fn list_target(&self, namespace: Option<&str>, exact: Option<u64>) -> String {
         let mut query = self.labelled();
         if let Some(revision) = exact {
             query = query.with("resourceVersion", revision).with("resourceVersionMatch", "Exact");
@@ -49,17 +55,43 @@ impl Read {
         if self.versions == Versions::Untouched {
             query = query.and(&self.options.versions);
         }
-        let collection = self.resource.collection(namespace);
-        let list = Box::pin(self.fetch(&collection, query, Verb::List));
-        Ok(Reader::new(match &self.rerouted {
-            Some(rerouted) => rerouted.replica.lists.in_turn(&self.consumer.name, list).await?,
-            None => list.await?,
-        }))
+        format!("{}{}", self.resource.collection(namespace), self.with_fields(query))
     }
 
-    pub async fn watch_source(&self, from: u64, seconds: u64) -> Result<Reader<WatchSplitter>, Error> {
+    pub async fn fetch_list(&self, target: &str) -> Result<Chunks, Error> {
+        let list = Box::pin(self.origin.get(target, self.options.format.accept(Verb::List)));
+        match &self.rerouted {
+            Some(rerouted) => rerouted.replica.lists.in_turn(&self.consumer.name, list).await,
+            None => list.await,
+        }
+    }
+
+    /// What to watch for this read. Namespace and name are left to `asks_for`, so that more callers
+    /// share it, unless the rights of the proxy or of the caller may end there.
+    pub fn topic(&self) -> Topic {
         let query = self.labelled().with("watch", true).with("allowWatchBookmarks", true);
-        self.watch(query.with("resourceVersion", from).with("timeoutSeconds", seconds)).await
+        let is_whole = self.rerouted.as_ref().is_some_and(|it| it.replica.config.namespaces.is_none());
+        Topic {
+            origin: self.origin.clone(),
+            collection: if is_whole { self.resource.collection(None) } else { self.collection() },
+            query: if self.rerouted.is_some() && self.only_name().is_some() {
+                query
+            } else {
+                self.with_fields(query)
+            },
+            format: self.options.format,
+        }
+    }
+
+    pub fn asks_for(&self, change: &Change) -> bool {
+        let namespaces = self.resource.namespace.as_deref().zip(change.namespace.as_deref());
+        namespaces.is_none_or(|(asked, own)| asked == own)
+            && self.only_name().is_none_or(|name| *name == *change.name)
+    }
+
+    /// The name that the field selector requires, if it requires nothing else.
+    fn only_name(&self) -> Option<&str> {
+        selected_name(self.options.field_selector.as_deref().filter(|fields| !fields.contains(','))?)
     }
 
     /// Everything and then its changes, whatever its labels: a source with no history does not
@@ -144,12 +176,8 @@ impl Read {
     }
 
     async fn watch(&self, query: Query) -> Result<Reader<WatchSplitter>, Error> {
-        Ok(Reader::new(self.fetch(&self.collection(), query, Verb::Watch).await?))
-    }
-
-    async fn fetch(&self, collection: &str, query: Query, verb: Verb) -> Result<Chunks, Error> {
-        let target = format!("{collection}{}", self.with_fields(query));
-        self.origin.get(&target, self.options.format.accept(verb)).await
+        let target = format!("{}{}", self.collection(), self.with_fields(query));
+        self.origin.get(&target, self.options.format.accept(Verb::Watch)).await.map(Reader::new)
     }
 
     fn collection(&self) -> String {

@@ -1,45 +1,42 @@
 //! The loop of one open watch: does the I/O that `merge` calls for.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use http::StatusCode;
 use tokio::time::{Instant, sleep, sleep_until};
 
-use super::{GRACE, Stop, TICK, until};
+use super::{Stop, TICK, until};
 use crate::{
     api::{Status, body::Writer},
     metrics::METRICS,
     replica::{
+        Replicas,
+        feed::{Audience, Change, Subscription},
         merge::{Batch, Emit, Merge},
         options::Start,
-        present::namespace_of,
+        present::{check_scope, namespace_of},
         read::Read,
+        small_lists::SmallLists,
     },
-    rewrite::{Event, EventType, Item, ListMeta, ListPart, ListSplitter, Malformed, WatchSplitter},
+    rewrite::{EventType, Item, ListMeta, ListPart, ListSplitter, Malformed},
     upstream::{Error, Reader},
 };
 
-/// The source's watch is renewed this often, which also replaces one that has gone silent.
-const RENEW_SECONDS: u64 = 300;
-/// The server sends a bookmark two seconds before a timeout, so a short watch fetches one.
-const CATCH_UP_SECONDS: u64 = 4;
 /// How long the source may fail before the client is told.
 const OUTAGE_TOLERANCE: Duration = Duration::from_secs(30);
-const HEALTHY_WATCH: Duration = Duration::from_secs(1);
 /// With more changed namespaces than this, one list of all is cheaper than one for each.
 const MAX_SEPARATE_LISTS: usize = 8;
 
 pub enum Opening {
-    Listed(Reader<ListSplitter>),
-    Resumed(Merge, Reader<WatchSplitter>),
+    Listed(Box<Reader<ListSplitter>>),
+    Resumed(Merge, Subscription),
 }
 
-pub async fn open(read: &mut Read) -> Result<Opening, Status> {
+pub async fn open(replicas: &Replicas, read: &mut Read) -> Result<Opening, Status> {
     let merge = match &read.options.start {
         Start::Current | Start::WatchList => {
             let list = read.list_source(read.resource.namespace.as_deref(), None).await;
-            return list.map(Opening::Listed).map_err(|error| read.status(error));
+            return list.map(|list| Opening::Listed(Box::new(list))).map_err(|error| read.status(error));
         }
         Start::Now => Merge {
             source: read.source_revision().await.map_err(|error| read.status(error))?,
@@ -50,8 +47,8 @@ pub async fn open(read: &mut Read) -> Result<Opening, Status> {
             Merge { view, source: cursor.source }
         }
     };
-    let events = read.watch_source(merge.source, RENEW_SECONDS).await.map_err(|error| read.status(error))?;
-    Ok(Opening::Resumed(merge, events))
+    let events = replicas.feeds.audience(read.topic()).subscribe(merge.source).await;
+    Ok(Opening::Resumed(merge, events.map_err(|error| read.status(error))?))
 }
 
 /// A quiet source's revision can be compacted under a healthy watch, and then cannot be
@@ -63,24 +60,14 @@ enum CatchUp {
     Tried,
 }
 
-struct SourceWatch {
-    events: Reader<WatchSplitter>,
-    opened: Instant,
-    overdue: Instant,
-}
-
-impl SourceWatch {
-    fn new(events: Reader<WatchSplitter>, seconds: u64) -> Self {
-        let opened = Instant::now();
-        Self { events, opened, overdue: opened + Duration::from_secs(seconds) + GRACE }
-    }
-}
-
 pub struct Driver<'w> {
-    read: Read,
+    read: &'w mut Read,
     writer: &'w Writer,
+    audience: Arc<Audience>,
+    lists: &'w SmallLists,
     merge: Merge,
-    source: Option<SourceWatch>,
+    /// And since when.
+    source: Option<(Subscription, Instant)>,
     /// Since when the source has been failing. An event ends that, or a watch that stays open.
     outage: Option<Instant>,
     catch_up: CatchUp,
@@ -91,9 +78,16 @@ pub struct Driver<'w> {
 }
 
 impl<'w> Driver<'w> {
-    pub fn new(read: Read, writer: &'w Writer, deadline: Option<Instant>) -> Self {
+    pub fn new(
+        replicas: &'w Replicas,
+        read: &'w mut Read,
+        writer: &'w Writer,
+        deadline: Option<Instant>,
+    ) -> Self {
         Self {
             merge: Merge { view: read.view.clone(), source: 0 },
+            audience: replicas.feeds.audience(read.topic()),
+            lists: &replicas.small_lists,
             read,
             writer,
             source: None,
@@ -105,11 +99,12 @@ impl<'w> Driver<'w> {
         }
     }
 
-    pub async fn run(mut self, opening: Opening) -> Result<(), Stop> {
+    /// What is rare is boxed, so that an idle watch does not keep room for it.
+    pub async fn run(&mut self, opening: Opening) -> Result<(), Stop> {
         match opening {
-            Opening::Listed(list) => self.send_initial_events(list).await?,
+            Opening::Listed(list) => Box::pin(self.send_initial_events(*list)).await?,
             Opening::Resumed(merge, events) => {
-                (self.merge, self.source) = (merge, Some(SourceWatch::new(events, RENEW_SECONDS)))
+                (self.merge, self.source) = (merge, Some((events, Instant::now())))
             }
         }
         self.is_past_initial_events = true;
@@ -127,7 +122,7 @@ impl<'w> Driver<'w> {
         let namespaces = self.read.namespaces()?;
         if !self.read.is_bound()? {
             // A relist will find no such type, and would leave the client's cache as it is.
-            return match self.withdraw().await {
+            return match Box::pin(self.withdraw()).await {
                 Err(Stop::Stalled) => Err(Stop::Stalled),
                 _ => Err(Stop::unbound()),
             };
@@ -135,13 +130,14 @@ impl<'w> Driver<'w> {
         if !matches!(self.catch_up, CatchUp::Until(_))
             && let Some(batch) = self.merge.observe(namespaces)
         {
-            return self.send_change(batch).await;
+            return Box::pin(self.send_change(batch)).await;
         }
-        let Some(source) = &mut self.source else {
-            let seconds =
-                if matches!(self.catch_up, CatchUp::Until(_)) { CATCH_UP_SECONDS } else { RENEW_SECONDS };
-            self.source =
-                Some(SourceWatch::new(self.read.watch_source(self.merge.source, seconds).await?, seconds));
+        let Some((events, opened)) = &mut self.source else {
+            let events = match self.catch_up {
+                CatchUp::Until(_) => Box::pin(self.audience.subscribe_briefly(self.merge.source)).await?,
+                _ => Some(Box::pin(self.audience.subscribe(self.merge.source)).await?),
+            };
+            self.source = events.map(|events| (events, Instant::now()));
             return Ok(());
         };
         let next = tokio::select! {
@@ -151,23 +147,22 @@ impl<'w> Driver<'w> {
             // Keeps the position ahead of compaction on servers whose bookmarks stand still.
             () = sleep_until(self.next_tick) => {
                 self.next_tick = Instant::now() + TICK;
-                self.outage = self.outage.filter(|_| source.opened.elapsed() < TICK);
+                self.outage = self.outage.filter(|_| opened.elapsed() < TICK);
                 if self.read.origin.nudge_is_due(&self.read.resource.version) {
                     tokio::spawn(self.read.source_revision());
                 }
                 return Ok(());
             }
-            next = source.events.wait() => next,
-            () = sleep_until(source.overdue) => Ok(None),
+            next = events.next() => next,
         };
-        let lasted = source.opened.elapsed();
+        let lasted = opened.elapsed();
+        events.columns().inspect(|columns| self.read.events.learn_columns(columns));
         let ended = match next {
-            Ok(Some(events)) => match self.relay(&events).await {
+            Ok(Some(changes)) => match self.relay(&changes).await {
                 Ok(()) => return Ok(()),
                 failed => failed,
             },
-            Ok(None) if lasted > HEALTHY_WATCH => Ok(()),
-            Ok(None) => Err(Error::Broken("the source ended the watch at once".into()).into()),
+            Ok(None) => Ok(()),
             Err(error) => Err(error.into()),
         };
         self.source = None;
@@ -197,9 +192,9 @@ impl<'w> Driver<'w> {
         }
     }
 
-    async fn relay(&mut self, events: &[Bytes]) -> Result<(), Stop> {
+    async fn relay(&mut self, changes: &[Arc<Change>]) -> Result<(), Stop> {
         let mut out = Vec::new();
-        let outcome = events.iter().try_for_each(|raw| self.translate(raw, &mut out));
+        let outcome = changes.iter().try_for_each(|change| self.translate(change, &mut out));
         // The position already counts the events before a failure.
         self.writer.send(out).await?;
         if matches!(self.catch_up, CatchUp::Until(revision) if self.merge.source >= revision) {
@@ -208,31 +203,30 @@ impl<'w> Driver<'w> {
         outcome
     }
 
-    fn translate(&mut self, raw: &[u8], out: &mut Vec<u8>) -> Result<(), Stop> {
-        let Event { kind, object } = Event::parse(raw)?;
-        if kind == EventType::Error {
-            return Err(Error::refusal(StatusCode::INTERNAL_SERVER_ERROR, object).into());
-        }
+    fn translate(&mut self, change: &Change, out: &mut Vec<u8>) -> Result<(), Stop> {
         self.outage = None;
-        let item = Item::parse(self.read.events.unwrap(object)?, self.read.events.is_table())?;
-        let cursor = self.merge.advance(item.revision()?);
-        if kind == EventType::Bookmark {
+        let (cursor, namespace) = (self.merge.advance(change.revision), change.namespace.as_deref());
+        if change.kind == EventType::Bookmark {
             self.write_bookmark(false, out);
             return Ok(());
         }
-        let namespace = namespace_of(&item, &self.merge.view.scope)?;
-        if !self.merge.view.shows(namespace.as_deref()) {
+        check_scope(namespace, &self.merge.view.scope)?;
+        if !self.read.asks_for(change) {
+            return Ok(());
+        }
+        if !self.merge.view.shows(namespace) {
             METRICS.hidden.inc();
             return Ok(());
         }
         // While catching up, the client's view is known to be old. Such an event can be
         // neither shown nor left out.
         if matches!(self.catch_up, CatchUp::Until(_))
-            && !self.merge.view.with(self.read.namespaces()?).shows(namespace.as_deref())
+            && !self.merge.view.with(self.read.namespaces()?).shows(namespace)
         {
             return Err(Stop::relist("a namespace was removed, and the source has compacted that moment"));
         }
-        Ok(self.read.write_event(kind, &item, &cursor.to_string(), false, out)?)
+        let item = Item::parse(&change.item, self.read.events.is_table())?;
+        Ok(self.read.write_event(change.kind, &item, &cursor.to_string(), false, out)?)
     }
 
     async fn send_initial_events(&mut self, list: Reader<ListSplitter>) -> Result<(), Stop> {
@@ -246,7 +240,7 @@ impl<'w> Driver<'w> {
     /// Deletes what the client holds, if the source can still say what that is.
     async fn withdraw(&mut self) -> Result<(), Stop> {
         let (mut batch, revision) = (self.merge.withdraw(), self.merge.source);
-        let list = self.read.list_source(self.read.resource.namespace.as_deref(), Some(revision)).await?;
+        let list = self.lists.at(self.read, self.read.resource.namespace.as_deref(), revision).await?;
         self.feed(&mut batch, list).await?;
         self.send_last(batch.finish(revision).1).await
     }
@@ -261,7 +255,7 @@ impl<'w> Driver<'w> {
         };
         let listed = async {
             for namespace in lists {
-                let list = self.read.list_source(namespace.as_deref(), Some(revision)).await?;
+                let list = self.lists.at(self.read, namespace.as_deref(), revision).await?;
                 if self.feed(&mut batch, list).await? != revision {
                     return Ok(false);
                 }

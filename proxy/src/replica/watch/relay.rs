@@ -63,7 +63,7 @@ pub async fn open(read: &mut Read) -> Result<Opening, Status> {
 }
 
 pub async fn run(
-    mut read: Read,
+    read: &mut Read,
     opening: Opening,
     writer: &Writer,
     deadline: Option<Instant>,
@@ -71,7 +71,7 @@ pub async fn run(
     let Opening { mut events, tallied } = opening;
     let mut tallied = match tallied {
         Some((list, mut tallied)) => {
-            tallied.catch_up(&mut read, list, writer).await?;
+            tallied.catch_up(read, list, writer).await?;
             Some(tallied)
         }
         None => None,
@@ -88,7 +88,7 @@ pub async fn run(
         }
         let mut out = Vec::new();
         let outcome =
-            batch.iter().try_for_each(|raw: &Bytes| translate(&mut read, tallied.as_mut(), raw, &mut out));
+            batch.iter().try_for_each(|raw: &Bytes| translate(read, tallied.as_mut(), raw, &mut out));
         writer.send(out).await?;
         outcome?;
         next = tokio::select! {
@@ -234,7 +234,8 @@ impl Read {
         out: &mut Vec<u8>,
     ) -> Result<(), Malformed> {
         let edit = Edit { tombstone, type_meta: Some(self.events.type_meta()), ..Edit::default() };
-        let mut edited = Vec::new();
+        let mut edited = Vec::with_capacity(item.size() + 256);
+        out.reserve(edited.capacity() + 64);
         self.presenter.write(item, version, edit, &mut edited)?;
         self.events.event(kind, &edited, version, out);
         Ok(())

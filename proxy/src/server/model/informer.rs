@@ -113,7 +113,7 @@ impl Informer {
         let selector = if self.has_selector { "&labelSelector=shared%3Dyes" } else { "" };
         let url = format!("/clusters/root:consumer/apis/example.io/v1{namespace}/widgets?{query}{selector}");
         let request = http::Request::get(&url).body(body::empty()).unwrap();
-        let peer = Peer { address: Ipv4Addr::LOCALHOST.into(), certificate: None };
+        let peer = Peer::new(Ipv4Addr::LOCALHOST.into(), None);
         let (head, content) = handle(app, request, &peer).await.into_parts();
         assert_eq!(head.status, 200, "{url}: {:?}", content.collect().await.unwrap().to_bytes());
         content

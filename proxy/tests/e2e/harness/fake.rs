@@ -227,6 +227,11 @@ impl Feed {
     }
 }
 
+/// A watch of `path` that has an upstream watch to itself.
+pub fn unshared(path: &str) -> String {
+    format!("{path}?watch=1&labelSelector={}", super::scene::unique("alone"))
+}
+
 pub fn event(kind: &str, object: Value) -> String {
     json!({"type": kind, "object": object}).to_string() + "\n"
 }

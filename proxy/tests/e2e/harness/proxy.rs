@@ -131,9 +131,9 @@ impl Proxy {
         value.unwrap_or_else(|| panic!("no {series} in:\n{text}")).parse().unwrap()
     }
 
-    /// Tasks other than those of idle connections to upstream, which have two each.
+    /// Tasks other than those of idle connections to upstream, which have one each.
     pub async fn busy_tasks(&self) -> f64 {
-        self.status().await["tasks"].as_f64().unwrap() - 2.0 * self.metric("upstream_connections").await
+        self.status().await["tasks"].as_f64().unwrap() - self.metric("upstream_connections").await
     }
 
     /// Writes `setup.config`, which must have changed, and waits until it is in effect.

@@ -1,0 +1,13 @@
+# The driver gives the addresses and the kubeconfig as flags.
+listen:
+  tls: {certFile: tls.crt, keyFile: tls.key, caFile: ca.crt}
+replicas:
+  - name: widgets
+    group: example.io
+    resource: widgets
+    source: {workspace: "root:provider"}
+    consumers: {paths: ["root:*"]}
+# Raised and not switched off, so that every request is still counted.
+limits:
+  perCaller: {requestsPerSecond: 1000000}
+  perWorkspace: {requestsPerSecond: 1000000}

@@ -1,0 +1,122 @@
+//! Loads a deployment of the user's, with reads alone.
+
+use std::{cell::Cell, io::IsTerminal, path::PathBuf, time::Duration};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use clap::value_parser;
+use http::Method;
+use kube_client::{
+    Config,
+    client::ConfigExt,
+    config::{KubeConfigOptions, Kubeconfig},
+};
+use secrecy::ExposeSecret;
+use serde_json::{Value, json};
+use tokio::time::{sleep, timeout};
+
+use crate::{
+    client::{Call, PATIENCE, Protocol, Server},
+    expect::Expect,
+    load::{Clients, Plan},
+};
+
+#[derive(clap::Args)]
+pub struct Aim {
+    /// Has the server, its CA, and a user with a token or a client certificate
+    #[arg(long)]
+    kubeconfig: PathBuf,
+    /// In place of the current context
+    #[arg(long)]
+    context: Option<String>,
+    /// What follows the server's URL, such as /api/v1/namespaces. Several are read in turn
+    #[arg(required = true)]
+    paths: Vec<String>,
+    /// Requests a second. 0 is as fast as they are answered
+    #[arg(long, default_value_t = 100)]
+    rate: u32,
+    /// The run ends after this long
+    #[arg(long, default_value_t = 10, value_parser = value_parser!(u64).range(1..=3600))]
+    seconds: u64,
+    /// or after this many requests
+    #[arg(long, default_value_t = 1_000_000, value_parser = value_parser!(u64).range(1..))]
+    requests: u64,
+    /// The most requests at once. On HTTP/2, ten share a connection
+    #[arg(long, default_value_t = 10, value_parser = value_parser!(u16).range(1..=10_000))]
+    clients: u16,
+    #[arg(long, default_value = "http2")]
+    protocol: Protocol,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+impl Aim {
+    pub async fn run(self) -> Result<()> {
+        let (server, prefix, token) =
+            self.read().await.with_context(|| self.kubeconfig.display().to_string())?;
+        let (mut first, mut calls) = (server.connect(self.protocol).await?, Vec::new());
+        for path in &self.paths {
+            ensure!(path.starts_with('/'), "the path {path:?} must start with /");
+            let call = Call::new(&format!("{prefix}{path}"), token.as_deref())?;
+            let answer = timeout(PATIENCE, first.json(Method::GET, &call, Value::Null)).await;
+            let answer = answer.context("the answer did not end; a watch cannot be measured here").flatten();
+            let answer = answer.with_context(|| format!("cannot read {path} as JSON"))?;
+            calls.push((call, Expect::Kind(answer.get("kind").cloned().unwrap_or_default())));
+        }
+
+        let mut clients = Clients::connect(&server, self.protocol, self.clients.into(), 10).await?;
+        let per_second = Some(self.rate).filter(|rate| *rate > 0);
+        let plan = Plan { time: Duration::from_secs(self.seconds), requests: self.requests, per_second };
+        let (done, end) = (Cell::new(0), if std::io::stderr().is_terminal() { '\r' } else { '\n' });
+        let progress = async {
+            for second in 1.. {
+                sleep(Duration::from_secs(1)).await;
+                eprint!("{second} of {} s: {} answers{end}", self.seconds, done.get());
+            }
+        };
+        let outcome = tokio::select! {
+            outcome = clients.run(&calls, plan, &done) => outcome,
+            () = progress => unreachable!("the run is bounded"),
+        };
+        let outcome = outcome.with_context(|| format!("after {} right answers", done.get()))?;
+        let (count, rate) = (outcome.latency.count(), outcome.per_second());
+        let [p50, p99, max] = [0.5, 0.99, 1.0].map(|quantile| outcome.latency.ms(quantile));
+        match self.json {
+            true => println!(
+                "{}",
+                json!({"requests": count, "perSecond": rate, "p50Ms": p50, "p99Ms": p99, "maxMs": max})
+            ),
+            false => println!(
+                "{count} answers, all right, {rate:.0} a second; p50 {p50:.2} ms, p99 {p99:.2} ms, max {max:.2} ms"
+            ),
+        }
+        Ok(())
+    }
+
+    /// The server, its URL's path, and the token.
+    async fn read(&self) -> Result<(Server, String, Option<String>)> {
+        // A parser's message would quote the file, which holds credentials.
+        let file = Kubeconfig::read_from(self.kubeconfig.canonicalize()?)
+            .map_err(|_| anyhow!("not a kubeconfig"))?;
+        let options = KubeConfigOptions { context: self.context.clone(), ..Default::default() };
+        let config = Config::from_custom_kubeconfig(file, &options).await?;
+        let (url, user) = (&config.cluster_url, &config.auth_info);
+        ensure!(
+            user.exec.is_none() && user.auth_provider.is_none(),
+            "plugins are not run; give the user a token"
+        );
+        ensure!(user.impersonate.is_none(), "the user impersonates another, which the driver does not do");
+        let authority = url.authority().filter(|_| url.scheme_str() == Some("https"));
+        let authority = authority.context("the server's URL must start with https://")?.clone();
+        let name = config.tls_server_name.as_deref().unwrap_or(authority.host().trim_matches(['[', ']']));
+        let token = match (&user.token_file, &user.token) {
+            (Some(file), _) => {
+                Some(std::fs::read_to_string(file).with_context(|| file.clone())?.trim().to_owned())
+            }
+            (None, token) => token.as_ref().map(|token| token.expose_secret().to_owned()),
+        };
+        let server =
+            Server { name: name.to_owned().try_into()?, tls: config.rustls_client_config()?, authority };
+        Ok((server, url.path().trim_end_matches('/').to_owned(), token))
+    }
+}

@@ -1,0 +1,79 @@
+//! The canned objects: custom resources of 1.4 KB, shaped and ordered as kcp writes them.
+
+use bytes::Bytes;
+use serde_json::{Value, json};
+
+/// How an object's namespace begins. Every consumer has the first kind, and none the second.
+pub const SHOWN_MARK: &str = "\"namespace\":\"shown-";
+pub const HIDDEN_MARK: &str = "\"namespace\":\"hidden-";
+/// Of each kind.
+const NAMESPACES: usize = 10;
+/// A longer list repeats these.
+const DISTINCT: usize = 10_000;
+
+pub fn shown_namespaces() -> Vec<String> {
+    (0..NAMESPACES).map(|index| format!("shown-{index}")).collect()
+}
+
+pub fn uid(random: &mut fastrand::Rng) -> String {
+    let [a, b, c, d, e] = [32, 16, 16, 16, 48].map(|bits| random.u64(..1 << bits));
+    format!("{a:08x}-{b:04x}-{c:04x}-{d:04x}-{e:012x}")
+}
+
+/// Its lengths and counts vary with `index`, so that a branch predictor cannot learn it.
+pub fn widget(namespace: &str, index: usize) -> Value {
+    let mut random = fastrand::Rng::with_seed(index as u64);
+    let mut word = |most: usize| (0..random.usize(3..most)).map(|_| random.lowercase()).collect::<String>();
+    let zones: Vec<Value> =
+        (0..word(7).len() - 2).map(|at| json!({"name": word(16), "weight": at})).collect();
+    let (name, family, description) =
+        (word(24), word(10), format!("The \"{}\" size: {}", word(12), word(200)));
+    let time = "2026-01-02T03:04:05Z";
+    json!({
+        "apiVersion": "example.io/v1",
+        "kind": "Widget",
+        "metadata": {
+            "annotations": {"example.io/owner": word(20), "kcp.io/cluster": "provider"},
+            "creationTimestamp": time,
+            "generation": 1 + index % 12,
+            "labels": {"app.kubernetes.io/name": family, "shared": "true"},
+            "managedFields": [{
+                "apiVersion": "example.io/v1", "fieldsType": "FieldsV1",
+                "fieldsV1": {
+                    "f:metadata": {
+                        "f:annotations": {".": {}, "f:example.io/owner": {}},
+                        "f:labels": {".": {}, "f:app.kubernetes.io/name": {}, "f:shared": {}},
+                    },
+                    "f:spec": {".": {}, "f:cores": {}, "f:description": {}, "f:family": {}, "f:memory": {}, "f:zones": {}},
+                },
+                "manager": "catalog-controller", "operation": "Update", "time": time,
+            }, {
+                "apiVersion": "example.io/v1", "fieldsType": "FieldsV1",
+                "fieldsV1": {"f:status": {".": {}, "f:conditions": {}}},
+                "manager": "catalog-controller", "operation": "Update", "subresource": "status", "time": time,
+            }],
+            "name": format!("{name}-{index}"),
+            "namespace": namespace,
+            "resourceVersion": (1_000 + index).to_string(),
+            "uid": uid(&mut random),
+        },
+        "spec": {"cores": 1 + index % 64, "description": description, "family": family, "memory": "16Gi", "zones": zones},
+        "status": {"conditions": [{"lastTransitionTime": time, "reason": "Available", "status": "True", "type": "Ready"}]},
+    })
+}
+
+/// A list in pieces, half of it hidden. `count` is a multiple of 20, and of `DISTINCT` if larger.
+pub fn list(count: usize, revision: u64) -> Vec<Bytes> {
+    let distinct = count.min(DISTINCT);
+    let item = |index: usize| {
+        let run = index * 2 * NAMESPACES / distinct;
+        format!(",{}", widget(&format!("{}-{}", ["shown", "hidden"][run % 2], run / 2), index))
+    };
+    let items = Bytes::from((0..distinct).map(item).collect::<String>());
+    let end =
+        format!(r#"],"kind":"WidgetList","metadata":{{"continue":"","resourceVersion":"{revision}"}}}}"#);
+    let mut pieces = vec![Bytes::from(r#"{"apiVersion":"example.io/v1","items":["#)];
+    pieces.extend((0..count / distinct.max(1)).map(|round| items.slice(usize::from(round == 0)..)));
+    pieces.push((end + "\n").into());
+    pieces
+}

@@ -1,0 +1,241 @@
+//! Starts each proxy with one worker, TLS on both sides and no access log.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    process::Command,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result};
+use http::Method;
+use rcgen::{BasicConstraints, CertificateParams, DnType, IsCa, Issuer, KeyPair};
+use serde_json::{Value, json};
+use tempfile::TempDir;
+use tokio::time::{sleep, timeout};
+
+use crate::{
+    client::{Call, PATIENCE, Protocol, Server},
+    origin::Origin,
+    process::{Cores, Process, free_port},
+};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Peer {
+    Direct,
+    Haproxy,
+    HaproxyHttp1,
+    Nginx,
+    FrontProxy,
+    Vwproxy,
+}
+
+#[derive(clap::Args)]
+pub struct Binaries {
+    /// Set by run.sh, from VWPROXY_BIN or its own build
+    #[arg(long)]
+    vwproxy: PathBuf,
+    /// Set by run.sh, from KCP_BIN or its own build
+    #[arg(long)]
+    pub kcp: PathBuf,
+    /// Set by run.sh: the one beside kcp
+    #[arg(long)]
+    front_proxy: PathBuf,
+}
+
+/// A folder with one CA and one serving pair, which all servers use.
+pub struct Lab {
+    dir: TempDir,
+    ca: String,
+    /// Accepted by real kcp. The canned origin accepts any.
+    pub token: String,
+    pub binaries: Binaries,
+}
+
+pub struct Running {
+    pub peer: Peer,
+    pub server: Server,
+    process: Option<Process>,
+}
+
+impl Peer {
+    pub const ALL: [Self; 6] =
+        [Self::Direct, Self::Haproxy, Self::HaproxyHttp1, Self::Nginx, Self::FrontProxy, Self::Vwproxy];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Direct => "direct",
+            Self::Haproxy => "HAProxy",
+            Self::HaproxyHttp1 => "HAProxy, HTTP/1.1 upstream",
+            Self::Nginx => "nginx",
+            Self::FrontProxy => "kcp-front-proxy",
+            Self::Vwproxy => "vwproxy",
+        }
+    }
+}
+
+impl Lab {
+    pub fn new(mut binaries: Binaries) -> Result<Self> {
+        for path in [&mut binaries.vwproxy, &mut binaries.kcp, &mut binaries.front_proxy] {
+            *path = path.canonicalize().with_context(|| path.display().to_string())?;
+        }
+        let (mut params, ca_key, key) =
+            (CertificateParams::default(), KeyPair::generate()?, KeyPair::generate()?);
+        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        params.distinguished_name.push(DnType::CommonName, "loadtest CA");
+        let ca = params.self_signed(&ca_key)?.pem();
+        let names = CertificateParams::new(["localhost".into(), "127.0.0.1".into()])?;
+        let (certificate, key) =
+            (names.signed_by(&key, &Issuer::new(params, ca_key))?.pem(), key.serialize_pem());
+        let token = std::iter::repeat_with(fastrand::alphanumeric).take(64).collect();
+        let lab = Self { dir: TempDir::new()?, ca, token, binaries };
+        lab.write("ca.crt", &lab.ca)?;
+        lab.write("tls.crt", &certificate)?;
+        lab.write("tls.key", &key)?;
+        lab.write("tls.pem", &(certificate + &key))?;
+        Ok(lab)
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.dir.path().join(name)
+    }
+
+    pub fn write(&self, name: &str, content: &str) -> Result<()> {
+        fs::write(self.path(name), content).with_context(|| format!("cannot write {name}"))
+    }
+
+    pub fn command(&self, program: impl AsRef<Path>) -> Command {
+        let mut command = Command::new(program.as_ref());
+        command.current_dir(&self.dir);
+        command
+    }
+
+    pub fn server(&self, port: u16) -> Result<Server> {
+        Server::local(port, &self.ca)
+    }
+
+    pub fn call(&self, target: &str) -> Result<Call> {
+        Call::new(target, Some(&self.token))
+    }
+
+    /// Returns the file's name.
+    pub fn kubeconfig(&self, port: u16) -> Result<String> {
+        let cluster =
+            json!({"server": format!("https://127.0.0.1:{port}"), "certificate-authority": "ca.crt"});
+        let kubeconfig = json!({
+            "apiVersion": "v1", "kind": "Config", "current-context": "it",
+            "contexts": [{"name": "it", "context": {"cluster": "it", "user": "it"}}],
+            "clusters": [{"name": "it", "cluster": cluster}],
+            "users": [{"name": "it", "user": {"token": self.token}}],
+        });
+        let name = format!("{port}.kubeconfig");
+        self.write(&name, &kubeconfig.to_string()).map(|()| name)
+    }
+
+    /// In front of the canned origin.
+    pub async fn start(&self, peer: Peer, origin: &Origin) -> Result<Running> {
+        self.start_before(peer, origin.port, origin).await
+    }
+
+    /// kcp-front-proxy also needs a root shard, for which `stub` stands in.
+    pub async fn start_before(&self, peer: Peer, upstream: u16, stub: &Origin) -> Result<Running> {
+        let port = if peer == Peer::Direct { upstream } else { free_port()? };
+        let configure = |name: &str, template: &str, alpn: &str| {
+            let text =
+                template.replace("@PORT@", &port.to_string()).replace("@ORIGIN@", &upstream.to_string());
+            self.write(name, &text.replace("@ALPN@", alpn))
+        };
+        let mut command;
+        match peer {
+            Peer::Direct => return Ok(Running { peer, server: self.server(port)?, process: None }),
+            Peer::Haproxy | Peer::HaproxyHttp1 => {
+                let alpn = if peer == Peer::Haproxy { "h2" } else { "http/1.1" };
+                configure("haproxy.cfg", include_str!("../peers/haproxy.cfg"), alpn)?;
+                command = self.command("haproxy");
+                command.args(["-db", "-f", "haproxy.cfg"]);
+            }
+            Peer::Nginx => {
+                configure("nginx.conf", include_str!("../peers/nginx.conf"), "")?;
+                command = self.command("nginx");
+                command.args(["-e", "stderr", "-c", "nginx.conf", "-p"]).arg(self.dir.path());
+            }
+            Peer::FrontProxy => {
+                configure("mapping.yaml", include_str!("../peers/front-proxy.yaml"), "")?;
+                let root = self.kubeconfig(stub.port)?;
+                command = self.command(&self.binaries.front_proxy);
+                command
+                    .env("GOMAXPROCS", "1")
+                    .args(["--bind-address=127.0.0.1", "--mapping-file=mapping.yaml"]);
+                command.args([
+                    "--tls-cert-file=tls.crt",
+                    "--tls-private-key-file=tls.key",
+                    "--root-directory=front",
+                ]);
+                command.args(["--root-kubeconfig", &root, "--shards-kubeconfig", &root]);
+                command.arg(format!("--secure-port={port}"));
+            }
+            Peer::Vwproxy => command = self.vwproxy(port, upstream, "gateway", free_port()?)?,
+        }
+        let mut process = Process::spawn(&mut command, Cores::Proxy, self.path(&format!("{port}.log")))?;
+        let (server, call) = (self.server(port)?, self.call("/clusters/root/api")?);
+        let answers =
+            async || server.connect(Protocol::Http2).await?.json(Method::GET, &call, Value::Null).await;
+        retry(&mut process, PATIENCE, answers)
+            .await
+            .with_context(|| format!("{} did not start", peer.name()))?;
+        Ok(Running { peer, server, process: Some(process) })
+    }
+
+    pub async fn start_all(&self, origin: &Origin) -> Result<Vec<Running>> {
+        let mut all = Vec::new();
+        for peer in Peer::ALL {
+            all.push(self.start(peer, origin).await?);
+        }
+        Ok(all)
+    }
+
+    pub fn vwproxy(&self, port: u16, upstream: u16, mode: &str, admin: u16) -> Result<Command> {
+        self.write("vwproxy.yaml", include_str!("../peers/vwproxy.yaml"))?;
+        let mut command = self.command(&self.binaries.vwproxy);
+        command.args([
+            "serve",
+            "--config",
+            "vwproxy.yaml",
+            "--mode",
+            mode,
+            "--kubeconfig",
+            &self.kubeconfig(upstream)?,
+        ]);
+        command.args([format!("--listen=127.0.0.1:{port}"), format!("--admin=127.0.0.1:{admin}")]);
+        command.env_remove("RUST_LOG").env_remove("TOKIO_WORKER_THREADS");
+        Ok(command)
+    }
+}
+
+impl Running {
+    /// `None` without a proxy.
+    pub fn process(&self) -> Option<&Process> {
+        self.process.as_ref()
+    }
+
+    pub fn proxy(&self) -> Result<&Process> {
+        self.process().context("there is no proxy")
+    }
+}
+
+/// Repeats `attempt` until it succeeds, for as long as `process` runs.
+pub async fn retry<T>(
+    process: &mut Process,
+    limit: Duration,
+    attempt: impl AsyncFn() -> Result<T>,
+) -> Result<T> {
+    let started = Instant::now();
+    loop {
+        match timeout(PATIENCE / 6, attempt()).await.map_err(Into::into).flatten() {
+            Ok(value) => return Ok(value),
+            Err(error) if started.elapsed() > limit => return Err(error.context(process.log_end())),
+            Err(_) => process.check_running()?,
+        }
+        sleep((started.elapsed() / 20).min(Duration::from_millis(200))).await;
+    }
+}

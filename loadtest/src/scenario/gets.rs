@@ -1,0 +1,97 @@
+//! GETs of one object of 1.4 KB.
+
+use anyhow::Result;
+
+use super::{CPU, PASSED, PEAK, REPLICA, Run, Subject, replica_call};
+use crate::{
+    client::Protocol,
+    expect::Expect,
+    load::{Latency, Plan},
+    origin::Origin,
+    peer::Peer,
+    plot::Plot,
+    report::Bound::AtMost,
+};
+
+const CLIENTS: usize = 64;
+/// kcp could serve such a type virtually, which vwproxy has to rule out.
+const CUSTOM: &str = "/clusters/root:w0/apis/other.io/v1/namespaces/shown-0/things/one";
+
+pub async fn run(run: &mut Run) -> Result<()> {
+    let origin = Origin::start(&run.lab, 10)?;
+    for (protocol, bound) in [(Protocol::Http1, 1.0), (Protocol::Http2, 1.25)] {
+        let table = &format!("GET, {}", protocol.name());
+        let (all, mut subjects) = (run.lab.start_all(&origin).await?, Vec::new());
+        let passed = |path| anyhow::Ok((run.lab.call(path)?, Expect::Bytes(origin.canned.object.clone())));
+        for running in &all {
+            let mut rows = vec![(running.peer.name(), passed(PASSED)?)];
+            if running.peer == Peer::Vwproxy {
+                let rest = "namespaces/shown-0/widgets/one";
+                rows.push((REPLICA, replica_call(&run.lab, running, 0, rest, &origin.canned.object).await?));
+                rows.push(("vwproxy, custom type", passed(CUSTOM)?));
+            }
+            for (name, call) in rows {
+                subjects.push(Subject::new(name, running, protocol, CLIENTS, vec![call]).await?);
+            }
+        }
+        let latencies = measure(run, table, &mut subjects, run.sizes.per_second).await?;
+
+        let [own, replica] = ["vwproxy", REPLICA].map(|name| run.report.median(table, name, CPU));
+        let (own, best) = (own?, run.best(table, CPU, &[Peer::Haproxy, Peer::HaproxyHttp1, Peer::Nginx])?);
+        let front = run.best(table, CPU, &[Peer::FrontProxy])?;
+        run.report.target(format!("{table}: CPU ÷ the best of HAProxy and nginx"), own / best, AtMost(bound));
+        run.report.target(format!("{table}: CPU ÷ kcp-front-proxy"), own / front, AtMost(1.0 / 3.0));
+        run.report.target(format!("{table}: a replica's CPU ÷ pass-through"), replica? / own, AtMost(1.25));
+        if protocol == Protocol::Http2 {
+            let curve = |latency: &Latency| {
+                (0..=30)
+                    .map(|step| f64::from(step) / 10.0)
+                    .map(|x| (x, latency.ms(1.0 - 0.1_f64.powf(x))))
+                    .collect()
+            };
+            let names = subjects.iter().map(|subject| subject.name.to_owned());
+            run.plots.push(Plot {
+                file: "latency.svg",
+                title: format!("{table}, {} a second", run.sizes.per_second),
+                x: "percentile",
+                y: "ms",
+                x_label: |x| format!("{:.1}", 100.0 - 100.0 * 0.1_f64.powf(*x)),
+                lines: names.zip(latencies.iter().map(curve)).take(7).collect(),
+            });
+        }
+    }
+    Ok(())
+}
+
+/// Takes turns between subjects. Returns each one's latencies at the fixed rate.
+pub async fn measure(
+    run: &mut Run,
+    table: &str,
+    subjects: &mut [Subject<'_>],
+    per_second: u32,
+) -> Result<Vec<Latency>> {
+    let mut latencies: Vec<Latency> = subjects.iter().map(|_| Latency::default()).collect();
+    let plan = Plan::timed(run.sizes.time);
+    for _ in 0..run.sizes.rounds {
+        for (subject, latency) in subjects.iter_mut().zip(&mut latencies) {
+            let name = subject.name;
+            let mut add = |measure, value| run.report.add(table, name, measure, value);
+            let (flat_out, cpu) = subject.sample(plan).await?;
+            add("requests/s", flat_out.per_second());
+            let (paced, paced_cpu) = subject.sample(Plan { per_second: Some(per_second), ..plan }).await?;
+            add("p50 ms", paced.latency.ms(0.5));
+            add("p99 ms", paced.latency.ms(0.99));
+            latency.merge(&paced.latency);
+            if let Some((cpu, paced_cpu)) = cpu.zip(paced_cpu) {
+                add(CPU, cpu * 1e6);
+                add("CPU at the fixed rate", paced_cpu * 1e6);
+            }
+        }
+    }
+    for subject in subjects {
+        if let Some(process) = subject.running.process() {
+            run.report.add(table, subject.name, PEAK, process.peak_rss_mb()?);
+        }
+    }
+    Ok(latencies)
+}

@@ -1,0 +1,46 @@
+//! A shard's index with many workspaces, beside one with ten.
+
+use anyhow::Result;
+
+use super::{CPU, PEAK, REPLICA, Run, Subject, replica_call};
+use crate::{client::Protocol, load::Plan, origin::Origin, peer::Peer, report::Bound::AtMost};
+
+const TABLE: &str = "GET of a replica, HTTP/2";
+const FEW: usize = 10;
+
+pub async fn run(run: &mut Run) -> Result<()> {
+    let many = run.sizes.workspaces;
+    let shapes = [(FEW, FEW), (many, FEW), (many, many)];
+    let (mut servers, mut subjects) = (Vec::new(), Vec::new());
+    for (indexed, _) in shapes {
+        let origin = Origin::start(&run.lab, indexed)?;
+        servers.push((run.lab.start(Peer::Vwproxy, &origin).await?, origin));
+    }
+    for ((running, origin), (indexed, used)) in servers.iter().zip(shapes) {
+        let mut calls = Vec::new();
+        for workspace in 0..used {
+            let rest = "namespaces/shown-0/widgets/one";
+            calls.push(replica_call(&run.lab, running, workspace, rest, &origin.canned.object).await?);
+        }
+        let subject = Subject::new(REPLICA, running, Protocol::Http2, 64, calls).await?;
+        subjects.push((format!("{indexed} workspaces, {used} in use"), subject));
+    }
+    for _ in 0..run.sizes.rounds {
+        for (row, subject) in &mut subjects {
+            // Long enough for cached reviews and discovery to expire, as they do in use.
+            let (_, cpu) = subject.sample(Plan::timed(3 * run.sizes.time)).await?;
+            cpu.inspect(|cpu| run.report.add(TABLE, row, CPU, cpu * 1e6));
+        }
+    }
+    for (index, (row, subject)) in subjects.iter().enumerate() {
+        let peak = subject.running.proxy()?.peak_rss_mb()?;
+        run.report.add(TABLE, row, PEAK, peak);
+        if index > 0 {
+            let ratio =
+                run.report.median(TABLE, row, CPU)? / run.report.median(TABLE, &subjects[0].0, CPU)?;
+            run.report.target(format!("{row}: {PEAK}"), peak, AtMost(64.0));
+            run.report.target(format!("{row}: CPU ÷ that with {FEW}"), ratio, AtMost(1.1));
+        }
+    }
+    Ok(())
+}

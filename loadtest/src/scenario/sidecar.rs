@@ -1,0 +1,50 @@
+//! A sidecar that has just started, and has nothing to do.
+
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::TcpStream,
+};
+
+use super::Run;
+use crate::{
+    client::PATIENCE,
+    origin::Origin,
+    peer::retry,
+    process::{Cores, Process, free_port},
+    report::Bound::AtMost,
+};
+
+const TABLE: &str = "Idle sidecar";
+/// From the start of the process, which is before upstream's answer.
+const READY: &str = "ms until ready";
+const RSS: &str = "RSS MB";
+
+pub async fn run(run: &mut Run) -> Result<()> {
+    let origin = Origin::start(&run.lab, 10)?;
+    for _ in 0..run.sizes.rounds {
+        let admin = free_port()?;
+        let mut command = run.lab.vwproxy(free_port()?, origin.port, "sidecar", admin)?;
+        let started = Instant::now();
+        let mut process = Process::spawn(&mut command, Cores::All, run.lab.path("sidecar.log"))?;
+        retry(&mut process, PATIENCE, async || is_ready(admin).await).await?;
+        run.report.add(TABLE, "vwproxy", READY, started.elapsed().as_secs_f64() * 1e3);
+        tokio::time::sleep(2 * run.sizes.time).await;
+        run.report.add(TABLE, "vwproxy", RSS, process.rss_mb()?);
+    }
+    for (measure, bound) in [(RSS, 15.0), (READY, 100.0)] {
+        let value = run.report.median(TABLE, "vwproxy", measure)?;
+        run.report.target(format!("{TABLE}: {measure}"), value, AtMost(bound));
+    }
+    Ok(())
+}
+
+async fn is_ready(admin: u16) -> Result<()> {
+    let (mut stream, mut status) = (TcpStream::connect(("127.0.0.1", admin)).await?, [0; 12]);
+    stream.write_all(b"GET /readyz HTTP/1.1\r\nhost: localhost\r\n\r\n").await?;
+    stream.read_exact(&mut status).await?;
+    ensure!(status.ends_with(b"200"), "it is not ready");
+    Ok(())
+}

@@ -1,0 +1,145 @@
+//! Many watches: what they cost when idle, a restart under them, and how many events they can take.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use http::Method;
+use serde_json::Value;
+
+use super::{REPLICA, Run, replica_path};
+use crate::{
+    client::{Call, Protocol},
+    load::Latency,
+    origin::Origin,
+    peer::{Peer, Running},
+    plot::Plot,
+    report::Bound::AtMost,
+    watchers::Watchers,
+};
+
+const PER_CONNECTION: usize = 10;
+const EACH: &str = "KB each";
+const UPSTREAM: &str = "watches upstream";
+/// Connections that open at once, where the time is not what is measured.
+const GENTLY: usize = 8;
+const SATURATED_MS: f64 = 500.0;
+
+pub async fn idle(run: &mut Run) -> Result<()> {
+    let (count, mut lines) = (run.sizes.watches, Vec::new());
+    let table = &format!("{count} idle watches");
+    let subjects = [Peer::Haproxy, Peer::FrontProxy, Peer::Vwproxy].map(|peer| (peer.name(), peer));
+    for round in 0..run.sizes.rounds.min(3) {
+        for (name, peer) in subjects.into_iter().chain([(REPLICA, Peer::Vwproxy)]) {
+            let origin = Origin::start(&run.lab, count / PER_CONNECTION)?;
+            let running = run.lab.start(peer, &origin).await?;
+            let before = running.proxy()?.rss_mb()?;
+            let groups = groups(&running, count, name == REPLICA).await?;
+            let (mut open, mut points) = (Vec::new(), vec![(0.0, before)]);
+            for (index, part) in groups.chunks(groups.len() / 5).enumerate() {
+                open.push(Watchers::open(&running.server, part, GENTLY).await.context(name)?);
+                points.push((((index + 1) * count / 5) as f64, running.proxy()?.rss_mb()?));
+            }
+            run.report.add(table, name, EACH, (running.proxy()?.rss_mb()? - before) * 1e3 / count as f64);
+            run.report.add(table, name, UPSTREAM, origin.canned.open_watches() as f64);
+            // One event shows that they are all alive.
+            for (index, watchers) in open.iter_mut().enumerate() {
+                let write = async |mark: Value| {
+                    if index == 0 {
+                        origin.canned.modify(&mark);
+                    }
+                    Ok(())
+                };
+                watchers.follow(1, 1, write).await.context(name)?;
+            }
+            lines.extend((round == 0).then(|| (name.to_owned(), points)));
+            if name == REPLICA {
+                drop((running, open));
+                reconnect(run, &origin, &groups).await?;
+            }
+        }
+    }
+    let median = |name, measure| run.report.median(table, name, measure);
+    let (upstream, each) = (median(REPLICA, UPSTREAM)?, median(REPLICA, EACH)?);
+    let ratio = median("vwproxy", EACH)? / median(Peer::FrontProxy.name(), EACH)?;
+    run.report.target(format!("{table} of a replica: watches on the provider"), upstream, AtMost(1.0));
+    run.report.target(format!("{table} of a replica: {EACH}"), each, AtMost(32.0));
+    run.report.target(format!("{table} that pass: memory ÷ kcp-front-proxy"), ratio, AtMost(0.5));
+    run.plots.push(Plot {
+        file: "watches.svg",
+        title: "Idle watches".into(),
+        x: "watches",
+        y: "RSS in MB",
+        x_label: Plot::whole,
+        lines,
+    });
+    Ok(())
+}
+
+/// All come back at once to a new instance, with the cursors of the old. A 410 fails the run.
+async fn reconnect(run: &mut Run, origin: &Origin, groups: &[Vec<Call>]) -> Result<()> {
+    let running = run.lab.start(Peer::Vwproxy, origin).await?;
+    let started = Instant::now();
+    let mut watchers = Watchers::open(&running.server, groups, groups.len()).await.context("reconnecting")?;
+    let seconds = started.elapsed().as_secs_f64();
+    flood(&mut watchers, origin, 1, 1).await.context("after reconnecting")?;
+    let mut add =
+        |measure, value| run.report.add("They reconnect to a new instance", REPLICA, measure, value);
+    add("seconds", seconds);
+    add("told to retry", watchers.retries as f64);
+    add(UPSTREAM, origin.canned.open_watches() as f64);
+    add(super::PEAK, running.proxy()?.peak_rss_mb()?);
+    Ok(())
+}
+
+/// Doubles the rate of events until the watchers fall behind.
+pub async fn busy(run: &mut Run) -> Result<()> {
+    let (origin, audience) = (Origin::start(&run.lab, run.sizes.audience)?, run.sizes.audience);
+    let running = run.lab.start(Peer::Vwproxy, &origin).await?;
+    let mut watchers =
+        Watchers::open(&running.server, &groups(&running, audience, true).await?, GENTLY).await?;
+    let table = &format!("Events to {audience} watchers of a replica");
+    for per_second in (0..10).map(|doublings| 10 << doublings) {
+        let count = (4.0 * run.sizes.time.as_secs_f64() * f64::from(per_second)).ceil() as u32;
+        let before = running.proxy()?.cpu()?;
+        let delay = flood(&mut watchers, &origin, count, per_second).await?;
+        let cpu = (running.proxy()?.cpu()? - before).as_secs_f64() / delay.count() as f64;
+        let mut add =
+            |measure, value| run.report.add(table, &format!("{per_second} a second"), measure, value);
+        add("CPU µs/delivery", cpu * 1e6);
+        add("p50 ms", delay.ms(0.5));
+        add("p99 ms", delay.ms(0.99));
+        if delay.ms(0.99) > SATURATED_MS {
+            break;
+        }
+    }
+    Ok(())
+}
+
+async fn flood(watchers: &mut Watchers, origin: &Origin, count: u32, per_second: u32) -> Result<Latency> {
+    tokio::time::sleep(Duration::from_millis(100)).await;
+    let write = async |mark: Value| {
+        origin.canned.modify(&mark);
+        Ok(())
+    };
+    watchers.follow(count, per_second, write).await
+}
+
+/// Ten watches in each workspace, which has a token of its own. Half name a namespace.
+async fn groups(running: &Running, count: usize, of_replica: bool) -> Result<Vec<Vec<Call>>> {
+    let (mut connection, mut groups) = (running.server.connect(Protocol::Http2).await?, Vec::new());
+    for workspace in 0..count / PER_CONNECTION {
+        let token = format!("{workspace:064}");
+        let path = |scope: &str| match of_replica {
+            true => replica_path(workspace, &format!("{scope}widgets")),
+            false => format!("/clusters/root:w{workspace}/api/v1/{scope}configmaps"),
+        };
+        let list = connection.json(Method::GET, &Call::new(&path(""), Some(&token))?, Value::Null).await?;
+        let version = list["metadata"]["resourceVersion"].as_str().context("the list has no version")?;
+        let watch = |index: usize| {
+            let scope = ["", "namespaces/shown-0/"][index % 2];
+            Call::new(&format!("{}?watch=true&resourceVersion={version}", path(scope)), Some(&token))
+        };
+        groups.push((0..PER_CONNECTION).map(watch).collect::<Result<_>>()?);
+    }
+    Ok(groups)
+}

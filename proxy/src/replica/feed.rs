@@ -1,0 +1,204 @@
+//! Shared watches: callers with the same source, selectors and format read one feed.
+//!
+//! A caller whose position no ring has starts another feed, and moves to an older one as soon as
+//! that has its position. So the feeds of one topic become one.
+
+mod pump;
+mod ring;
+
+use std::sync::{Arc, Mutex, Weak};
+
+use dashmap::DashMap;
+use pump::{Feed, Phase};
+pub use ring::Change;
+use tokio::sync::watch;
+
+use crate::{
+    api::{accept::Format, query::Query},
+    catalog::Origin,
+    rewrite::EventType,
+    sync::lock,
+    upstream::Error,
+};
+
+/// Of one topic. Further feeds take no other reader, so that looking for one stays cheap.
+const MAX_JOINABLE: usize = 32;
+
+/// What a source is asked to watch.
+pub struct Topic {
+    pub origin: Origin,
+    pub collection: String,
+    pub query: Query,
+    pub format: Format,
+}
+
+type Registry = DashMap<(String, Format), Weak<Audience>>;
+
+#[derive(Default)]
+pub struct Feeds(Arc<Registry>);
+
+/// All who watch one topic.
+pub struct Audience {
+    topic: Arc<Topic>,
+    /// Oldest first.
+    feeds: Mutex<Vec<Weak<Feed>>>,
+    entry: Option<(Arc<Registry>, (String, Format))>,
+}
+
+pub struct Subscription {
+    audience: Arc<Audience>,
+    feed: Arc<Feed>,
+    phase: watch::Receiver<Phase>,
+    place: u64,
+    /// The reader has every event up to this one. It may be ahead of the feed.
+    revision: u64,
+    /// What `revision` was when the reader came to this feed.
+    joined_at: u64,
+    /// Unset once no older feed is left.
+    may_move: bool,
+}
+
+impl Feeds {
+    /// What is read with a caller's credentials is that caller's alone.
+    pub fn audience(&self, mut topic: Topic) -> Arc<Audience> {
+        let new =
+            |topic, entry| Arc::new(Audience { topic: Arc::new(topic), feeds: Mutex::default(), entry });
+        let Some(url) = topic.origin.shared_url(&format!("{}{}", topic.collection, topic.query)) else {
+            return new(topic, None);
+        };
+        let key = (url, topic.format);
+        let mut entry = self.0.entry(key.clone()).or_default();
+        entry.upgrade().unwrap_or_else(|| {
+            topic.origin.trace.clear();
+            let audience = new(topic, Some((self.0.clone(), key)));
+            *entry = Arc::downgrade(&audience);
+            audience
+        })
+    }
+}
+
+impl Audience {
+    /// The events after `revision`, once the source has accepted the watch.
+    pub async fn subscribe(self: &Arc<Self>, revision: u64) -> Result<Subscription, Error> {
+        loop {
+            let (feed, place) = {
+                let mut feeds = lock(&self.feeds);
+                oldest_with(&mut feeds, revision).unwrap_or_else(|| {
+                    let feed = Feed::start(self.topic.clone(), revision, false);
+                    if feeds.len() < MAX_JOINABLE {
+                        feeds.push(Arc::downgrade(&feed));
+                    }
+                    (feed, 0)
+                })
+            };
+            if let Some(subscription) = self.attach(feed, place, revision, true).await? {
+                return Ok(subscription);
+            }
+        }
+    }
+
+    /// A feed of its own, which ends after a bookmark.
+    pub async fn subscribe_briefly(self: &Arc<Self>, revision: u64) -> Result<Option<Subscription>, Error> {
+        self.attach(Feed::start(self.topic.clone(), revision, true), 0, revision, false).await
+    }
+
+    /// `None` if the feed was refused for a position that is not this reader's.
+    async fn attach(
+        self: &Arc<Self>,
+        feed: Arc<Feed>,
+        place: u64,
+        revision: u64,
+        may_move: bool,
+    ) -> Result<Option<Subscription>, Error> {
+        let phase = feed.shared.phase.subscribe();
+        let mut subscription = Subscription {
+            audience: self.clone(),
+            feed,
+            phase,
+            place,
+            revision,
+            joined_at: revision,
+            may_move,
+        };
+        let phase = subscription.phase.wait_for(|phase| !matches!(phase, Phase::Opening)).await;
+        match phase.map(|phase| phase.clone()) {
+            Ok(Phase::Refused(error)) => subscription.failure(error).map(|()| None),
+            _ => Ok(Some(subscription)),
+        }
+    }
+}
+
+impl Drop for Audience {
+    fn drop(&mut self) {
+        if let Some((registry, key)) = &self.entry {
+            registry.remove_if(key, |_, audience| audience.strong_count() == 0);
+        }
+    }
+}
+
+impl Subscription {
+    /// `None` if the reader has to subscribe anew. Loses nothing when cancelled.
+    pub async fn next(&mut self) -> Result<Option<Vec<Arc<Change>>>, Error> {
+        loop {
+            // Read before the ring, so that an end never overtakes the events before it.
+            let phase = self.phase.borrow_and_update().clone();
+            let Some(mut changes) = self.read() else { return Ok(None) };
+            if let Some(last) = changes.last().map(|change| change.revision) {
+                changes
+                    .retain(|change| change.revision > self.joined_at || change.kind == EventType::Bookmark);
+                self.revision = self.revision.max(last);
+                return Ok(Some(changes));
+            }
+            match phase {
+                Phase::Ended(Ok(())) => return Ok(None),
+                Phase::Ended(Err(error)) | Phase::Refused(error) => {
+                    return self.failure(error).map(|()| None);
+                }
+                // Only a reader that has kept up moves: a slow one would be left behind again.
+                _ if self.may_move && self.move_on() => {}
+                _ => drop(self.phase.changed().await),
+            }
+        }
+    }
+
+    pub fn columns(&self) -> Option<&[u8]> {
+        self.feed.shared.columns.get().map(AsRef::as_ref)
+    }
+
+    fn read(&mut self) -> Option<Vec<Arc<Change>>> {
+        let shared = &self.feed.shared;
+        let mut ring = lock(&shared.ring);
+        if !ring.has_room() {
+            shared.room.notify_one();
+        }
+        ring.read(&mut self.place)
+    }
+
+    /// That the feed's position has expired says nothing of a later one.
+    fn failure(&self, error: Error) -> Result<(), Error> {
+        let is_ahead = self.revision > lock(&self.feed.shared.ring).head();
+        if is_ahead && error.code() == Some(410) { Ok(()) } else { Err(error) }
+    }
+
+    fn move_on(&mut self) -> bool {
+        let mut feeds = lock(&self.audience.feeds);
+        let found = oldest_with(&mut feeds, self.revision);
+        self.may_move = feeds.first().is_none_or(|oldest| oldest.as_ptr() != Arc::as_ptr(&self.feed));
+        let Some((feed, place)) = found.filter(|(feed, _)| !Arc::ptr_eq(feed, &self.feed)) else {
+            return false;
+        };
+        (self.phase, self.place, self.feed) = (feed.shared.phase.subscribe(), place, feed);
+        self.joined_at = self.revision;
+        true
+    }
+}
+
+/// The oldest running feed that has all that follows `revision`, and where that starts.
+fn oldest_with(feeds: &mut Vec<Weak<Feed>>, revision: u64) -> Option<(Arc<Feed>, u64)> {
+    let is_running = |feed: Arc<Feed>| matches!(*feed.shared.phase.borrow(), Phase::Opening | Phase::Open);
+    feeds.retain(|feed| feed.upgrade().is_some_and(is_running));
+    feeds.iter().filter_map(Weak::upgrade).find_map(|feed| {
+        let place = lock(&feed.shared.ring).place_after(revision)?;
+        Some((feed, place))
+    })
+}

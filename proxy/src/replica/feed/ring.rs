@@ -1,0 +1,147 @@
+//! The latest events of one watch, which each reader takes at its own pace. No I/O.
+
+use std::{collections::VecDeque, sync::Arc};
+
+use bytes::Bytes;
+
+use crate::rewrite::{Event, EventType, Item, Malformed, Table};
+
+/// What one read takes at most, and how far a feed runs ahead of its fastest reader.
+pub const STEP_BYTES: u64 = 64 << 10;
+
+/// An event, read once for everyone.
+pub struct Change {
+    pub kind: EventType,
+    pub revision: u64,
+    pub namespace: Option<Box<str>>,
+    /// Empty in a bookmark.
+    pub name: Box<str>,
+    /// The object, or its Table row.
+    pub item: Bytes,
+}
+
+/// A place in the ring is the number of bytes that have entered it before.
+pub struct Ring {
+    /// Each with the place after it.
+    changes: VecDeque<(u64, Arc<Change>)>,
+    start: u64,
+    /// Every event after this revision is in the ring, or still to come.
+    floor: u64,
+    /// The furthest place that a reader has reached.
+    taken: u64,
+}
+
+impl Change {
+    /// Also gives a Table's columns, which only a watch's first event has.
+    pub fn parse(
+        Event { kind, object }: Event<'_>,
+        is_table: bool,
+    ) -> Result<(Self, Option<&[u8]>), Malformed> {
+        let table = is_table.then(|| Table::parse(object)).transpose()?;
+        let raw = table.as_ref().map_or(object, Table::row);
+        let item = Item::parse(raw, is_table)?;
+        let change = Self {
+            kind,
+            revision: item.revision()?,
+            namespace: item.namespace()?.map(Into::into),
+            name: if kind == EventType::Bookmark { "".into() } else { item.name()?.into() },
+            // A slice would keep the connection's whole buffer alive.
+            item: Bytes::copy_from_slice(raw),
+        };
+        Ok((change, table.and_then(|table| table.columns)))
+    }
+}
+
+impl Ring {
+    pub fn after(revision: u64) -> Self {
+        Self { changes: VecDeque::new(), start: 0, floor: revision, taken: 0 }
+    }
+
+    pub fn head(&self) -> u64 {
+        self.changes.back().map_or(self.floor, |(_, change)| change.revision)
+    }
+
+    /// Makes room by forgetting what at least one reader has had.
+    pub fn push(&mut self, mut change: Change, capacity: u64) {
+        // An idle type's bookmarks can be older than the watch.
+        if change.kind == EventType::Bookmark {
+            change.revision = change.revision.max(self.head());
+        }
+        let end = self.end() + (change.item.len() + 2 * size_of::<Change>()) as u64;
+        self.changes.push_back((end, Arc::new(change)));
+        while end - self.start > capacity
+            && let Some((after, oldest)) = self.changes.pop_front_if(|(after, _)| *after <= self.taken)
+        {
+            (self.start, self.floor) = (after, oldest.revision);
+        }
+    }
+
+    /// Where a reader goes on who has everything up to `revision`, unless the ring has forgotten that.
+    pub fn place_after(&self, revision: u64) -> Option<u64> {
+        let had = self.changes.partition_point(|(_, change)| change.revision <= revision);
+        (revision >= self.floor).then(|| had.checked_sub(1).map_or(self.start, |last| self.changes[last].0))
+    }
+
+    /// Takes the next events and moves `place` past them. `None` for a reader that was left behind.
+    pub fn read(&mut self, place: &mut u64) -> Option<Vec<Arc<Change>>> {
+        let (from, mut changes) = (Some(*place).filter(|place| *place >= self.start)?, Vec::new());
+        for (after, change) in self.changes.range(self.changes.partition_point(|(after, _)| *after <= from)..)
+        {
+            if *place - from >= STEP_BYTES {
+                break;
+            }
+            *place = *after;
+            changes.push(change.clone());
+        }
+        self.taken = self.taken.max(*place);
+        Some(changes)
+    }
+
+    pub fn has_room(&self) -> bool {
+        self.end() - self.taken < STEP_BYTES
+    }
+
+    fn end(&self) -> u64 {
+        self.changes.back().map_or(self.start, |(after, _)| *after)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::seeded(256))]
+
+        /// A step is a write of this many KB, or a read by one of three readers.
+        #[test]
+        fn a_reader_misses_nothing_unless_it_is_told_and_the_ring_stays_bounded(
+            steps in prop::collection::vec((0..5_usize, 0..40_usize), 0..200),
+        ) {
+            const CAPACITY: u64 = 100 << 10;
+            let (mut ring, mut readers) = (Ring::after(7), [(0, 7); 3]);
+            for (who, kilobytes) in steps {
+                let Some((place, had)) = readers.get_mut(who) else {
+                    if ring.has_room() {
+                        let (revision, item) = (ring.head() + 1, vec![0; kilobytes << 10].into());
+                        ring.push(Change { kind: EventType::Added, revision, namespace: None, name: "".into(), item }, CAPACITY);
+                    }
+                    prop_assert!(ring.end() - ring.start <= CAPACITY.max(STEP_BYTES + (41 << 10)));
+                    continue;
+                };
+                prop_assert_eq!(ring.place_after(*had), Some(*place).filter(|place| *place >= ring.start));
+                let Some(changes) = ring.read(place) else {
+                    (*place, *had) = (ring.place_after(ring.head()).unwrap(), ring.head());
+                    continue;
+                };
+                prop_assert_eq!(changes.is_empty(), *had == ring.head());
+                for change in changes {
+                    *had += 1;
+                    prop_assert_eq!(change.revision, *had);
+                }
+            }
+        }
+    }
+}

@@ -26,9 +26,9 @@ pub const REMOTE_USER: http::HeaderName = http::HeaderName::from_static("x-remot
 
 /// The word that a server takes for the token, however the rest of the header is spelled.
 pub fn bearer_token(headers: &http::HeaderMap) -> Option<&[u8]> {
-    let mut words = headers.get(http::header::AUTHORIZATION)?.as_bytes().split(|byte| *byte == b' ');
-    words.next().filter(|scheme| scheme.eq_ignore_ascii_case(b"bearer"))?;
-    words.next().filter(|token| !token.is_empty())
+    let (scheme, rest) = headers.get(http::header::AUTHORIZATION)?.as_bytes().split_at_checked(7)?;
+    let token = &rest[..memchr::memchr(b' ', rest).unwrap_or(rest.len())];
+    (scheme.eq_ignore_ascii_case(b"bearer ") && !token.is_empty()).then_some(token)
 }
 
 /// Marks a response whose body the proxy has written.
@@ -54,15 +54,21 @@ pub fn group_version_path(group: &str, version: &str) -> String {
 
 /// The raw path of a type's objects in `namespace`, or everywhere.
 pub fn collection_path(group: &str, version: &str, namespace: Option<&str>, resource: &str) -> String {
-    let namespace = namespace.map(|name| format!("/namespaces/{}", query::escape(name))).unwrap_or_default();
-    format!("{}{namespace}/{}", group_version_path(group, version), query::escape(resource))
+    let start: &[&str] = if group.is_empty() { &["api", version] } else { &["apis", group, version] };
+    let within = namespace.into_iter().flat_map(|name| ["namespaces", name]);
+    let mut path = String::with_capacity(160);
+    for segment in start.iter().copied().chain(within).chain([resource]) {
+        path.push('/');
+        path.extend(query::escape(segment));
+    }
+    path
 }
 
 /// An object's `apiVersion`.
 pub fn api_version(group: &str, version: &str) -> String {
     match group {
         "" => version.to_owned(),
-        _ => format!("{group}/{version}"),
+        _ => [group, "/", version].concat(),
     }
 }
 

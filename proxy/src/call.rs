@@ -19,6 +19,7 @@ use crate::{
     workspace::Backend,
 };
 
+/// Travels in a box, since every `async fn` on its way would keep, and copy, two of it.
 pub struct Call {
     pub request: Request,
     pub info: RequestInfo,
@@ -46,7 +47,7 @@ impl Call {
         backend: Arc<Backend>,
         host: Option<Authority>,
         trace: Arc<Trace>,
-    ) -> Self {
+    ) -> Box<Self> {
         let raw = request.uri().path_and_query().map_or("/", |target| target.as_str());
         let target = match (workspace, &info.workspace) {
             (Some(workspace), None) => backend.url(workspace, raw),
@@ -57,28 +58,33 @@ impl Call {
             }
             _ => raw.to_owned(),
         };
-        Self { request, info, backend, target, host, trace }
+        Box::new(Self { request, info, backend, target, host, trace })
     }
 
     /// The same read, to be made again.
-    pub fn repeat(&self) -> Self {
+    pub fn repeat(&self) -> Box<Self> {
         let mut request = Request::new(body::empty());
         (*request.method_mut(), *request.headers_mut()) =
             (self.request.method().clone(), self.request.headers().clone());
-        Self {
+        Box::new(Self {
             request,
             info: self.info.clone(),
             backend: self.backend.clone(),
             target: self.target.clone(),
             host: None,
             trace: self.trace.clone(),
-        }
+        })
     }
 
     /// The question whether this caller may do something in `workspace`.
-    pub fn review(&self, workspace: &str, attributes: Attributes) -> Review {
+    pub fn review(&self, workspace: &str, attributes: Attributes) -> Box<Review> {
         let caller = Caller::of(self.request.headers());
-        Review { backend: self.backend.clone(), workspace: workspace.to_owned(), caller, attributes }
+        Box::new(Review {
+            backend: self.backend.clone(),
+            workspace: workspace.to_owned(),
+            caller,
+            attributes,
+        })
     }
 
     pub fn is_upgrade(&self) -> bool {
@@ -101,7 +107,7 @@ impl Call {
 
     /// Forwards a request whose answer has `what` in it. The inner `Err` is an answer with no objects, which passes.
     pub async fn forward_for_rewriting(
-        mut self,
+        mut self: Box<Self>,
         verb: Verb,
         what: &str,
     ) -> Result<Result<Rewritable, Response>, Status> {
@@ -124,7 +130,7 @@ impl Call {
     }
 
     /// Sends the request with the caller's own credentials, and returns the answer as it is.
-    pub async fn forward(self) -> Result<Response, Status> {
+    pub async fn forward(self: Box<Self>) -> Result<Response, Status> {
         let client = self.backend.client_for(self.request.headers());
         let mut response = client.send(&self.target, self.request).await?;
         if response.status() != StatusCode::SWITCHING_PROTOCOLS {

@@ -1,17 +1,19 @@
 //! Hashes that are the same on every instance and in every release.
 
-use aws_lc_rs::digest::{Context, SHA256};
+use aws_lc_rs::digest::{SHA256, digest};
+use smallvec::SmallVec;
 
 pub type Digest = [u8; 32];
 
 /// Each part is length-prefixed, so that different splits of the same bytes differ.
 pub fn of<P: AsRef<[u8]>>(parts: impl IntoIterator<Item = P>) -> Digest {
-    let mut context = Context::new(&SHA256);
+    // One call costs less than one for each part.
+    let mut all = SmallVec::<[u8; 512]>::new();
     for part in parts {
-        context.update(&(part.as_ref().len() as u64).to_be_bytes());
-        context.update(part.as_ref());
+        all.extend_from_slice(&(part.as_ref().len() as u64).to_be_bytes());
+        all.extend_from_slice(part.as_ref());
     }
-    context.finish().as_ref().try_into().expect("SHA-256 has 32 bytes")
+    digest(&SHA256, &all).as_ref().try_into().expect("SHA-256 has 32 bytes")
 }
 
 pub fn short<P: AsRef<[u8]>>(parts: impl IntoIterator<Item = P>) -> u64 {

@@ -46,7 +46,7 @@ impl Discovery {
 
     pub async fn serve(
         self: &Arc<Self>,
-        mut call: Call,
+        mut call: Box<Call>,
         workspace: &str,
         document: &Document,
         candidates: &[usize],
@@ -174,7 +174,7 @@ impl Discovery {
         replica: Arc<Replica>,
         version: String,
     ) -> Result<Arc<Value>, SourceError> {
-        let load = async {
+        let load = || async {
             let workspace = self.catalog.source(&replica, Freshness::Cached).await?.workspace;
             let path = format!("/openapi/v3{}", group_version_path(&replica.config.group, &version));
             match workspace.backend.own.get_json(&workspace.url(&path)).await {
@@ -182,8 +182,8 @@ impl Discovery {
                 Err(error) => Err(SourceError::Unavailable(format!("cannot read its OpenAPI: {error}"))),
             }
         };
-        let timed = async {
-            let extract = load.await;
+        let timed = || async {
+            let extract = load().await;
             let lifetime = if extract.is_ok() { OPENAPI_LIFETIME } else { Duration::ZERO };
             (extract, lifetime)
         };

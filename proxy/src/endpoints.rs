@@ -17,7 +17,7 @@ use crate::{
     workspace::{Backend, Shards},
 };
 
-pub async fn serve(shards: Arc<Shards>, call: Call, verb: Verb) -> Result<Response, Status> {
+pub async fn serve(shards: Arc<Shards>, call: Box<Call>, verb: Verb) -> Result<Response, Status> {
     let host = call.host.clone().ok_or_else(|| Status::bad_request("the request needs a Host header"))?;
     let rewriter = Rewriter { shards, host };
     let Rewritable { head, chunks, .. } = match call.forward_for_rewriting(verb, "endpoint URLs").await? {

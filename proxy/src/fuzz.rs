@@ -31,7 +31,7 @@ pub fn path(data: &[u8]) {
         assert_eq!((&again.service, &again.target), (&info.service, &info.target));
     }
     if let Some(workspace) = &info.workspace {
-        assert_eq!(unescape(&uri.path()[..info.prefix_len]), Some(format!("/clusters/{workspace}")));
+        assert_eq!(unescape(&uri.path()[..info.prefix_len]), Some(format!("/clusters/{workspace}").into()));
     }
     let Target::Resource(resource) = info.target else { return };
     // Neither can be a replica's resource: one is refused with 400, and the others by the config.

@@ -61,7 +61,7 @@ impl Replicas {
     /// Answers from the candidate that `workspace` has, or leaves the request to the workspace.
     pub async fn serve(
         self: &Arc<Self>,
-        call: Call,
+        call: Box<Call>,
         workspace: &str,
         resource: Resource,
         candidates: &[usize],
@@ -69,9 +69,9 @@ impl Replicas {
         let freshness = if resource.verb.is_read() { Freshness::Cached } else { Freshness::Now };
         let mut review = call.review(workspace, Attributes::of(&resource, &call.info.query));
         let found = match self.catalog.replicas_of(&mut review, candidates, freshness).await.transpose() {
-            None => return call.forward().await,
+            None => return Box::pin(call.forward()).await,
             Some(Ok(granted)) if granted.is_empty() => {
-                return self.leave(call, workspace, resource, granted.awaited).await;
+                return Box::pin(self.leave(call, workspace, resource, granted.awaited)).await;
             }
             Some(found) => found,
         };
@@ -106,7 +106,7 @@ impl Replicas {
     /// replica, so that its client comes back for that.
     async fn leave(
         self: &Arc<Self>,
-        call: Call,
+        call: Box<Call>,
         workspace: &str,
         resource: Resource,
         awaited: Vec<(Arc<Replica>, Bond)>,
@@ -130,15 +130,15 @@ impl Replicas {
     async fn answer(
         self: &Arc<Self>,
         verb: Verb,
-        read: Result<Read, Status>,
-        review: Review,
+        read: Result<Box<Read>, Status>,
+        review: Box<Review>,
         trace: Arc<Trace>,
     ) -> Result<Response, Status> {
         let answer = async {
             let mut read = read?;
             read.origin.trace = trace.headers();
             if let Some(mistake) = read.options.mistake.take() {
-                return Ok(read.refuse(mistake).await);
+                return Ok(Box::pin(read.refuse(mistake)).await);
             }
             match verb {
                 Verb::Watch => Box::pin(watch::serve(self.clone(), read, review)).await,
@@ -148,7 +148,7 @@ impl Replicas {
         };
         match answer.await {
             Err(status) if verb == Verb::Watch && status.code == StatusCode::GONE => {
-                self.relists.wait().await;
+                Box::pin(self.relists.wait()).await;
                 Ok(status.into_watch_response())
             }
             answer => answer,

@@ -74,12 +74,11 @@ pub async fn run(file: ConfigFile) -> anyhow::Result<()> {
     if let Err(error) = rlimit::increase_nofile_limit(u64::MAX) {
         tracing::warn!("cannot raise the limit on open files: {error}");
     }
-    let listener = bind(&config.listen.address).await.context("listen.address")?;
+    let listener = bind(&config.listen.address).context("listen.address")?;
     let admin_listener = match &config.admin {
-        Some(admin) => Some(bind(&admin.address).await.context("admin.address")?),
+        Some(admin) => Some(bind(&admin.address).context("admin.address")?),
         // Nobody asked for it, so a second instance on the machine should still start.
         None => bind(DEFAULT_ADMIN)
-            .await
             .inspect_err(|error| tracing::warn!("no admin port: {error:#}; set admin.address"))
             .ok(),
     };
@@ -144,7 +143,7 @@ impl App {
     }
 }
 
-async fn bind(address: &str) -> anyhow::Result<TcpListener> {
+fn bind(address: &str) -> anyhow::Result<TcpListener> {
     let address: SocketAddr = Config::socket_address(address).map_err(anyhow::Error::msg)?;
     let listen = || {
         let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;

@@ -25,7 +25,7 @@ use crate::{
 /// `workspace` is unset where the URL names no single one.
 pub async fn serve(
     workspaces: Arc<Workspaces>,
-    call: Call,
+    call: Box<Call>,
     workspace: Option<String>,
     resource: Resource,
 ) -> Result<Response, Status> {

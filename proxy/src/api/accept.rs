@@ -15,6 +15,13 @@ pub enum Format {
 impl Format {
     /// The client's most preferred JSON representation for a request with this verb.
     pub fn negotiate(headers: &HeaderMap, verb: Verb) -> Result<Self, Status> {
+        // What client-go sends, which needs no sorting.
+        if headers
+            .get(header::ACCEPT)
+            .is_some_and(|accept| accept == "application/json, */*" || accept == "application/json")
+        {
+            return Ok(Self::Object);
+        }
         let format = json_ranges(headers).iter().find_map(|range| Self::of(range, verb));
         format.ok_or_else(not_acceptable)
     }

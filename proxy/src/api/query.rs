@@ -1,23 +1,29 @@
 //! Query strings, read as the API server reads them and written so that text stays text.
 
-use std::fmt::{self, Display, Write};
+use std::{
+    borrow::Cow,
+    fmt::{self, Display, Write},
+};
 
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, PercentEncode, percent_decode_str, utf8_percent_encode};
 
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b':');
 
 /// Escapes one path segment or query value.
-pub fn escape(text: &str) -> impl Display + '_ {
+pub fn escape(text: &str) -> PercentEncode<'_> {
     utf8_percent_encode(text, RESERVED)
 }
 
 /// Percent-decodes once. `None` for a `%` without two hex digits, which Go refuses.
-pub fn unescape(raw: &str) -> Option<String> {
+pub fn unescape(raw: &str) -> Option<Cow<'_, str>> {
+    if !raw.contains('%') {
+        return Some(raw.into());
+    }
     let well_formed = raw
         .split('%')
         .skip(1)
         .all(|rest| rest.as_bytes().get(..2).is_some_and(|digits| digits.iter().all(u8::is_ascii_hexdigit)));
-    well_formed.then(|| percent_decode_str(raw).decode_utf8_lossy().into_owned())
+    well_formed.then(|| percent_decode_str(raw).decode_utf8_lossy())
 }
 
 #[derive(Clone, Debug, Default)]
@@ -26,7 +32,7 @@ pub struct Query(Vec<(String, String)>);
 impl Query {
     /// Like Go, drops a pair that has a `;` or a bad escape.
     pub fn parse(raw: &str) -> Self {
-        let decode = |part: &str| unescape(&part.replace('+', " "));
+        let decode = |part: &str| unescape(&part.replace('+', " ")).map(Cow::into_owned);
         let pairs = raw.split('&').filter(|pair| !pair.is_empty() && !pair.contains(';'));
         let pairs = pairs.filter_map(|pair| {
             let (key, value) = pair.split_once('=').unwrap_or((pair, ""));

@@ -1,6 +1,7 @@
 //! A request's meaning, worked out once and the way kcp and the API server do it.
 
 use http::{Method, StatusCode, Uri};
+use smallvec::SmallVec;
 
 use super::{
     Status, collection_path,
@@ -103,9 +104,9 @@ impl RequestInfo {
                 let message = "under /shards/<name>, vwproxy serves /services/apiexport/ only";
                 return Err(Status::new(StatusCode::NOT_FOUND, message));
             }
-            (None, None) => (None, None, path.as_str()),
+            (None, None) => (None, None, &*path),
         };
-        let segments: Vec<&str> = rest.trim_matches('/').split('/').collect();
+        let segments: SmallVec<[&str; 12]> = rest.trim_matches('/').split('/').collect();
         let (service, segments) = split_service(&segments);
         Ok(Self {
             prefix_len: if workspace.is_some() || shard.is_some() { third_slash(raw) } else { 0 },

@@ -31,15 +31,20 @@ impl Trace {
     /// The caller's, or a new one.
     pub fn audit_id(&self) -> &HeaderValue {
         self.audit_id.get_or_init(|| {
-            let [a, b, c, d, e] = [32, 16, 12, 14, 48].map(|bits| fastrand::u64(..1 << bits));
-            let uuid = format!("{a:08x}-{b:04x}-4{c:03x}-{:04x}-{e:012x}", d | 0x8000);
-            HeaderValue::try_from(uuid).expect("hex is ASCII")
+            let (mut uuid, mut bits) = (*b"xxxxxxxx-xxxx-4xxx-8xxx-xxxxxxxxxxxx", fastrand::u128(..));
+            for digit in uuid.iter_mut().filter(|digit| **digit == b'x') {
+                (*digit, bits) = (b"0123456789abcdef"[bits as usize % 16], bits >> 4);
+            }
+            HeaderValue::from_bytes(&uuid).expect("hex is ASCII")
         })
     }
 
     pub fn headers(&self) -> HeaderMap {
-        let parent = self.parent.clone().map(|parent| (TRACEPARENT, parent));
-        [(AUDIT_ID, self.audit_id().clone())].into_iter().chain(parent).collect()
+        // With room for what a read adds.
+        let mut headers = HeaderMap::with_capacity(6);
+        headers.insert(AUDIT_ID, self.audit_id().clone());
+        self.parent.as_ref().map(|parent| headers.insert(TRACEPARENT, parent.clone()));
+        headers
     }
 }
 

@@ -38,9 +38,9 @@ impl Names {
         // A workspace can have an identity provider of its own.
         let key = digest::of([workspace.as_bytes()].into_iter().chain(caller.key_parts()));
         if !ask {
-            return self.0.get(&key).await.flatten();
+            return self.0.get(&key).flatten();
         }
-        let load = async {
+        let load = || async {
             match tokio::time::timeout(PATIENCE, who_is(caller.headers, backend, workspace)).await {
                 Ok(Ok(name)) => (Some(name), LIFETIME),
                 _ => (None, FAILURE_LIFETIME),

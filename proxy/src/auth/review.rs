@@ -107,7 +107,7 @@ impl Reviews {
     }
 
     async fn verdict(&self, review: &Review) -> Verdict {
-        let load = async {
+        let load = || async {
             let verdict = review.ask().await;
             let lifetime = if matches!(verdict, Verdict::Allowed) { self.lifetime } else { DENIAL_LIFETIME };
             (verdict, lifetime)

@@ -110,7 +110,7 @@ impl Catalog {
             }
             let trackers = &self.workspaces.trackers;
             trackers.make_room_for(consumer);
-            let mut bindings = trackers.follow_bindings(consumer).await?;
+            let mut bindings = Box::pin(trackers.follow_bindings(consumer)).await?;
             let export = self.export(bound_to).await;
             let mut current = bindings.current()?;
             // The binding may be newer than its event. Requests for the workspace's own types do not pay to find out.
@@ -118,7 +118,7 @@ impl Catalog {
                 is_built_in(&config.group) || bindings.is_unbound(&current, &config.group, &config.resource);
             let is_bound = export.as_ref().is_ok_and(|export| current.to(export).is_some());
             if !is_own && !is_bound && !inquiry.has_listed_bindings {
-                (current, inquiry.has_listed_bindings) = (bindings.refresh().await?, true);
+                (current, inquiry.has_listed_bindings) = (Box::pin(bindings.refresh()).await?, true);
             }
             let export = match export {
                 Ok(export) => export,
@@ -134,7 +134,7 @@ impl Catalog {
             match to_export.binding()? {
                 None => return Ok(Standing::Unbound(to_export)),
                 Some(binding) if binding.resource(&config.group, &config.resource).is_some() => {
-                    self.conflicts.remove(&(replica.index, consumer.to_string())).await;
+                    self.conflicts.remove(&(replica.index, consumer.to_string()));
                     return Ok(Standing::Granted(Some(to_export)));
                 }
                 Some(_) => bond = Some(to_export),
@@ -146,8 +146,8 @@ impl Catalog {
 
     /// While its workspace cannot be looked up, the export is where it last was.
     async fn export(&self, BoundTo { workspace, export }: &BoundTo) -> Result<Export, LookupError> {
-        let load = async {
-            let last = self.workspaces.once_verified(workspace).await;
+        let load = || async {
+            let last = self.workspaces.once_verified(workspace);
             let found = match (timeout(EXPORT_PATIENCE, self.workspaces.resolve(workspace)).await, last) {
                 (Ok(found @ (Ok(_) | Err(LookupError::NotFound(_)))), _) | (Ok(found), None) => found,
                 (_, Some(last)) => return (Ok(last.name.clone()), DISCOVERY_LIFETIME),
@@ -169,16 +169,16 @@ impl Catalog {
     ) -> Result<bool, Status> {
         let key = (replica.index, consumer.name.clone());
         // A stale "yes" leaves the request with the consumer, which takes nothing away.
-        if freshness == Freshness::Now && self.own_types.get(&key).await != Some(Ok(true)) {
-            self.own_types.remove(&key).await;
+        if freshness == Freshness::Now && self.own_types.get(&key) != Some(Ok(true)) {
+            self.own_types.remove(&key);
         }
-        let load = async {
+        let load = || async {
             let conflict = (replica.index, consumer.to_string());
             match ResourceType::discover(consumer, &replica.config.group, &replica.config.resource).await {
                 Ok(own) => {
                     match own {
-                        Some(_) => self.conflicts.insert(conflict, (), SIGHTING_LIFETIME).await,
-                        None => self.conflicts.remove(&conflict).await,
+                        Some(_) => self.conflicts.insert(conflict, (), SIGHTING_LIFETIME),
+                        None => self.conflicts.remove(&conflict),
                     }
                     (Ok(own.is_some()), DISCOVERY_LIFETIME)
                 }

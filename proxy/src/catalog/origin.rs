@@ -60,7 +60,7 @@ impl Origin {
 
     pub async fn get(&self, path: &str, accept: HeaderValue) -> Result<Chunks, Error> {
         let (client, identity) = self.identity();
-        client.get_as(identity, &format!("{}{path}", self.prefix), accept).await
+        client.get_as(identity, &[&self.prefix, path].concat(), accept).await
     }
 
     /// The whole URL of `path`, if its answer is the same whoever the caller is.

@@ -157,7 +157,7 @@ impl Catalog {
             }
         };
 
-        let learn = async {
+        let learn = || async {
             let version = &source.served.versions[0].name;
             let collection = collection_path(&config.group, version, None, &config.resource);
             let mut first_failure = None;

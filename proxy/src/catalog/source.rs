@@ -48,9 +48,9 @@ impl SourceError {
 impl Catalog {
     pub async fn source(&self, replica: &Replica, freshness: Freshness) -> Result<Source, SourceError> {
         if freshness == Freshness::Now {
-            self.sources.remove(&replica.index).await;
+            self.sources.remove(&replica.index);
         }
-        let load = async {
+        let load = || async {
             let source = self.discover(replica).await;
             if let Err(error) = &source {
                 warn_once(&replica.status(error).message);

@@ -88,8 +88,8 @@ impl Virtuals {
     }
 
     /// The workspace's bindings, if they are followed already. No I/O.
-    pub async fn followed(&self, spelling: &str) -> Option<(Arc<Workspace>, Follower<Bindings>)> {
-        let consumer = self.workspaces.once_verified(spelling).await?;
+    pub fn followed(&self, spelling: &str) -> Option<(Arc<Workspace>, Follower<Bindings>)> {
+        let consumer = self.workspaces.once_verified(spelling)?;
         let bindings = self.workspaces.trackers.live_bindings(&consumer.name)?;
         Some((consumer, bindings))
     }
@@ -105,7 +105,7 @@ impl Virtuals {
         was_served: bool,
     ) -> Result<Serving, Status> {
         let (group, name) = (&resource.group, &resource.resource);
-        if self.harmless.get(&harmless_key(spelling, resource)).await.is_some() {
+        if self.harmless.get(&harmless_key(spelling, resource)).is_some() {
             return Ok(Serving::AsItIs);
         }
         let consumer = match self.workspaces.resolve(spelling).await {
@@ -137,7 +137,7 @@ impl Virtuals {
             Err(_) if self.looks_harmless(backend, spelling, resource, caller).await? => Ok(Serving::AsItIs),
             Err(doubt) => {
                 let key = (None, qualified_resource(group, name));
-                let history = self.sight(key, Some(doubt.message)).await;
+                let history = self.sight(key, Some(doubt.message));
                 Ok(Serving::Virtual(Box::new(VirtualResource {
                     consumer: consumer?,
                     bond: None,
@@ -178,7 +178,7 @@ impl Virtuals {
         Serving::Virtual(Box::new(VirtualResource {
             consumer: consumer.clone(),
             bond: Some(Bond::to_resource(follower, export.clone(), [group, name, &schema])),
-            history: self.sight(key, served.as_ref().err().cloned()).await,
+            history: self.sight(key, served.as_ref().err().cloned()),
             confirmed: served.ok().map(|served| Confirmed { export, schema, served }),
         }))
     }
@@ -192,12 +192,12 @@ impl Virtuals {
         field_selector: Option<&str>,
     ) -> Result<bool, Error> {
         let key = (Some(confirmed.export.clone()), qualified_resource(&resource.group, &resource.resource));
-        if let Some(known) = self.probes.get(&key).await {
+        if let Some(known) = self.probes.get(&key) {
             return Ok(known);
         }
         let collection = resource.collection(resource.namespace.as_deref());
         let keeps = origin.keeps_history(&collection, field_selector).await?;
-        self.probes.insert(key, keeps, PROBE_LIFETIME).await;
+        self.probes.insert(key, keeps, PROBE_LIFETIME);
         Ok(keeps)
     }
 
@@ -213,24 +213,24 @@ impl Virtuals {
         export: &Export,
         resource: &Resource,
     ) -> Storage {
-        let load = async {
+        let load = || async {
             let late = |_| Err(format!("APIExport {:?} took more than {PATIENCE:?}", export.name));
             let storage =
                 match timeout(PATIENCE, read_storage(kcp, export, resource)).await.unwrap_or_else(late) {
                     Ok(storage) => {
-                        self.last_storage.insert(key.clone(), storage.clone(), LAST_KNOWN).await;
+                        self.last_storage.insert(key.clone(), storage.clone(), LAST_KNOWN);
                         storage
                     }
-                    Err(why) => self.last_storage.get(&key).await.unwrap_or(Storage::Unreadable(why)),
+                    Err(why) => self.last_storage.get(&key).unwrap_or(Storage::Unreadable(why)),
                 };
             (storage, DISCOVERY_LIFETIME)
         };
         self.storage.get_or_load(key.clone(), load).await
     }
 
-    async fn sight(&self, key: Key, doubt: Option<String>) -> Arc<History> {
-        let history = self.sightings.get(&key).await.map(|seen| seen.history).unwrap_or_default();
-        self.sightings.insert(key, Sighting { doubt, history: history.clone() }, SIGHTING_LIFETIME).await;
+    fn sight(&self, key: Key, doubt: Option<String>) -> Arc<History> {
+        let history = self.sightings.get(&key).map(|seen| seen.history).unwrap_or_default();
+        self.sightings.insert(key, Sighting { doubt, history: history.clone() }, SIGHTING_LIFETIME);
         history
     }
 
@@ -241,7 +241,7 @@ impl Virtuals {
         resource: &Resource,
         bound: &BoundResource,
     ) -> Option<Arc<ResourceType>> {
-        let load = async {
+        let load = || async {
             match ResourceType::discover(consumer, &resource.group, &resource.resource).await {
                 Ok(Some(served)) => (Some(Arc::new(served)), DISCOVERY_LIFETIME),
                 _ => (None, FAILURE_LIFETIME),
@@ -279,7 +279,7 @@ impl Virtuals {
                 || entry["verbs"].as_array().is_some_and(|verbs| verbs.contains(&"create".into()))
         });
         if harmless {
-            self.harmless.insert(harmless_key(spelling, resource), (), DISCOVERY_LIFETIME).await;
+            self.harmless.insert(harmless_key(spelling, resource), (), DISCOVERY_LIFETIME);
         }
         Ok(harmless)
     }

@@ -18,12 +18,12 @@ use crate::{
 impl Replicas {
     pub async fn serve_in_place(
         self: &Arc<Self>,
-        call: Call,
+        call: Box<Call>,
         workspace: &str,
         resource: Resource,
     ) -> Result<Response, Status> {
         let (group, name) = (&resource.group, &resource.resource);
-        if let Some((consumer, mut follower)) = self.virtuals.followed(workspace).await
+        if let Some((consumer, mut follower)) = self.virtuals.followed(workspace)
             && let Ok(bindings) = follower.current()
         {
             match bindings.serving(group, name).map(|(_, bound)| bound.is_stored) {
@@ -51,7 +51,7 @@ impl Replicas {
     /// is held back until bindings that are newer still have cleared it.
     async fn ask_first(
         self: &Arc<Self>,
-        call: Call,
+        call: Box<Call>,
         workspace: &str,
         resource: Resource,
     ) -> Result<Response, Status> {
@@ -74,7 +74,7 @@ impl Replicas {
 
     async fn act(
         self: &Arc<Self>,
-        call: Call,
+        call: Box<Call>,
         workspace: &str,
         resource: Resource,
         serving: Result<Serving, Status>,
@@ -99,6 +99,6 @@ impl Replicas {
     }
 }
 
-fn review(call: &Call, workspace: &str, resource: &Resource) -> Review {
+fn review(call: &Call, workspace: &str, resource: &Resource) -> Box<Review> {
     call.review(workspace, Attributes::of(resource, &call.info.query))
 }

@@ -52,16 +52,16 @@ pub struct Rerouted {
 }
 
 impl Read {
-    pub async fn get(mut self) -> Result<Response, Status> {
-        let Resource { group, resource, name, namespace, .. } = &self.resource;
-        // Missing, hidden and unselected objects all get this very answer.
-        let not_found = Status::object_not_found(group, resource, name.as_deref().unwrap_or_default());
-        if !self.view.shows(namespace.as_deref()) {
-            return Err(not_found);
-        }
-        match self.get_source().await.and_then(|raw| raw.map_or(Ok(None), |raw| self.present(&raw))) {
+    pub async fn get(mut self: Box<Self>) -> Result<Response, Status> {
+        let found = match self.view.shows(self.resource.namespace.as_deref()) {
+            true => self.get_source().await.and_then(|raw| raw.map_or(Ok(None), |raw| self.present(&raw))),
+            false => Ok(None),
+        };
+        let Resource { group, resource, name, .. } = &self.resource;
+        match found {
             Ok(Some(object)) => Ok(json_response(body::full(object))),
-            Ok(None) => Err(not_found),
+            // Missing, hidden and unselected objects all get this very answer.
+            Ok(None) => Err(Status::object_not_found(group, resource, name.as_deref().unwrap_or_default())),
             Err(error) => Err(self.status(error)),
         }
     }
@@ -88,7 +88,7 @@ impl Read {
         Ok(Some(out))
     }
 
-    pub async fn list(mut self) -> Result<Response, Status> {
+    pub async fn list(mut self: Box<Self>) -> Result<Response, Status> {
         let (view, exact) = match (&self.options.start, self.versions) {
             (Start::At(version), Versions::Merged) => {
                 let (view, cursor) = self.recall(&version.clone()).await?;

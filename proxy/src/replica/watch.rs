@@ -33,7 +33,11 @@ enum Opening {
     Relayed(Box<relay::Opening>),
 }
 
-pub async fn serve(replicas: Arc<Replicas>, mut read: Read, review: Review) -> Result<Response, Status> {
+pub async fn serve(
+    replicas: Arc<Replicas>,
+    mut read: Box<Read>,
+    review: Box<Review>,
+) -> Result<Response, Status> {
     // The source is asked before the 200, so that a bad selector is an HTTP error.
     let opening = match read.versions {
         Versions::Merged => Opening::Merged(driver::open(&replicas, &mut read).await?),

@@ -23,7 +23,11 @@ use crate::{
     workspace::{LookupError, Workspaces},
 };
 
-pub async fn in_time(generation: &Generation, mut call: Call, action: Action) -> Result<Response, Status> {
+pub async fn in_time(
+    generation: &Generation,
+    mut call: Box<Call>,
+    action: Action,
+) -> Result<Response, Status> {
     let timeouts = &generation.config.timeouts;
     let [for_body, for_answer] = [timeouts.body_seconds, timeouts.answer_seconds].map(Duration::from_secs);
     let is_proxied = call.info.is_proxied();
@@ -50,7 +54,7 @@ pub async fn in_time(generation: &Generation, mut call: Call, action: Action) ->
     })
 }
 
-async fn dispatch(generation: &Generation, call: Call, action: Action) -> Result<Response, Status> {
+async fn dispatch(generation: &Generation, call: Box<Call>, action: Action) -> Result<Response, Status> {
     let Generation { workspaces, replicas, discovery, .. } = generation;
     let verb = call.info.verb();
     let holds_cursor = call.info.query.get("resourceVersion").and_then(Cursor::parse).is_some();
@@ -97,13 +101,17 @@ async fn dispatch(generation: &Generation, call: Call, action: Action) -> Result
 }
 
 /// The tracker learns of the write before the writer does.
-async fn write_namespace(workspaces: &Workspaces, call: Call, workspace: &str) -> Result<Response, Status> {
+async fn write_namespace(
+    workspaces: &Workspaces,
+    call: Box<Call>,
+    workspace: &str,
+) -> Result<Response, Status> {
     let response = call.forward().await?;
     if response.status().is_success() && workspaces.trackers.count() > 0 {
         match workspaces.resolve(workspace).await {
             Ok(written) => workspaces.trackers.mark_behind(Some(&written.name)),
             Err(LookupError::Failed(..)) => {
-                let last = workspaces.once_verified(workspace).await;
+                let last = workspaces.once_verified(workspace);
                 workspaces.trackers.mark_behind(last.as_ref().map(|last| last.name.as_str()));
             }
             // The proxy cannot be tracking a workspace that it may not read.

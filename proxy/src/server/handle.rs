@@ -87,7 +87,7 @@ async fn admit(
     mut request: Request,
     peer: &Peer,
     trace: Arc<Trace>,
-) -> Result<(Call, Plan), Status> {
+) -> Result<(Box<Call>, Plan), Status> {
     let Generation { config, door, workspaces, .. } = generation;
     check_size(request.headers())?;
     let host = call::host_of(&request);
@@ -119,7 +119,7 @@ async fn admit(
 async fn serve(
     app: &Arc<App>,
     generation: &Arc<Generation>,
-    mut call: Call,
+    mut call: Box<Call>,
     plan: Plan,
     peer: &Peer,
 ) -> Result<Response, Status> {
@@ -131,8 +131,7 @@ async fn serve(
         call.request.headers(),
         plan.workspace.as_deref(),
         peer,
-    )
-    .await;
+    );
     let ticket = app.limiter.admit(party, &config.limits).await?;
     let in_flight = Counted::new(&METRICS.in_flight);
 
@@ -180,7 +179,7 @@ async fn serve(
 }
 
 /// Whom a request counts against. A virtual workspace's callers are not its clusters' own.
-async fn party(
+fn party(
     app: &App,
     workspaces: &Workspaces,
     info: &RequestInfo,
@@ -191,7 +190,7 @@ async fn party(
     let named =
         info.service.as_ref().map_or(workspace, |service| service.cluster.as_deref()).unwrap_or_default();
     let is_shared = info.service.is_none() && is_workspace(named);
-    let path = if is_shared { workspaces.path_of(named).await } else { None };
+    let path = if is_shared { workspaces.path_of(named) } else { None };
     let credential = match headers.get(REMOTE_USER) {
         Some(user) => Some((false, user.as_bytes())),
         None => bearer_token(headers)

@@ -82,12 +82,12 @@ impl Paths {
             }
             if spelling == "root" || spelling.starts_with("system:") {
                 self.found.insert(spelling.clone(), spelling);
-            } else if let Some(workspace) = self.workspaces.once_verified(&spelling).await {
+            } else if let Some(workspace) = self.workspaces.once_verified(&spelling) {
                 self.found.extend(workspace.path.clone().map(|path| (spelling, path)));
             } else if let Some(lookup) = self.workspaces.resolve_in_bulk(&spelling) {
                 lookups.push((spelling, lookup));
             } else {
-                self.workspaces.explain(&spelling, "too many other lookups were waiting".into()).await;
+                self.workspaces.explain(&spelling, "too many other lookups were waiting".into());
             }
         }
 
@@ -103,9 +103,7 @@ impl Paths {
                 }
                 Ok(_explained_by_the_lookup) => {}
                 Err(_) => {
-                    self.workspaces
-                        .explain(&spelling, format!("its lookup took more than {PATIENCE:?}"))
-                        .await;
+                    self.workspaces.explain(&spelling, format!("its lookup took more than {PATIENCE:?}"));
                     self.slow.insert(spelling);
                 }
             }

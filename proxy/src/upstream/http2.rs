@@ -9,9 +9,17 @@ use std::{
 };
 
 use bytes::Bytes;
-use futures_util::future::{Either, select};
+use futures_util::{
+    FutureExt,
+    future::{Either, select},
+};
 use h2::{Ping, PingPong, Reason, RecvStream, SendStream, client::SendRequest};
-use http::{HeaderMap, Method, header::CONTENT_LENGTH};
+use http::{
+    HeaderMap, Method, Uri, Version,
+    header::CONTENT_LENGTH,
+    request::Parts,
+    uri::{Authority, Scheme},
+};
 use http_body::{Body as _, Frame, SizeHint};
 use http_body_util::BodyExt;
 use tokio::{
@@ -23,7 +31,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::dial::Stream;
 use crate::{
     api::{
-        Body, Request, Response,
+        Body, Response,
         body::{BoxError, Polled},
     },
     socket::{Cork, corked},
@@ -102,28 +110,35 @@ async fn silent(mut pings: PingPong, cork: &Cork<Stream>) {
     }
 }
 
-/// `guard` is kept for as long as the answer's body.
-pub async fn send(
+/// `head` has a path and query for its URI. `guard` is kept for as long as the answer's body.
+pub fn send<G: Send + Unpin + 'static>(
     sender: &mut Sender,
-    request: Request,
-    guard: impl Send + Unpin + 'static,
-) -> Result<Response, Failure> {
-    let (mut head, content) = request.into_parts();
+    server: &Authority,
+    head: &Parts,
+    content: Body,
+    guard: G,
+) -> Result<impl Future<Output = Result<Response, Failure>> + use<G>, Failure> {
+    let mut request = http::Request::from_parts(head.clone(), ());
+    let mut uri = std::mem::take(request.uri_mut()).into_parts();
+    (uri.scheme, uri.authority) = (Some(Scheme::HTTPS), Some(server.clone()));
+    *request.uri_mut() = Uri::from_parts(uri).expect("it has all three parts");
+    *request.version_mut() = Version::HTTP_2;
     let is_empty = content.is_end_stream();
     let takes_body = !is_empty || matches!(head.method, Method::POST | Method::PUT | Method::PATCH);
     if let Some(length) = content.size_hint().exact().filter(|_| takes_body) {
-        head.headers.entry(CONTENT_LENGTH).or_insert(length.into());
+        request.headers_mut().entry(CONTENT_LENGTH).or_insert(length.into());
     }
-    let (answer, stream) = sender
-        .send_request(http::Request::from_parts(head, ()), is_empty)
-        .map_err(|error| Failure { error, is_unprocessed: true })?;
+    let (answer, stream) =
+        sender.send_request(request, is_empty).map_err(|error| Failure { error, is_unprocessed: true })?;
     let sending = (!is_empty).then(|| AbortOnDropHandle::new(tokio::spawn(pipe(content, stream))));
-    let (head, stream) = answer.await.map_err(Failure::after_sending)?.into_parts();
-    let left = length(&head.headers).filter(|_| !stream.is_end_stream());
-    Ok(Response::from_parts(
-        head,
-        Received { stream, left, has_all_data: false, _held: (sending, guard) }.boxed_unsync(),
-    ))
+    Ok(answer.map(|answer| {
+        let (head, stream) = answer.map_err(Failure::after_sending)?.into_parts();
+        let left = length(&head.headers).filter(|_| !stream.is_end_stream());
+        Ok(Response::from_parts(
+            head,
+            Received { stream, left, has_all_data: false, _held: (sending, guard) }.boxed_unsync(),
+        ))
+    }))
 }
 
 fn length(headers: &HeaderMap) -> Option<u64> {

@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use http::{HeaderValue, StatusCode, Uri, Version, header::HOST, uri::Authority};
+use http::{HeaderValue, StatusCode, Version, header::HOST, request::Parts, uri::Authority};
 use hyper::client::conn::{TrySendError, http1};
 use hyper_util::rt::TokioIo;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
@@ -82,7 +82,7 @@ impl Pool {
     }
 
     /// Sends a request whose URI is a path and query.
-    pub async fn send(&self, mut request: Request, lane: Lane) -> Result<Response, Error> {
+    pub async fn send(&self, head: &Parts, content: Body, lane: Lane) -> Result<Response, Error> {
         let lease = match self.reuse(lane) {
             Some(lease) => lease,
             None => Box::pin(self.open(lane)).await?,
@@ -90,12 +90,12 @@ impl Pool {
         let counted = Counted::new(&METRICS.streams);
         match lease {
             Lease::Http2 { mut sender, stream, _trial } => {
-                let mut parts = std::mem::take(request.uri_mut()).into_parts();
-                (parts.scheme, parts.authority) = (Some(http::uri::Scheme::HTTPS), Some(self.server.clone()));
-                *request.uri_mut() = Uri::from_parts(parts).map_err(|error| self.unreachable(&error))?;
-                *request.version_mut() = Version::HTTP_2;
                 let streams = stream.semaphore().clone();
-                let outcome = http2::send(&mut sender, request, (stream, counted)).await;
+                let sent = http2::send(&mut sender, &self.server, head, content, (stream, counted));
+                let outcome = match sent {
+                    Ok(answer) => answer.await,
+                    Err(failure) => Err(failure),
+                };
                 let is_closing = match &outcome {
                     Ok(answer) => {
                         answer.status() == StatusCode::UNAUTHORIZED || matches!(lane, Lane::Trial(None))
@@ -108,7 +108,10 @@ impl Pool {
                 }
                 outcome.map_err(|failure| self.failure(&failure.error, failure.is_unprocessed))
             }
-            Lease::Http1(sender) => Box::pin(self.send_http1(sender, request, lane, counted)).await,
+            Lease::Http1(sender) => {
+                Box::pin(self.send_http1(sender, Request::from_parts(head.clone(), content), lane, counted))
+                    .await
+            }
         }
     }
 

@@ -7,6 +7,7 @@ use std::{
 };
 
 use arc_swap::ArcSwap;
+use bytes::Bytes;
 use http::{HeaderMap, HeaderValue, Method, StatusCode, Uri, header, request::Parts, uri::Authority};
 use http_body::Body as _;
 use http_body_util::BodyExt;
@@ -84,28 +85,30 @@ impl Sender {
         material.credentials.apply(&mut head.headers).await?;
         let pool = self.pool(material);
         if let Knowledge::Trusted(probe, verdicts) = &self.knowledge {
-            verdicts.get_or_load(pool.id, self.try_trust(&pool, probe)).await?;
+            verdicts.get_or_load(pool.id, || self.try_trust(&pool, probe)).await?;
         }
-        if head.headers.contains_key(header::UPGRADE)
-            || target.len() + size_of_list(&head.headers) > MAX_SHARED_HEAD
-        {
-            return deliver(&pool, Lane::Alone, head, content).await;
-        }
-        let Knowledge::Accepted(keys, accepted) = &self.knowledge else {
-            return deliver(&pool, Lane::Shared, head, content).await;
+        let is_alone = head.headers.contains_key(header::UPGRADE)
+            || target.len() + size_of_list(&head.headers) > MAX_SHARED_HEAD;
+        let bearer = match &self.knowledge {
+            Knowledge::Accepted(keys, accepted) if !is_alone => {
+                Some((bearer_token(&head.headers).map(|token| keys.hash_one(token)), accepted))
+            }
+            _ => None,
         };
-
-        // A server closes the connection of a request that it cannot authenticate.
-        let Some(token) = bearer_token(&head.headers).map(|token| keys.hash_one(token)) else {
-            return deliver(&pool, Lane::Trial(None), head, content).await;
+        let lane = match bearer {
+            None if is_alone => Lane::Alone,
+            None => Lane::Shared,
+            Some((Some(token), accepted)) if accepted.get(&token).is_some() => Lane::Shared,
+            // A server closes the connection of a request that it cannot authenticate.
+            Some((token, _)) => Lane::Trial(token),
         };
-        let has_worked = accepted.get(&token).await.is_some();
-        let lane = if has_worked { Lane::Shared } else { Lane::Trial(Some(token)) };
-        let response = deliver(&pool, lane, head, content).await?;
-        if response.status() == StatusCode::UNAUTHORIZED {
-            Box::pin(accepted.remove(&token)).await;
-        } else if !has_worked && response.status().is_success() {
-            Box::pin(accepted.insert(token, (), ACCEPTED_LIFETIME)).await;
+        let response = deliver(&pool, lane, &head, content).await?;
+        if let Some((Some(token), accepted)) = bearer {
+            if response.status() == StatusCode::UNAUTHORIZED {
+                accepted.remove(&token);
+            } else if matches!(lane, Lane::Trial(_)) && response.status().is_success() {
+                accepted.insert(token, (), ACCEPTED_LIFETIME);
+            }
         }
         Ok(response)
     }
@@ -127,7 +130,7 @@ impl Sender {
             let (mut head, content) = Request::new(body::empty()).into_parts();
             head.uri = self.uri(probe)?;
             head.headers.extend(user.map(|user| (REMOTE_USER, HeaderValue::from_static(user))));
-            let (head, content) = deliver(pool, Lane::Trial(None), head, content).await?.into_parts();
+            let (head, content) = deliver(pool, Lane::Trial(None), &head, content).await?.into_parts();
             let answer = Error::refusal(head.status, &Chunks::new(&head.headers, content).collect().await?);
             let is_anonymous = head.status == StatusCode::FORBIDDEN
                 && answer.to_string().contains(r#"User "system:anonymous""#);
@@ -158,7 +161,7 @@ impl Sender {
     }
 
     fn uri(&self, target: &str) -> Result<Uri, Error> {
-        let uri = http::uri::PathAndQuery::try_from(format!("{}{target}", self.base_path));
+        let uri = http::uri::PathAndQuery::try_from([&self.base_path, target].concat());
         Ok(uri.map_err(|error| bad_request(format!("cannot build the upstream URL: {error}")))?.into())
     }
 }
@@ -169,21 +172,26 @@ fn size_of_list(headers: &HeaderMap) -> usize {
 }
 
 /// Sends again only what the server did not get, or what changes nothing.
-async fn deliver(pool: &Pool, lane: Lane, head: Parts, content: Body) -> Result<Response, Error> {
+async fn deliver(pool: &Pool, lane: Lane, head: &Parts, content: Body) -> Result<Response, Error> {
     let size = if content.is_end_stream() { Some(0) } else { content.size_hint().upper() };
     let size = size.and_then(|size| u32::try_from(size).ok()).filter(|size| *size <= REPLAY_BYTES);
     let room = if matches!(lane, Lane::Shared) { &REPLAY_ROOM } else { &TRIALS_REPLAY_ROOM };
     let Some(_room) = size.and_then(|size| room.try_acquire_many(size).ok()) else {
-        return pool.send(Request::from_parts(head, content), lane).await;
+        return pool.send(head, content, lane).await;
     };
-    let content = content.collect().await;
-    let content =
-        content.map_err(|error| bad_request(format!("cannot read the request body: {error}")))?.to_bytes();
+    let mut whole = Bytes::new();
+    if !content.is_end_stream() {
+        let content = Box::pin(content.collect()).await;
+        whole = content
+            .map_err(|error| bad_request(format!("cannot read the request body: {error}")))?
+            .to_bytes();
+    }
     let repeatable = matches!(head.method, Method::GET | Method::HEAD) && !matches!(lane, Lane::Alone);
     let started = Instant::now();
     let mut attempt = 1;
     loop {
-        let outcome = pool.send(Request::from_parts(head.clone(), body::full(content.clone())), lane).await;
+        let content = if whole.is_empty() { body::empty() } else { body::full(whole.clone()) };
+        let outcome = pool.send(head, content, lane).await;
         let safe = match &outcome {
             Err(Error::TurnedAway(_)) => true,
             Err(Error::Broken(_)) => repeatable && attempt < 3,

@@ -2,7 +2,7 @@
 
 mod load;
 
-use std::sync::Arc;
+use std::{borrow::Cow, sync::Arc};
 
 use anyhow::Context;
 use http::HeaderMap;
@@ -106,6 +106,10 @@ impl Backend {
 
     /// The raw upstream path of `path` in `workspace`.
     pub fn url(&self, workspace: &str, path: &str) -> String {
-        if self.is_kcp() { format!("/clusters/{}{path}", escape(workspace)) } else { path.to_owned() }
+        if self.is_kcp() {
+            ["/clusters/", &Cow::from(escape(workspace)), path].concat()
+        } else {
+            path.to_owned()
+        }
     }
 }

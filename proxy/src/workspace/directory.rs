@@ -98,13 +98,13 @@ impl Workspaces {
     pub async fn resolve(&self, spelling: &str) -> Result<Arc<Workspace>, LookupError> {
         // A path leads to the same cluster for as long as that cluster is seen to exist.
         let current = |known: &Arc<Workspace>| known.name == spelling || self.trackers.sees(&known.name);
-        if let Some(workspace) = self.once_verified(spelling).await.filter(current) {
+        if let Some(workspace) = self.once_verified(spelling).filter(current) {
             return Ok(workspace);
         }
         let Some(kcp) = self.backends.kcp.as_ref().filter(|_| is_workspace(spelling)) else {
             return Err(LookupError::NotFound(spelling.to_owned()));
         };
-        let load = async {
+        let load = || async {
             let late = || {
                 Err(LookupError::Failed(
                     spelling.to_owned(),
@@ -114,7 +114,7 @@ impl Workspaces {
             let found = tokio::time::timeout(LOOKUP_TIMEOUT, self.look_up(kcp, spelling))
                 .await
                 .unwrap_or_else(|_| late());
-            self.record(spelling, &found).await;
+            self.record(spelling, &found);
             (found, RECENT)
         };
         self.recent.get_or_load(spelling.to_owned(), load).await
@@ -143,7 +143,7 @@ impl Workspaces {
             Some(("user", _)) => return Ok(Some("root:home".into())),
             Some(split) => split,
         };
-        let load = async {
+        let load = || async {
             let kcp = &workspace.backend;
             let url = kcp.url(parent, &format!("/apis/tenancy.kcp.io/v1alpha1/workspaces/{child}"));
             let why = match kcp.own.get_object(&url).await {
@@ -168,42 +168,42 @@ impl Workspaces {
     }
 
     /// With no I/O. The path is right for `spelling` even if the cluster behind it was replaced.
-    pub async fn once_verified(&self, spelling: &str) -> Option<Arc<Workspace>> {
+    pub fn once_verified(&self, spelling: &str) -> Option<Arc<Workspace>> {
         match self.plain.iter().find(|plain| plain.name == spelling) {
             Some(plain) => Some(plain.clone()),
-            None => self.known.get(&spelling.to_owned()).await,
+            None => self.known.get(spelling),
         }
     }
 
     /// The one spelling of a workspace that is known with no I/O.
-    pub async fn path_of<'a>(&self, spelling: &'a str) -> Option<Cow<'a, str>> {
+    pub fn path_of<'a>(&self, spelling: &'a str) -> Option<Cow<'a, str>> {
         match is_rooted(spelling) {
             true => Some(spelling.into()),
-            false => self.once_verified(spelling).await?.path.clone().ok().map(Cow::Owned),
+            false => self.once_verified(spelling)?.path.clone().ok().map(Cow::Owned),
         }
     }
 
-    pub async fn explain(&self, spelling: &str, reason: String) {
-        self.unverified.insert(spelling.to_owned(), reason, EXPLAINED).await;
+    pub fn explain(&self, spelling: &str, reason: String) {
+        self.unverified.insert(spelling.to_owned(), reason, EXPLAINED);
     }
 
     pub fn unverified(&self) -> Vec<(String, String)> {
         self.unverified.entries()
     }
 
-    async fn record(&self, spelling: &str, found: &Result<Arc<Workspace>, LookupError>) {
+    fn record(&self, spelling: &str, found: &Result<Arc<Workspace>, LookupError>) {
         match found.as_ref().map(|workspace| (workspace, &workspace.path)) {
             Ok((workspace, Ok(_))) => {
                 for key in [&workspace.name, &spelling.to_owned()] {
-                    self.known.insert(key.clone(), workspace.clone(), FOR_LIFE).await;
-                    self.unverified.remove(key).await;
+                    self.known.insert(key.clone(), workspace.clone(), FOR_LIFE);
+                    self.unverified.remove(key);
                 }
             }
             Ok((_, Err(refutation))) => {
-                self.known.remove(&spelling.to_owned()).await;
-                self.explain(spelling, refutation.clone()).await;
+                self.known.remove(spelling);
+                self.explain(spelling, refutation.clone());
             }
-            Err(error) => self.explain(spelling, error.to_string()).await,
+            Err(error) => self.explain(spelling, error.to_string()),
         }
     }
 
@@ -215,7 +215,7 @@ impl Workspaces {
             _ => LookupError::Failed(spelling.to_owned(), error),
         };
         let (name, claimed) = logical_cluster(kcp, spelling).await.map_err(failed)?;
-        if let Some(known) = self.known.get(&name).await {
+        if let Some(known) = self.known.get(&name) {
             return Ok(known);
         }
         // Tenants can edit the claim, so it counts only if kcp resolves it back to this cluster.

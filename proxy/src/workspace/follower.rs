@@ -63,6 +63,11 @@ impl<T: Contents> Follower<T> {
 
     /// Waits for the first state, and for what was written through this instance.
     pub(super) async fn sync(mut self) -> Result<Self, Loss> {
+        let is_current = self.existence.as_ref().is_none_or(|it| it.part.is_current())
+            && self.collection.as_ref().is_none_or(|it| it.part.is_current());
+        if is_current && self.current().is_ok() {
+            return Ok(self);
+        }
         let synced = async {
             if let Some(existence) = &mut self.existence {
                 existence.sync().await?;
@@ -74,7 +79,7 @@ impl<T: Contents> Follower<T> {
             Ok(())
         };
         let late = |_| Err(Error::Broken(format!("no answer within {FIRST_SYNC_TIMEOUT:?}")));
-        let synced = tokio::time::timeout(FIRST_SYNC_TIMEOUT, synced).await.unwrap_or_else(late);
+        let synced = Box::pin(tokio::time::timeout(FIRST_SYNC_TIMEOUT, synced)).await.unwrap_or_else(late);
         synced.map_err(|error| Loss::cannot_follow(&self.tracker.workspace, &error))?;
         self.current()?;
         Ok(self)

@@ -87,10 +87,10 @@ impl Router {
         if !is_workspace(spelling) {
             return Err(unknown());
         }
-        if let Some(home) = self.indexed(spelling).await {
+        if let Some(home) = self.indexed(spelling) {
             return Ok(home);
         }
-        let load = async {
+        let load = || async {
             let late = |_| Err(Error::Broken("a shard did not answer in time".into()));
             (timeout(LOOKUP_TIMEOUT, self.walk(spelling)).await.unwrap_or_else(late), RECENT)
         };
@@ -100,9 +100,9 @@ impl Router {
     }
 
     /// With no I/O.
-    async fn indexed(&self, spelling: &str) -> Option<Home> {
+    fn indexed(&self, spelling: &str) -> Option<Home> {
         let name = match spelling.contains(':') {
-            true => self.known.get(&spelling.to_owned()).await?,
+            true => self.known.get(spelling)?,
             false => spelling.to_owned(),
         };
         self.shards.seen_holding(&name).map(|shard| (name, shard))
@@ -116,7 +116,7 @@ impl Router {
             if so_far == "user" {
                 continue;
             }
-            if let Some(home) = self.indexed(so_far).await {
+            if let Some(home) = self.indexed(so_far) {
                 parent = Some(home);
                 continue;
             }
@@ -129,7 +129,7 @@ impl Router {
             let Some(name) = name else { return Ok(None) };
             let Some(shard) = self.shards.holding(&name).await? else { return Ok(None) };
             if name != so_far {
-                self.known.insert(so_far.to_owned(), name.clone(), KNOWN).await;
+                self.known.insert(so_far.to_owned(), name.clone(), KNOWN);
             }
             parent = Some((name, shard));
         }

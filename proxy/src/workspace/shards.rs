@@ -133,7 +133,7 @@ impl Shards {
         if let Some(shard) = self.seen_holding(cluster) {
             return Ok(Some(shard));
         }
-        let load = async {
+        let load = || async {
             let mut found = self.ask(&known, cluster).await;
             if !matches!(found, Ok(Some(_)))
                 && let Ok(mut shards) = self.relist().await.map(|shards| shards.to_vec())
@@ -185,7 +185,7 @@ impl Shards {
     }
 
     pub async fn upstream_is_indexed(&self) -> bool {
-        let load = async {
+        let load = || async {
             match self.upstream_index.probe().await {
                 Ok(()) => (true, WILDCARD_VERDICT),
                 Err(error) if error.code() == Some(403) => (false, WILDCARD_VERDICT),
@@ -196,7 +196,7 @@ impl Shards {
     }
 
     async fn relist(&self) -> Result<Arc<[Arc<Shard>]>, Error> {
-        self.listing.get_or_load((), async { (self.list().await, RELIST) }).await?;
+        self.listing.get_or_load((), || async { (self.list().await, RELIST) }).await?;
         Ok(self.known_shards())
     }
 

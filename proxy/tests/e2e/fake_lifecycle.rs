@@ -36,7 +36,7 @@ pub async fn whoever_is_silent_is_let_go_but_no_watch() {
     let mut open = Vec::new();
     for path in [WIDGETS, BINDINGS, "/api/v1/pods", "/api/v1/namespaces/a/pods/p/log"] {
         for via in [via.http1(), via.clone()] {
-            open.push((via.watch(&format!("{path}?watch=1")).await, fake.feed(path).await));
+            open.push((via.watch(&unshared(path)).await, fake.feed(path).await));
         }
     }
     let mut tunnel = via.echo("GET", "/api/v1/namespaces/a/pods/p/exec", "websocket").await;

@@ -108,11 +108,14 @@ pub async fn a_compacted_position_is_caught_up() {
 
     // Catching up replays events under the client's old view, which must not show what is hidden by now.
     drop(short);
-    let _renewed = fake.feed("resourceVersion=90&timeoutSeconds=300").await;
+    let renewed = fake.feed("resourceVersion=90&timeoutSeconds=300").await;
+    renewed.event("ADDED", object("both", "later", 95)).await;
+    watch.expect("ADDED later").await;
+    fake.list("widgets?limit=1", list(&[], 99));
     fake.answer(NEW_WIDGETS, 410, status(410));
     namespaces.event("DELETED", object("", "new", 502)).await;
-    let short = fake.feed("resourceVersion=90&timeoutSeconds=4").await;
-    short.event("ADDED", object("new", "too-late", 91)).await;
+    let short = fake.feed("resourceVersion=95&timeoutSeconds=4").await;
+    short.event("ADDED", object("new", "too-late", 96)).await;
     watch.expect_error(410).await;
 }
 

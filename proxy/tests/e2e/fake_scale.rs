@@ -20,21 +20,25 @@ pub async fn a_huge_namespace_streams_into_a_watch() {
     let mut watch = via.watch(&format!("{WIDGETS}?watch=1")).await;
     fake.on("/namespaces/huge/widgets", |_| Some(Answer::Stream));
     fake.feed(NAMESPACES).await.event("ADDED", object("", "huge", 501)).await;
-    let list = fake.feed("/namespaces/huge/widgets?resourceVersion=10&resourceVersionMatch=Exact").await;
-    let sending = tokio::spawn(async move {
+    let send = async |list: Feed| {
         let padding = "x".repeat(5_400);
         list.send(r#"{"metadata":{"resourceVersion":"10"},"items":["#).await;
         for first in (0..OBJECTS).step_by(50) {
             let items: Vec<String> =
                 (first..first + 50).map(|index| padded("huge", &index.to_string(), 3, &padding)).collect();
-            list.send(format!("{}{}", if first == 0 { "" } else { "," }, items.join(","))).await;
+            if !list.offer(format!("{}{}", if first == 0 { "" } else { "," }, items.join(",")).into()).await {
+                return false;
+            }
         }
-        list.send("]}").await;
-    });
+        list.offer("]}".into()).await
+    };
+    let target = "/namespaces/huge/widgets?resourceVersion=10&resourceVersionMatch=Exact";
+    assert!(!send(fake.feed(target).await).await, "the list is too large to be kept for other watches");
+    let sending = tokio::spawn(send(fake.feed(target).await));
     for index in 0..OBJECTS {
         watch.expect(&format!("ADDED {index}")).await;
     }
-    sending.await.unwrap();
+    assert!(sending.await.unwrap());
 }
 
 /// Takes the minute that a reader may stall.

@@ -29,7 +29,7 @@ impl Read {
         consumer: Arc<Workspace>,
         resource: Resource,
         options: Options,
-    ) -> Result<Self, Status> {
+    ) -> Result<Box<Self>, Status> {
         let refused = |error: SourceError| replica.status(&error);
         let mut freshness = Freshness::Cached;
         // A new version or endpoint may be younger than what is known of the source.
@@ -68,7 +68,7 @@ impl Read {
         let slice = config.source.endpoint_slice.as_ref().map(|slice| slice.name.as_str());
         let seal = digest::short(sealed.into_iter().chain(slice));
         let kind = source.served.version(&resource.version).map(|version| version.kind());
-        Ok(Self {
+        Ok(Box::new(Self {
             view: View { seal, scope, namespaces: consumer_state.current()? },
             presenter: Presenter {
                 cluster: consumer.name.clone(),
@@ -85,7 +85,7 @@ impl Read {
             options,
             consumer_state,
             bond,
-        })
+        }))
     }
 
     pub async fn in_place(
@@ -94,7 +94,7 @@ impl Read {
         caller: Caller,
         resource: Resource,
         options: Options,
-    ) -> Result<Self, Status> {
+    ) -> Result<Box<Self>, Status> {
         let scope = scope(confirmed.as_ref().map(|_| true), &resource)?;
         let mut consumer_state = replicas.catalog.workspaces.trackers.follow(&consumer, true).await?;
         let (seal, kind) = confirmed.as_ref().map_or((0, None), |confirmed| {
@@ -103,7 +103,7 @@ impl Read {
                 [&consumer.name, &export.cluster, &export.name, &resource.resource, &confirmed.schema];
             (digest::short(sealed), confirmed.served.version(&resource.version).map(|version| version.kind()))
         });
-        let mut read = Self {
+        let mut read = Box::new(Self {
             view: View { seal, scope, namespaces: consumer_state.current()? },
             presenter: Presenter {
                 cluster: consumer.name.clone(),
@@ -120,7 +120,7 @@ impl Read {
             options,
             consumer_state,
             bond,
-        };
+        });
         read.versions = match &confirmed {
             None => Versions::Untouched,
             // An object's own cursor is the same for both kinds of source.

@@ -28,7 +28,8 @@ impl Read {
     pub(super) async fn get_source(&self) -> Result<Option<Bytes>, Error> {
         let name = escape(self.resource.name.as_deref().unwrap_or_default());
         let subresource = if self.resource.subresource.is_some() { "/status" } else { "" };
-        let target = format!("{}/{name}{subresource}{}", self.collection(), self.query());
+        let mut target = self.collection() + "/";
+        target.extend(name.chain([subresource, &self.query().to_string()]));
         match self.origin.get(&target, self.options.format.accept(Verb::Get)).await {
             Ok(body) => body.collect().await.map(Some),
             Err(Error::Refused { code: StatusCode::NOT_FOUND, .. }) => Ok(None),

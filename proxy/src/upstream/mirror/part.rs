@@ -65,6 +65,12 @@ impl<T: Contents> Part<T> {
         self.reported.fetch_add(1, Ordering::SeqCst);
     }
 
+    /// Whether `catch_up` would have nothing to do.
+    pub fn is_current(&self) -> bool {
+        let wanted = self.reported.load(Ordering::SeqCst);
+        self.covered.load(Ordering::SeqCst) >= wanted
+    }
+
     /// Returns once the state is at least as new as every `mark_behind` before this call.
     pub async fn catch_up(&self) -> Result<(), Error> {
         let wanted = self.reported.load(Ordering::SeqCst);

@@ -108,11 +108,13 @@ apply_in() { retry direct "$1" apply --validate=false -f "$2"; }
 # What holds in system:admin holds in every workspace of the shard.
 apply_everywhere() { retry with kcp/admin --context system:admin apply --validate=false -f "$1"; }
 
+# Each is a path, or PATH=TYPE for a type other than universal.
 add_workspaces() {
-  local path
+  local path type
   for path in "$@"; do
+    IFS='=' read -r path type <<<"$path"
     echo "{apiVersion: tenancy.kcp.io/v1alpha1, kind: Workspace, metadata: {name: ${path##*:}},
-      spec: {type: {name: universal, path: root}}}" >"$work/workspace.yaml"
+      spec: {type: {name: ${type:-universal}, path: root}}}" >"$work/workspace.yaml"
     apply_in "${path%:*}" "$work/workspace.yaml"
     retry direct "${path%:*}" wait "workspace/${path##*:}" --for 'jsonpath={.status.phase}=Ready'
   done
@@ -123,7 +125,7 @@ start_kcp() {
   local kcp_bin flags user
   kcp_bin=${KCP_BIN:-$(find_or_install kcp)}
   command -v "$kcp_bin" >/dev/null || fail "KCP_BIN is $kcp_bin, which is not a program"
-  echo "Starting kcp with $* (about 35 s)"
+  echo "Starting kcp with ${*%=*} (about 35 s)"
   add_user admin system:kcp:admin && add_user alice && add_user vwproxy
   flags=(--root-directory "$work/kcp" --token-auth-file "$work/tokens.csv" --bind-address 127.0.0.1)
   next_port && flags+=(--secure-port "$port") && kcp_url=https://127.0.0.1:$port
@@ -143,7 +145,7 @@ start_kcp() {
 # Runs vwproxy with the example's proxy.yaml, on free ports.
 start_vwproxy() {
   echo "Starting vwproxy"
-  cp "$here/proxy.yaml" "$work/proxy.yaml"
+  next_port && sed "s/127.0.0.1:9443/127.0.0.1:$port/" "$here/proxy.yaml" >"$work/proxy.yaml"
   next_port && echo "listen: {address: \"127.0.0.1:$port\"}" >>"$work/proxy.yaml"
   next_port && echo "admin: {address: \"127.0.0.1:$port\"}" >>"$work/proxy.yaml"
   admin_url=http://127.0.0.1:$port
@@ -194,3 +196,5 @@ if [[ -z $vwproxy_bin ]]; then
   vwproxy_bin=$target/debug/vwproxy
 fi
 kubectl_bin=$(find_or_install kubectl)
+# Some examples change their folder.
+[[ $vwproxy_bin != */* ]] || vwproxy_bin=$(cd "$(dirname "$vwproxy_bin")" && pwd)/${vwproxy_bin##*/}

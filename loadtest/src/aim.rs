@@ -120,3 +120,36 @@ impl Aim {
         Ok((server, url.path().trim_end_matches('/').to_owned(), token))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use clap::Parser;
+
+    use crate::{
+        Command,
+        origin::Origin,
+        peer::{Binaries, Lab},
+    };
+
+    #[tokio::test]
+    async fn a_run_ends_at_its_bound_and_a_failed_answer_fails_it() {
+        drop(rustls::crypto::aws_lc_rs::default_provider().install_default());
+        let lab =
+            Lab::new(Binaries { vwproxy: "/".into(), kcp: "/".into(), front_proxy: "/".into() }).unwrap();
+        let origin = Origin::start(&lab, 1).unwrap();
+        let kubeconfig = lab.path(&lab.kubeconfig(origin.port).unwrap());
+        let aim = async |rest: &str| {
+            let args = ["driver", "aim", "--seconds=3600", "--kubeconfig", kubeconfig.to_str().unwrap()];
+            let Command::Aim(aim) = Command::parse_from(args.into_iter().chain(rest.split(' '))) else {
+                unreachable!()
+            };
+            aim.run().await.map_err(|error| format!("{error:#}"))
+        };
+        assert_eq!(
+            aim("--requests=20 --rate=0 --protocol=http1 /clusters/a/api /clusters/a/one").await,
+            Ok(())
+        );
+        assert_eq!(aim("--requests=20 --rate=1000 --json /clusters/a/one").await, Ok(()));
+        assert!(aim("/clusters/a/api /clusters/a/missing").await.unwrap_err().contains("answered 404"));
+    }
+}

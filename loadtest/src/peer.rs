@@ -34,13 +34,13 @@ pub enum Peer {
 pub struct Binaries {
     /// Set by run.sh, from VWPROXY_BIN or its own build
     #[arg(long)]
-    vwproxy: PathBuf,
+    pub vwproxy: PathBuf,
     /// Set by run.sh, from KCP_BIN or its own build
     #[arg(long)]
     pub kcp: PathBuf,
     /// Set by run.sh: the one beside kcp
     #[arg(long)]
-    front_proxy: PathBuf,
+    pub front_proxy: PathBuf,
 }
 
 /// A folder with one CA and one serving pair, which all servers use.

@@ -5,6 +5,8 @@ pub mod body;
 pub mod ending;
 pub mod labels;
 pub mod names;
+pub mod payload;
+pub mod protobuf;
 pub mod query;
 pub mod request;
 pub mod snapshot;
@@ -42,6 +44,12 @@ pub fn json_response(body: Body) -> Response {
     headers.insert(http::header::CONTENT_TYPE, http::HeaderValue::from_static("application/json"));
     headers.insert(http::header::CACHE_CONTROL, http::HeaderValue::from_static("no-cache, private"));
     response
+}
+
+/// Adds a warning, which kubectl prints.
+pub fn warn(headers: &mut http::HeaderMap, text: &str) {
+    let text = text.replace(char::is_control, " ").replace('\\', "\\\\").replace('"', "\\\"");
+    headers.extend(format!("299 - \"{text}\"").try_into().map(|value| (http::header::WARNING, value)));
 }
 
 /// `/api/v1` or `/apis/<group>/<version>`.

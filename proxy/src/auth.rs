@@ -9,5 +9,5 @@ mod review;
 pub use caller::{Caller, is_identity_header};
 pub use certificate::{ClientCa, Presented, VERDICT_LIFETIME};
 pub use door::Door;
-pub use names::{Names, who_is};
+pub use names::{Names, user_info, who_is};
 pub use review::{Attributes, Review, Reviews, allowed};

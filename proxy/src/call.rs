@@ -1,7 +1,10 @@
 //! A caller's request on its way to the workspace that it named.
 
+mod head;
+
 use std::sync::Arc;
 
+pub use head::{Head, Next, read_body, read_up_to};
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode, header, uri::Authority};
 use smallvec::SmallVec;
 

@@ -6,6 +6,7 @@ mod lists;
 mod origin;
 mod replication;
 mod resource_type;
+mod selector;
 mod source;
 mod virtuals;
 
@@ -21,6 +22,7 @@ use http::StatusCode;
 use lists::Lists;
 pub use origin::{History, Origin};
 pub use resource_type::{ResourceType, Version};
+pub use selector::{Selected, Subject};
 pub use source::{Source, SourceError};
 pub use virtuals::{Serving, VirtualResource, Virtuals};
 

@@ -4,6 +4,7 @@ mod check;
 mod kubeconfig;
 mod route;
 mod status;
+mod webhook;
 
 use std::{io::Write, path::PathBuf, process::ExitCode};
 
@@ -58,6 +59,13 @@ enum Command {
     },
     /// Show a running proxy's upstreams, replicas with their conditions, workspaces and watches
     Status(status::Wanted),
+    /// Print the configurations that make an API server call the admission webhook
+    Webhook {
+        #[command(flatten)]
+        config: ConfigArgs,
+        #[command(flatten)]
+        wanted: webhook::Wanted,
+    },
     /// Print the JSON Schema of the config file
     Schema,
     /// Print a shell's completion script
@@ -130,6 +138,7 @@ impl Command {
             Self::Kubeconfig { config: args, wanted } => print(&wanted.render(&args.read()?.config).await?),
             Self::Route { config: args, wanted } => print(&wanted.render(&args.read()?).await?),
             Self::Status(wanted) => print(&wanted.render().await?),
+            Self::Webhook { config: args, wanted } => print(&wanted.render(&args.read()?.config)?),
             Self::Schema => print(&format!("{:#}\n", config::schema())),
             Self::Completions { shell } => {
                 let mut script = Vec::new();

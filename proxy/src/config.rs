@@ -2,6 +2,7 @@
 
 mod file;
 mod pattern;
+mod policies;
 mod report;
 mod shape;
 mod tuning;
@@ -10,8 +11,12 @@ mod yaml;
 
 use std::path::{Path, PathBuf};
 
-pub use file::{BoundTo, Config, EndpointSlice, Mode, Namespaced, Replica, Tls, schema};
+pub use file::{BoundTo, Config, Consumers, EndpointSlice, Mode, Namespaced, Replica, Tls, schema};
 pub use pattern::{is_literal, matches};
+pub use policies::{
+    ApiPolicy, ClassReference, Classes, Consequence, ExportReference, Named, Operation, Preset, Rule,
+    Validation,
+};
 pub use report::Report;
 pub use tuning::{Access, Limits, Log, LogFormat, Quota, Timeouts, Tracking};
 pub use validate::why_unreachable;

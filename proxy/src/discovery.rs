@@ -1,23 +1,23 @@
-//! Adds replicas to a consumer's discovery and OpenAPI v3.
+//! Adds types to a workspace's discovery and OpenAPI v3: its replicas here, others for `system_bindings`.
 
 mod documents;
+mod fetched;
 mod openapi;
 
 use std::{sync::Arc, time::Duration};
 
+pub use documents::merge;
+pub use fetched::Fetched;
 use futures_util::future::join_all;
-use http::{HeaderValue, StatusCode, header};
+pub use openapi::{merge as merge_openapi, references};
 use serde_json::Value;
 
 use crate::{
-    api::{Response, Status, accept, body, group_version_path, json_response, request::Document},
+    api::{Response, Status, group_version_path, request::Document},
     auth::Attributes,
     cache::Cache,
-    call::{Call, forget_representation},
+    call::Call,
     catalog::{Catalog, Freshness, Granted, Replica, ResourceType, SourceError},
-    digest,
-    rewrite::Malformed,
-    upstream::{Chunks, Error},
 };
 
 /// A silent source must not hold up the consumer's own APIs.
@@ -31,12 +31,35 @@ pub struct Discovery {
     extracts: Cache<(String, String), Result<Arc<Value>, SourceError>>,
 }
 
-/// A replica's type as it goes into a document.
-struct Offer {
-    replica: Arc<Replica>,
-    served: Arc<ResourceType>,
+/// A type as it goes into a document.
+pub struct Offer<'a> {
+    pub group: &'a str,
+    pub resource: &'a str,
+    pub served: Arc<ResourceType>,
     /// Unset when `served` is only what was last known.
-    available: bool,
+    pub available: bool,
+    /// Whether it takes the place of a type of the same name that the workspace lists itself.
+    pub replaces: bool,
+    pub verbs: Verbs,
+}
+
+#[derive(Clone, Copy)]
+pub enum Verbs {
+    Read,
+    All,
+}
+
+impl<'a> Offer<'a> {
+    fn of(Replica { config, .. }: &'a Replica, served: Arc<ResourceType>, available: bool) -> Self {
+        Self {
+            group: &config.group,
+            resource: &config.resource,
+            served,
+            available,
+            replaces: config.replaces(),
+            verbs: Verbs::Read,
+        }
+    }
 }
 
 impl Discovery {
@@ -46,7 +69,7 @@ impl Discovery {
 
     pub async fn serve(
         self: &Arc<Self>,
-        mut call: Box<Call>,
+        call: Box<Call>,
         workspace: &str,
         document: &Document,
         candidates: &[usize],
@@ -56,58 +79,12 @@ impl Discovery {
         let Some(found) = found.filter(|found| !found.as_ref().is_ok_and(Granted::is_empty)) else {
             return call.forward().await;
         };
-        let known_etag = call.request.headers().get(header::IF_NONE_MATCH).cloned();
-        call.expect_json(accept::json_only(call.request.headers())?);
-        if matches!(document, Document::OpenApi { .. }) {
-            // A hash would draw a redirect, or a promise that the document never changes.
-            call.target.truncate(call.target.find('?').unwrap_or(call.target.len()));
-        }
-
-        // The caller's own request is its authorization: a server authorizes before it says 404.
-        let response = call.forward().await?;
-        let may_be_absent = !matches!(document, Document::Core | Document::Groups | Document::OpenApiIndex);
-        let not_found = may_be_absent && response.status() == StatusCode::NOT_FOUND;
-        if response.status() != StatusCode::OK && !not_found {
-            return Ok(response);
-        }
-        let granted = found?;
-        let (mut head, content) = response.into_parts();
-        let own = Chunks::new(&head.headers, content).collect().await?;
-        forget_representation(&mut head.headers);
-        // kcp 0.32 answers an empty 200 for the OpenAPI of a group that the workspace lacks.
-        let is_absent = not_found || may_be_absent && own.is_empty();
-        let mut merged = match is_absent {
-            true => Value::Null,
-            false => Value::Object(
-                serde_json::from_slice(&own).map_err(|error| Error::from(Malformed::from(error)))?,
-            ),
+        let mut fetched = match Fetched::by(call, document, Call::forward).await? {
+            Ok(fetched) => fetched,
+            Err(other) => return Ok(other),
         };
-
-        let outages = self.merge(&mut merged, document, granted).await?;
-        if merged.is_null() {
-            return Ok(Response::from_parts(head, body::full(own)));
-        }
-        let content = merged.to_string() + "\n";
-        let etag =
-            HeaderValue::try_from(format!("\"{:016x}\"", digest::short([&content]))).expect("hex is ASCII");
-        let mut response = json_response(body::full(content));
-        if known_etag.as_ref() == Some(&etag) {
-            (*response.status_mut(), *response.body_mut()) = (StatusCode::NOT_MODIFIED, body::empty());
-        }
-        // The aggregated form is told by its Content-Type.
-        if let Some(content_type) = head.headers.remove(header::CONTENT_TYPE).filter(|_| !is_absent) {
-            response.headers_mut().insert(header::CONTENT_TYPE, content_type);
-        }
-        head.headers.extend(std::mem::take(response.headers_mut()));
-        head.headers.insert(header::ETAG, etag);
-        for outage in outages {
-            head.headers.extend(
-                HeaderValue::try_from(format!("299 - {:?}", outage.message))
-                    .map(|text| (header::WARNING, text)),
-            );
-        }
-        *response.headers_mut() = head.headers;
-        Ok(response)
+        let outages = self.merge(&mut fetched.document, document, found?).await?;
+        Ok(fetched.answer(&outages))
     }
 
     /// Merges into `own`, which is null where the consumer has no such document. Returns the outages to warn of.
@@ -124,37 +101,37 @@ impl Discovery {
             patiently(async move { catalog.source(&replica, Freshness::Cached).await })
         };
         let sources = join_all(replicas.iter().map(source)).await;
-        for (replica, source) in replicas.into_iter().zip(sources) {
+        for (replica, source) in replicas.iter().zip(sources) {
             match source {
-                Ok(source) => offers.push(Offer { replica, served: source.served, available: true }),
+                Ok(source) => offers.push((replica, Offer::of(replica, source.served, true))),
                 Err(error @ SourceError::Unavailable(_)) => {
                     outages.push(replica.status(&error));
-                    offers.extend(replica.last_served().map(|served| Offer {
-                        replica,
-                        served,
-                        available: false,
-                    }));
+                    offers.extend(
+                        replica.last_served().map(|served| (replica, Offer::of(replica, served, false))),
+                    );
                 }
                 Err(_not_served) => {}
             }
         }
 
+        let serves =
+            |offer: &Offer<'_>, version: &str| offer.available && offer.served.version(version).is_some();
         let has_content = match document {
             Document::OpenApi { version, .. } => {
-                for offer in
-                    offers.iter().filter(|offer| offer.available && offer.served.version(version).is_some())
-                {
-                    match patiently(self.clone().extract(offer.replica.clone(), version.clone())).await {
-                        Ok(extract) => openapi::merge(own, &extract, &offer.replica.config, version),
-                        Err(error) => outages.push(offer.replica.status(&error)),
+                for (replica, offer) in &offers {
+                    if !serves(offer, version) {
+                        continue;
+                    }
+                    match patiently(self.clone().extract(Arc::clone(replica), version.clone())).await {
+                        Ok(extract) => openapi::merge(own, &extract, offer, version),
+                        Err(error) => outages.push(replica.status(&error)),
                     }
                 }
                 !own.is_null()
             }
             Document::Resources { version, .. } => {
                 let has_own = own["resources"].as_array().is_some_and(|resources| !resources.is_empty());
-                has_own
-                    || offers.iter().any(|offer| offer.available && offer.served.version(version).is_some())
+                has_own || offers.iter().any(|(_, offer)| serves(offer, version))
             }
             Document::Group { .. } => !own.is_null() || !offers.is_empty(),
             _ => true,
@@ -163,7 +140,7 @@ impl Discovery {
         if let Some(outage) = outages.first().filter(|_| !has_content) {
             return Err(outage.clone());
         }
-        for offer in &offers {
+        for (_, offer) in &offers {
             documents::merge(own, document, offer);
         }
         Ok(outages)

@@ -1,6 +1,8 @@
 //! A virtual workspace proxy for kcp. The command is the product; `docs/architecture.md` has the map.
 
+mod admission;
 mod api;
+mod api_sets;
 mod auth;
 #[cfg(feature = "bench")]
 #[doc(hidden)]
@@ -13,6 +15,7 @@ mod config;
 mod digest;
 mod discovery;
 mod endpoints;
+mod expression;
 mod files;
 #[cfg(any(test, feature = "fuzz"))]
 #[doc(hidden)]
@@ -27,6 +30,7 @@ mod server;
 mod socket;
 mod stamp;
 mod sync;
+mod system_bindings;
 mod upstream;
 mod workspace;
 

@@ -40,6 +40,8 @@ pub struct Metrics {
     pub stamped: By<Counter>,
     pub synthetic: By<Counter>,
     pub relists: Counter,
+    pub admissions: By<Counter>,
+    pub system_bindings: Counter,
     pub tracked: Gauge,
     pub index_age: Gauge<f64, AtomicU64>,
     pub connections: Gauge,
@@ -105,6 +107,8 @@ impl Metrics {
             stamped: metric!("objects_stamped", "APIBindings sent", "path": ["verified", "unknown"]),
             synthetic: metric!("synthetic_events", "Events that the proxy made", "type": ["ADDED", "MODIFIED", "DELETED"]),
             relists: metric!("relists", "Watches that were told to list again"),
+            admissions: metric!("admissions", "Writes that admission judged", "outcome": ["allowed", "warned", "denied"]),
+            system_bindings: metric!("system_bindings", "APIBindings made at a first create"),
             tracked: metric!("tracked_workspaces", "Workspaces that the proxy watches"),
             index_age: metric!(
                 "index_age_seconds",

@@ -1,12 +1,15 @@
 //! Request + config -> plan. No I/O: what depends on a server is left as candidates.
 
+mod policies;
+
 use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
 use http::{HeaderValue, StatusCode};
+pub use policies::{Judges, Policies, Write, judges, policies};
 
 use crate::{
     api::{
         Status,
-        names::{is_rooted, is_workspace},
+        names::is_workspace,
         request::{Document, RequestInfo, Resource, Target, Verb},
     },
     config::{Config, Replica},
@@ -17,6 +20,8 @@ pub struct Plan {
     /// The workspace that the caller named, or that stands in for one.
     pub workspace: Option<String>,
     pub action: Action,
+    /// Unset for nearly every request.
+    pub policies: Option<Box<Policies>>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -95,7 +100,8 @@ pub fn plan(
         }
     };
     let action = action(config, info, workspace.as_deref())?;
-    Ok(Plan { workspace, action })
+    let policies = policies(config, info, workspace.as_deref())?;
+    Ok(Plan { workspace, action, policies })
 }
 
 /// For a request whose workspace is settled.
@@ -103,9 +109,7 @@ pub fn action(config: &Config, info: &RequestInfo, workspace: Option<&str>) -> R
     let addressed = info.service.as_ref().map_or(workspace, |service| service.cluster.as_deref());
     let single = addressed.filter(|workspace| is_workspace(workspace)).map(str::to_owned);
     let could_have = |replica: &Replica, workspace: &str| {
-        // A rooted path can verify as nothing but itself, so a mismatch needs no lookup.
-        let is_path = is_rooted(workspace) || config.clusters.iter().any(|cluster| cluster.path == workspace);
-        !workspace.starts_with("system:") && (!is_path || replica.has_consumer(workspace))
+        !workspace.starts_with("system:") && (!config.is_path(workspace) || replica.has_consumer(workspace))
     };
     let candidates = |applies: &dyn Fn(&Replica) -> bool| {
         let workspace = single.clone().filter(|_| info.service.is_none())?;
@@ -116,7 +120,7 @@ pub fn action(config: &Config, info: &RequestInfo, workspace: Option<&str>) -> R
     };
 
     let resource = match &info.target {
-        Target::Other => return Ok(Action::Pass),
+        Target::Classes | Target::Other => return Ok(Action::Pass),
         Target::Discovery(document) => {
             return Ok(candidates(&|replica| describes(document, replica)).map_or(
                 Action::Pass,
@@ -183,6 +187,7 @@ fn describes(document: &Document, replica: &Replica) -> bool {
         Document::Core => replica.group.is_empty(),
         Document::Groups => !replica.group.is_empty(),
         Document::OpenApiIndex => true,
+        Document::OpenApiV2 | Document::OpenApiGroup { .. } => false,
         Document::Group { group } | Document::Resources { group, .. } | Document::OpenApi { group, .. } => {
             *group == replica.group
         }

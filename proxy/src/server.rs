@@ -13,9 +13,11 @@ mod listener;
 mod model;
 mod open;
 mod patience;
+mod policies;
 mod reload;
 pub mod state;
 mod status;
+mod webhook;
 
 use std::{
     net::SocketAddr,
@@ -26,6 +28,7 @@ use std::{
 use anyhow::Context;
 use generation::Generation;
 use inputs::{ConfigFile, Inputs};
+use listener::Port;
 use reload::Reloader;
 use tokio::{
     net::{TcpListener, TcpSocket},
@@ -82,6 +85,10 @@ pub async fn run(file: ConfigFile) -> anyhow::Result<()> {
             .inspect_err(|error| tracing::warn!("no admin port: {error:#}; set admin.address"))
             .ok(),
     };
+    let webhook_listener = match &config.admission.webhook {
+        Some(webhook) => Some(bind(&webhook.address).context("admission.webhook.address")?),
+        None => None,
+    };
     let address = listener.local_addr()?;
     let reloader = Reloader::start(file, files, inputs, address)?;
     let app = reloader.app.clone();
@@ -91,7 +98,11 @@ pub async fn run(file: ConfigFile) -> anyhow::Result<()> {
         tracing::info!("admin on http://{}", listener.local_addr()?);
         tokio::spawn(admin::serve(app.clone(), listener));
     }
-    app.tasks.spawn(listener::serve(app.clone(), listener, reloader.tls.clone()));
+    if let Some(listener) = webhook_listener {
+        tracing::info!("admission webhook on https://{}", listener.local_addr()?);
+        app.tasks.spawn(listener::serve(app.clone(), listener, Port::Webhook, reloader.tls.clone()));
+    }
+    app.tasks.spawn(listener::serve(app.clone(), listener, Port::Api, reloader.tls.clone()));
     reloader.spawn(hangup)?;
     tracing::info!("serving on https://{address}");
 

@@ -28,7 +28,7 @@ pub async fn idle(run: &mut Run) -> Result<()> {
     let (count, mut lines) = (run.sizes.watches, Vec::new());
     let table = &format!("{count} idle watches");
     let subjects = [Peer::Haproxy, Peer::FrontProxy, Peer::Vwproxy].map(|peer| (peer.name(), peer));
-    for round in 0..run.sizes.rounds.min(3) {
+    for round in 0..run.sizes.rounds.saturating_sub(2).max(1) {
         for (name, peer) in subjects.into_iter().chain([(REPLICA, Peer::Vwproxy)]) {
             let origin = Origin::start(&run.lab, count / PER_CONNECTION)?;
             let running = run.lab.start(peer, &origin).await?;

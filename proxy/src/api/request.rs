@@ -33,6 +33,8 @@ pub struct Service {
 pub enum Target {
     Resource(Resource),
     Discovery(Document),
+    /// `/vwproxy/classes`, which the proxy answers itself.
+    Classes,
     Other,
 }
 
@@ -77,7 +79,11 @@ pub enum Document {
         group: String,
         version: String,
     },
+    OpenApiV2,
     OpenApiIndex,
+    OpenApiGroup {
+        group: String,
+    },
     OpenApi {
         group: String,
         version: String,
@@ -174,6 +180,20 @@ fn split_service<'a>(segments: &'a [&'a str]) -> (Option<Service>, &'a [&'a str]
     (Some(Service { cluster: None }), &[])
 }
 
+impl Document {
+    /// `None` for one that is about all groups.
+    pub fn group(&self) -> Option<&str> {
+        match self {
+            Self::Core => Some(""),
+            Self::Groups | Self::OpenApiV2 | Self::OpenApiIndex => None,
+            Self::Group { group }
+            | Self::Resources { group, .. }
+            | Self::OpenApiGroup { group }
+            | Self::OpenApi { group, .. } => Some(group),
+        }
+    }
+}
+
 impl Target {
     fn parse(method: &Method, segments: &[&str], query: &Query) -> Self {
         let own = |text: &str| text.to_owned();
@@ -190,6 +210,9 @@ impl Target {
             ["apis", group] => Document::Group { group: own(group) },
             ["api", version] => Document::Resources { group: own(""), version: own(version) },
             ["apis", group, version] => Document::Resources { group: own(group), version: own(version) },
+            ["vwproxy", "classes"] => return Self::Classes,
+            ["openapi", "v2"] => Document::OpenApiV2,
+            ["openapi", "v3", "apis", group] => Document::OpenApiGroup { group: own(group) },
             ["openapi", "v3"] => Document::OpenApiIndex,
             ["openapi", "v3", "api", version] => Document::OpenApi { group: own(""), version: own(version) },
             ["openapi", "v3", "apis", group, version] => {

@@ -14,6 +14,21 @@ pub struct Status {
     details: Option<Box<Value>>,
 }
 
+/// What is wrong with one field of an object.
+#[derive(Clone, Debug, PartialEq, serde::Serialize, thiserror::Error)]
+#[error("{field}: {message}")]
+pub struct Cause {
+    pub reason: &'static str,
+    pub message: String,
+    pub field: String,
+}
+
+impl Cause {
+    pub fn invalid(field: &str, message: String) -> Self {
+        Self { reason: "FieldValueInvalid", message, field: field.to_owned() }
+    }
+}
+
 impl Status {
     pub fn new(code: StatusCode, message: impl Into<String>) -> Self {
         Self { code, message: message.into(), details: None }
@@ -25,6 +40,21 @@ impl Status {
 
     pub fn invalid(message: impl Into<String>) -> Self {
         Self::new(StatusCode::UNPROCESSABLE_ENTITY, message)
+    }
+
+    /// In the form of the API server's own validation, which kubectl prints field by field.
+    pub fn invalid_object(group: &str, kind: &str, name: &str, causes: &[Cause]) -> Self {
+        let all = causes.iter().map(Cause::to_string).collect::<Vec<_>>().join(", ");
+        let all = if causes.len() > 1 { format!("[{all}]") } else { all };
+        let message = format!("{} {name:?} is invalid: {all}", qualified_resource(group, kind));
+        let details = json!({"name": name, "group": group, "kind": kind, "causes": causes});
+        Self { details: Some(Box::new(details)), ..Self::invalid(message) }
+    }
+
+    /// Word for word what the API server says of a type that it lacks.
+    pub fn no_such_resource() -> Self {
+        let status = Self::new(StatusCode::NOT_FOUND, "the server could not find the requested resource");
+        Self { details: Some(Box::new(json!({}))), ..status }
     }
 
     /// Tells a client to list again.
@@ -69,7 +99,10 @@ impl Status {
             405 => "MethodNotAllowed",
             406 => "NotAcceptable",
             408 | 504 => "Timeout",
+            409 => "Conflict",
             410 => "Expired",
+            413 => "RequestEntityTooLarge",
+            415 => "UnsupportedMediaType",
             422 => "Invalid",
             429 => "TooManyRequests",
             503 => "ServiceUnavailable",
@@ -78,6 +111,10 @@ impl Status {
     }
 
     pub fn to_json(&self) -> String {
+        self.to_value().to_string()
+    }
+
+    pub fn to_value(&self) -> Value {
         let mut status = json!({
             "kind": "Status", "apiVersion": "v1", "metadata": {}, "status": "Failure",
             "message": self.message, "reason": self.reason(),
@@ -86,7 +123,7 @@ impl Status {
             status["details"] = (**details).clone();
         }
         status["code"] = self.code.as_u16().into();
-        status.to_string()
+        status
     }
 
     /// The ERROR event that ends a watch.

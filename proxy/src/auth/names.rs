@@ -50,10 +50,15 @@ impl Names {
     }
 }
 
-/// Posts a SelfSubjectReview.
 pub async fn who_is(identity: HeaderMap, backend: &Backend, workspace: &str) -> Result<String, Error> {
+    let user = user_info(identity, backend, workspace).await?;
+    Ok(format!("{:.1024}", user["username"].as_str().unwrap_or_default()))
+}
+
+/// Posts a SelfSubjectReview.
+pub async fn user_info(identity: HeaderMap, backend: &Backend, workspace: &str) -> Result<Value, Error> {
     let review = json!({"apiVersion": "authentication.k8s.io/v1", "kind": "SelfSubjectReview"});
     let url = backend.url(workspace, "/apis/authentication.k8s.io/v1/selfsubjectreviews");
     let answer: Value = backend.client_for(&identity).post_json(&url, identity, &review).await?;
-    Ok(format!("{:.1024}", answer["status"]["userInfo"]["username"].as_str().unwrap_or_default()))
+    Ok(answer["status"]["userInfo"].clone())
 }

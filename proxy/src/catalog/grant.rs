@@ -145,7 +145,10 @@ impl Catalog {
     }
 
     /// While its workspace cannot be looked up, the export is where it last was.
-    async fn export(&self, BoundTo { workspace, export }: &BoundTo) -> Result<Export, LookupError> {
+    pub(super) async fn export(
+        &self,
+        BoundTo { workspace, export }: &BoundTo,
+    ) -> Result<Export, LookupError> {
         let load = || async {
             let last = self.workspaces.once_verified(workspace);
             let found = match (timeout(EXPORT_PATIENCE, self.workspaces.resolve(workspace)).await, last) {

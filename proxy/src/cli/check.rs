@@ -1,6 +1,7 @@
 //! The online half of `vwproxy check`.
 
 mod gateway;
+mod policies;
 mod replica;
 
 use std::{collections::VecDeque, fmt::Display, sync::Arc};
@@ -42,13 +43,16 @@ pub async fn run(Inputs { loaded: Loaded { config, report }, backends, pair, .. 
             check.kcp(shards).await;
             check.gateway(&config, pair.as_ref(), shards).await;
         }
-        let has_patterns = config.replicas.iter().any(|replica| {
-            replica.consumers.paths.as_ref().is_none_or(|paths| !paths.iter().all(|path| is_literal(path)))
-        });
+        let selectors = config.selectors().into_iter().map(|(_, selector)| selector);
+        let has_patterns =
+            selectors.chain(config.replicas.iter().map(|replica| &replica.consumers)).any(|selector| {
+                selector.paths.as_ref().is_none_or(|paths| !paths.iter().all(|path| is_literal(path)))
+            });
         let existing = if has_patterns { check.walk().await } else { Vec::new() };
         for (index, replica) in catalog.replicas.iter().enumerate() {
             check.replica(replica, &format!("replicas[{index}]"), &existing).await;
         }
+        check.policies(&config, &existing).await;
     }
     print(&check.lines.concat())?;
     ensure!(

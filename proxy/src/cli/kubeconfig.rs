@@ -33,7 +33,7 @@ impl Wanted {
         if let Some(mistake) = why_unreachable(config, workspace, could_be_in_kcp(workspace)) {
             bail!("--workspace: {mistake}");
         }
-        let server = self.server(config)?;
+        let server = proxy_url(config, self.server.as_deref(), "listen.address", &config.listen.address)?;
         let user = match (config.mode, &self.from) {
             (Mode::Sidecar, from) => {
                 ensure!(from.is_none(), "--from: a sidecar accepts its own token only; leave the flag out");
@@ -47,28 +47,27 @@ impl Wanted {
         };
         state::serving_identity(config)?.kubeconfig(&server, Some(&self.workspace), user)
     }
+}
 
-    fn server(&self, config: &Config) -> Result<String> {
-        let Some(server) = &self.server else {
-            let address = Config::socket_address(&config.listen.address).map_err(anyhow::Error::msg)?;
-            ensure!(address.port() != 0, "listen.address has port 0; give the real one with --server");
-            return Ok(format!("https://{}", state::dialable(address)));
-        };
-        let url: Option<http::Uri> = server.parse().ok();
-        let url = url.filter(|url| {
-            url.scheme_str() == Some("https") && url.query().is_none() && !url.path().contains("/clusters/")
-        });
-        let Some(host) = url.as_ref().and_then(|url| url.host()) else {
-            bail!(
-                "--server: {server:?} is not a URL such as https://proxy.example.com:8443, without /clusters/"
-            );
-        };
-        let host = host.trim_matches(['[', ']']);
-        if config.listen.tls.is_none() && !state::generated_hosts(config).iter().any(|known| known == host) {
-            eprintln!("note: the generated certificate does not name {host}; add it to listen.hosts");
-        }
-        Ok(server.clone())
+/// `--server`, or else the URL of the `address` at `key`.
+pub fn proxy_url(config: &Config, server: Option<&str>, key: &str, address: &str) -> Result<String> {
+    let Some(server) = server else {
+        let address = Config::socket_address(address).map_err(anyhow::Error::msg)?;
+        ensure!(address.port() != 0, "{key} has port 0; give the real one with --server");
+        return Ok(format!("https://{}", state::dialable(address)));
+    };
+    let url: Option<http::Uri> = server.parse().ok();
+    let url = url.filter(|url| {
+        url.scheme_str() == Some("https") && url.query().is_none() && !url.path().contains("/clusters/")
+    });
+    let Some(host) = url.as_ref().and_then(|url| url.host()) else {
+        bail!("--server: {server:?} is not a URL such as https://proxy.example.com:8443, without /clusters/");
+    };
+    let host = host.trim_matches(['[', ']']);
+    if config.listen.tls.is_none() && !state::generated_hosts(config).iter().any(|known| known == host) {
+        eprintln!("note: the generated certificate does not name {host}; add it to listen.hosts");
     }
+    Ok(server.to_owned())
 }
 
 async fn user_of(path: &Path, takes_certificates: bool) -> Result<Value> {

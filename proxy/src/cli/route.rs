@@ -1,5 +1,7 @@
 //! `vwproxy route`: the plan for one request, in words. It dials nothing.
 
+mod policies;
+
 use anyhow::{Context, Result};
 use http::{Method, Uri};
 
@@ -58,14 +60,14 @@ impl Wanted {
 }
 
 async fn explain(
-    Loaded { config, report }: &Loaded,
+    loaded @ Loaded { config, report }: &Loaded,
     method: &Method,
     uri: &Uri,
     lines: &mut Lines,
 ) -> Result<(), Status> {
     let info = RequestInfo::parse(method, uri)?;
     lines.push(("Request", request(method, &info)));
-    let Plan { workspace, action } = route::plan(config, &info, None)?;
+    let Plan { workspace, action, policies } = route::plan(config, &info, None)?;
     lines.push((
         "Workspace",
         match (&info.workspace, &workspace, &info.service) {
@@ -80,6 +82,13 @@ async fn explain(
             }
         },
     ));
+    if let Some(found) = &policies {
+        policies::explain(loaded, &info.target, found, lines);
+    }
+    if info.target == Target::Classes {
+        lines.push(("Answer", "the workspace's classes, from vwproxy, for a caller who may enter it".into()));
+        return Ok(());
+    }
     let own = match &info.shard {
         Some(shard) => format!("the virtual workspaces of the shard {shard}, as the caller"),
         None => format!("{}, as the caller", server(config, workspace.as_deref()).await?),
@@ -128,6 +137,7 @@ async fn explain(
         Action::NamespaceWrite { .. } => {
             (Some("none"), "unchanged; the workspace's next replica read sees the write")
         }
+        Action::Pass if policies.is_some() => (None, "unchanged, apart from the policies"),
         Action::Pass => (Some("none"), "unchanged"),
     };
     lines.extend(chosen_by.map(|rule| ("Rule", rule.to_owned())));
@@ -149,7 +159,7 @@ fn request(method: &Method, info: &RequestInfo) -> String {
     let Resource { verb, group, version, namespace, resource, name, subresource, .. } = match &info.target {
         Target::Resource(resource) => resource,
         Target::Discovery(_) => return "discovery".into(),
-        Target::Other => return format!("{method} of a path that names no resource"),
+        Target::Classes | Target::Other => return format!("{method} of a path that names no resource"),
     };
     let rest = [("subresource", subresource), ("name", name), ("namespace", namespace)];
     let rest: String =
@@ -176,20 +186,17 @@ async fn server(config: &Config, workspace: Option<&str>) -> Result<String, Stat
 
 /// What only the servers can settle.
 fn conditions(replica: &Replica, workspace: &str) -> String {
-    let consumers = &replica.consumers;
     let path = match replica.has_consumer(workspace) && workspace.contains(':') {
         true => "the workspace's path verifies".to_owned(),
         false => "the workspace's verified path is among the consumers".to_owned(),
     };
-    let others = [
-        consumers.types.as_ref().map(|types| format!("its type is {}", types.join(" or "))),
-        consumers
-            .bound_to
-            .as_ref()
-            .map(|to| format!("it is bound to the APIExport {} in {}", to.export, to.workspace)),
-        replica.yields().then(|| "it has no such type of its own".to_owned()),
-    ];
-    [path].into_iter().chain(others.into_iter().flatten()).collect::<Vec<_>>().join(", and ")
+    let own_type = replica.yields().then(|| "it has no such type of its own".to_owned());
+    [path]
+        .into_iter()
+        .chain(policies::conditions(&replica.consumers, true))
+        .chain(own_type)
+        .collect::<Vec<_>>()
+        .join(", and ")
 }
 
 fn treatment(replica: &Replica) -> String {

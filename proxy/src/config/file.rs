@@ -8,7 +8,11 @@ use std::{
 use schemars::{JsonSchema, generate::SchemaSettings};
 use serde::Deserialize;
 
-use super::{Limits, Log, Timeouts, pattern};
+use super::{
+    Limits, Log, Timeouts, pattern,
+    policies::{Admission, ApiPolicy, Classes, SystemBinding},
+};
+use crate::api::names::is_rooted;
 
 /// Configuration of vwproxy. Relative paths start at this file's folder.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
@@ -38,6 +42,14 @@ pub struct Config {
     pub default_workspace: Option<String>,
     #[serde(default)]
     pub replicas: Vec<Replica>,
+    #[serde(default)]
+    pub api_policies: Vec<ApiPolicy>,
+    #[serde(default)]
+    pub system_bindings: Vec<SystemBinding>,
+    #[serde(default)]
+    pub admission: Admission,
+    #[serde(default)]
+    pub classes: Vec<Classes>,
     #[serde(default)]
     pub limits: Limits,
     #[serde(default)]
@@ -203,7 +215,7 @@ pub enum Namespaced {
     Reject,
 }
 
-/// The workspaces that get the replica: those that match every key given. Needs paths, types or boundTo.
+/// The workspaces that match every key given. Needs paths, types or boundTo.
 #[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct Consumers {
@@ -271,6 +283,25 @@ impl Config {
         self.upstream.iter().flat_map(|upstream| &upstream.shards).any(|shards| shards.route)
     }
 
+    /// Whether a workspace so spelled can verify as nothing but this very path.
+    pub fn is_path(&self, workspace: &str) -> bool {
+        is_rooted(workspace) || self.clusters.iter().any(|cluster| cluster.path == workspace)
+    }
+
+    /// Each policy's `workspaces`, with the policy's key.
+    pub fn selectors(&self) -> Vec<(String, &Consumers)> {
+        let lists: [(&str, Vec<Option<&Consumers>>); 4] = [
+            ("apiPolicies", self.api_policies.iter().map(|it| Some(&it.workspaces)).collect()),
+            ("systemBindings", self.system_bindings.iter().map(|it| Some(&it.workspaces)).collect()),
+            ("admission.rules", self.admission.rules.iter().map(|it| it.workspaces.as_ref()).collect()),
+            ("classes", self.classes.iter().map(|it| Some(&it.workspaces)).collect()),
+        ];
+        let keyed = lists.into_iter().flat_map(|(key, list)| {
+            list.into_iter().enumerate().map(move |(index, it)| Some((format!("{key}[{index}]"), it?)))
+        });
+        keyed.flatten().collect()
+    }
+
     /// The first key in which `new` differs and that a running process cannot change.
     pub fn needs_restart(&self, new: &Self) -> Option<&'static str> {
         let differences = [
@@ -278,6 +309,7 @@ impl Config {
             ("stateDir", self.state_dir != new.state_dir),
             ("listen.address", self.listen.address != new.listen.address),
             ("admin.address", self.admin != new.admin),
+            ("admission.webhook.address", self.admission.webhook != new.admission.webhook),
         ];
         differences.into_iter().find_map(|(key, differs)| differs.then_some(key))
     }
@@ -296,10 +328,7 @@ impl Config {
 impl Replica {
     /// Whether the workspace with this verified path gets the replica, its type and bindings aside.
     pub fn has_consumer(&self, path: &str) -> bool {
-        let any = |patterns: &[String]| patterns.iter().any(|p| pattern::matches(p, path));
-        path != self.source.path()
-            && self.consumers.paths.as_deref().is_none_or(any)
-            && !any(&self.consumers.except)
+        path != self.source.path() && self.consumers.has_path(path)
     }
 
     /// Whether a consumer's own type of the same name wins over the replica.
@@ -310,6 +339,14 @@ impl Replica {
     /// Whether the replica stands in for the whole of a type that the consumer may also list.
     pub fn replaces(&self) -> bool {
         self.shadow || self.consumers.bound_to.is_some() && self.namespaces.is_none()
+    }
+}
+
+impl Consumers {
+    /// Whether the workspace with this verified path matches, its type and bindings aside.
+    pub fn has_path(&self, path: &str) -> bool {
+        let any = |patterns: &[String]| patterns.iter().any(|p| pattern::matches(p, path));
+        self.paths.as_deref().is_none_or(any) && !any(&self.except)
     }
 }
 
@@ -336,6 +373,6 @@ pub fn schema() -> serde_json::Value {
     settings.into_generator().into_root_schema_for::<Config>().to_value()
 }
 
-fn without_default(schema: &mut schemars::Schema) {
+pub(super) fn without_default(schema: &mut schemars::Schema) {
     schema.remove("default");
 }

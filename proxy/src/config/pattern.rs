@@ -28,8 +28,15 @@ pub fn matches(pattern: &str, path: &str) -> bool {
     }
 }
 
+/// The same for two selectors' `paths`, where none stands for all.
+pub fn common_path_of(a: Option<&[String]>, b: Option<&[String]>, exceptions: &[&str]) -> Option<String> {
+    let all = ["root:**".to_owned()];
+    let [a, b] = [a, b].map(|paths| paths.unwrap_or(&all));
+    a.iter().find_map(|first| b.iter().find_map(|second| common_path(first, second, exceptions)))
+}
+
 /// The shortest path that both patterns match and no exception does.
-pub fn common_path(a: &str, b: &str, exceptions: &[&str]) -> Option<String> {
+fn common_path(a: &str, b: &str, exceptions: &[&str]) -> Option<String> {
     let start: Vec<Progress> = [a, b].iter().chain(exceptions).map(|p| Progress::start(p)).collect();
     // Stands for every segment that no pattern spells out.
     let spelled = |name: &String| start.iter().any(|progress| progress.segments.contains(&name.as_str()));

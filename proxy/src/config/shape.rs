@@ -43,7 +43,8 @@ fn walk(node: &Node, schema: &Value, key: &str, report: &mut Report) -> Option<V
 
 fn walk_map(entries: &[(Spanned<String>, Node)], schema: &Value, key: &str, report: &mut Report) -> Value {
     let child = |name: &str| if key.is_empty() { name.to_owned() } else { format!("{key}.{name}") };
-    let properties = &schema["properties"];
+    // A map whose keys are the user's has one schema for all its values.
+    let (properties, any_key) = (&schema["properties"], &schema["additionalProperties"]);
     let valid: Vec<&str> =
         properties.as_object().into_iter().flat_map(Map::keys).map(String::as_str).collect();
 
@@ -51,7 +52,7 @@ fn walk_map(entries: &[(Spanned<String>, Node)], schema: &Value, key: &str, repo
     let mut seen: Vec<(&str, Place)> = Vec::new();
     for (name, value) in entries {
         let (here, name) = (place(name.referenced), name.value.as_str());
-        if !valid.contains(&name) {
+        if !valid.contains(&name) && !any_key.is_object() {
             let (hint, meant) = suggest(name, &valid, "keys");
             report.mistake_at(here, key, format!("unknown key {name:?}; {hint}"));
             // The misspelt key is not missing as well.
@@ -64,8 +65,15 @@ fn walk_map(entries: &[(Spanned<String>, Node)], schema: &Value, key: &str, repo
             seen.push((name, here));
             // An empty value is an absent key, except where dropping it would share more.
             let absent = matches!(value.value, Content::Scalar(Value::Null))
-                && !matches!(name, "labelSelector" | "namespaces" | "paths" | "types" | "boundTo");
-            if !absent && let Some(value) = walk(value, &properties[name], &child(name), report) {
+                && !matches!(
+                    name,
+                    "labelSelector" | "namespaces" | "paths" | "types" | "boundTo" | "resources"
+                )
+                && !any_key.is_object();
+            if !absent
+                && let Some(value) =
+                    walk(value, properties.get(name).unwrap_or(any_key), &child(name), report)
+            {
                 map.insert(name.to_owned(), value);
             }
         }
@@ -117,7 +125,7 @@ fn stand_in(schema: &Value) -> Value {
     match type_of(schema) {
         "object" => required(schema).map(|name| (name, stand_in(&schema["properties"][name]))).collect(),
         "array" => Value::Array(Vec::new()),
-        _ => Value::from(""),
+        _ => schema["enum"].get(0).cloned().unwrap_or("".into()),
     }
 }
 

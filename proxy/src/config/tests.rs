@@ -184,3 +184,54 @@ proptest! {
         }
     }
 }
+
+const POLICIES: &str = "\
+upstream: {kubeconfig: k}
+apiPolicies:
+  - {workspaces: {types: ['root:universal']}, hide: [{group: '', resources: [secrets]}]}
+systemBindings:
+  - {workspaces: {paths: ['root:**']}, export: {workspace: 'root:provider', name: databases}}
+admission:
+  presets: [kube-bind]
+  rules:
+    - name: small
+      match: {group: a.io, resources: [instances], operations: [CREATE]}
+      validations: [{expression: 'object.spec.cores <= 8'}]
+classes:
+  - {claim: {group: a.io, resource: claims}, workspaces: {paths: ['root:eu:**']}, default: a, choices: {a: {kind: K, name: x}}}
+  - {claim: {group: a.io, resource: claims}, workspaces: {paths: ['root:us:**']}, default: b, choices: {a: {kind: K, name: y}, b: {kind: K, name: z}}}
+";
+
+#[test]
+fn each_mistake_in_a_policy_is_named_at_its_place() {
+    assert_eq!(mistakes(POLICIES), "");
+    for (from, to, expected) in [
+        ("hide: [", "only: [], hide: [", &[":3:5: apiPolicies[0]: needs either hide or only"][..]),
+        ("[secrets]", "", &["apiPolicies[0].hide[0].resources: expected a list"]),
+        ("[secrets]", "[Secret]", &["resources[0]: \"Secret\" is not a plural"]),
+        ("{types: ['root:universal']}", "{}", &["workspaces: needs at least one"]),
+        ("'root:provider'", "provider", &["export.workspace: provider must start at root"]),
+        ("[kube-bind]", "[kubebind]", &["did you mean \"kube-bind\""]),
+        ("[CREATE]", "[CONNECT]", &["operations[0]: unknown value"]),
+        ("[instances]", "[pods/exec]", &["only these can be matched"]),
+        ("<= 8", "<=", &[":11:34: admission.rules[0].validations[0].expression: at 1:21 of the expression"]),
+        ("object.spec", "objcet.spec", &["no variable objcet"]),
+        ("default: b", "default: c", &["classes[1].default: \"c\" is not among the choices"]),
+        ("kind: K, name: z", "name: z", &["choices.b.kind: is missing"]),
+        ("name: z", "nmae: z", &["did you mean \"name\""]),
+        (
+            "root:us:**",
+            "root:*:prod",
+            &["has the default \"a\" in root:eu:prod", "choices.a: classes[0] gives it another meaning"],
+        ),
+        (
+            "default: b,",
+            "fields: {classRef: 'spec.a[0]'},",
+            &["other fields for the same claim", "is not a field such as"],
+        ),
+    ] {
+        let found = mistakes(&POLICIES.replace(from, to));
+        assert_eq!(found.lines().count(), expected.len(), "{to}: {found}");
+        assert!(expected.iter().all(|expected| found.contains(expected)), "{to}: {found}");
+    }
+}

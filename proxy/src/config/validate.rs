@@ -1,5 +1,7 @@
 //! Mistakes in what a well-shaped config means.
 
+mod policies;
+
 use std::net::IpAddr;
 
 use super::{BoundTo, Config, Mode, Namespaced, Replica, file::Consumers, pattern, report::Report};
@@ -18,6 +20,7 @@ pub fn validate(config: &Config, report: &mut Report) {
     }
     listeners(config, report);
     client_certificates(config, report);
+    policies::validate(config, report);
     for (index, cluster) in config.clusters.iter().enumerate() {
         let key = format!("clusters[{index}].path");
         if !is_workspace(&cluster.path) {
@@ -61,20 +64,28 @@ pub fn validate(config: &Config, report: &mut Report) {
 }
 
 fn listeners(config: &Config, report: &mut Report) {
-    let listen = Config::socket_address(&config.listen.address);
-    match &listen {
-        Err(mistake) => report.mistake("listen.address", mistake),
-        Ok(address) if config.mode == Mode::Sidecar && !address.ip().is_loopback() => {
-            report.mistake("listen.address", "a sidecar listens on loopback only: use 127.0.0.1 or [::1]");
+    let addresses = [
+        ("listen.address", Some(&config.listen.address)),
+        ("admin.address", config.admin.as_ref().map(|admin| &admin.address)),
+        ("admission.webhook.address", config.admission.webhook.as_ref().map(|webhook| &webhook.address)),
+    ];
+    let mut taken = Vec::new();
+    for (key, address) in addresses {
+        match address.map(|address| Config::socket_address(address)) {
+            Some(Err(mistake)) => report.mistake(key, mistake),
+            Some(Ok(address))
+                if config.mode == Mode::Sidecar && key != "admin.address" && !address.ip().is_loopback() =>
+            {
+                report.mistake(key, "a sidecar listens on loopback only: use 127.0.0.1 or [::1]");
+            }
+            Some(Ok(address)) if address.port() != 0 => {
+                match taken.iter().find(|(_, other)| *other == address) {
+                    Some((other, _)) => report.mistake(key, format!("is the same as {other}")),
+                    None => taken.push((key, address)),
+                }
+            }
+            _ => {}
         }
-        Ok(_) => {}
-    }
-    match config.admin.as_ref().map(|admin| Config::socket_address(&admin.address)) {
-        Some(Err(mistake)) => report.mistake("admin.address", mistake),
-        Some(Ok(admin)) if admin.port() != 0 && listen == Ok(admin) => {
-            report.mistake("admin.address", "is the same as listen.address");
-        }
-        _ => {}
     }
     for (index, host) in config.listen.hosts.iter().enumerate() {
         let key = format!("listen.hosts[{index}]");
@@ -107,19 +118,30 @@ fn client_certificates(config: &Config, report: &mut Report) {
 fn resource(replica: &Replica, key: &str, report: &mut Report) {
     let Replica { name, group, resource, .. } = replica;
     object_name(name, &format!("{key}.name"), report);
-    if matches!(group.as_str(), "core" | "v1") {
-        report.mistake(&format!("{key}.group"), "write the core group as \"\"");
-    } else if !group.is_empty() && !is_dns_subdomain(group) {
-        let message = format!("{group:?} is not an API group such as example.com; leave the version out");
-        report.mistake(&format!("{key}.group"), message);
-    }
+    api_group(group, &format!("{key}.group"), report);
+    resource_name(resource, &format!("{key}.resource"), report);
     let reserved = [("", "namespaces"), ("apis.kcp.io", "apibindings"), ("core.kcp.io", "logicalclusters")];
-    if !is_dns_label(resource) {
-        let message = format!("{resource:?} is not a plural, lower-case resource name such as widgets");
-        report.mistake(&format!("{key}.resource"), message);
-    } else if reserved.contains(&(group, resource)) {
+    if reserved.contains(&(group, resource)) {
         let message = format!("{resource} describe the workspace itself and cannot be replicas");
         report.mistake(&format!("{key}.resource"), message);
+    }
+}
+
+fn api_group(group: &str, key: &str, report: &mut Report) {
+    if matches!(group, "core" | "v1") {
+        report.mistake(key, "write the core group as \"\"");
+    } else if !group.is_empty() && !is_dns_subdomain(group) {
+        report.mistake(
+            key,
+            format!("{group:?} is not an API group such as example.com; leave the version out"),
+        );
+    }
+}
+
+fn resource_name(resource: &str, key: &str, report: &mut Report) {
+    if !is_dns_label(resource) {
+        report
+            .mistake(key, format!("{resource:?} is not a plural, lower-case resource name such as widgets"));
     }
 }
 
@@ -170,7 +192,21 @@ fn source(config: &Config, replica: &Replica, key: &str, report: &mut Report) {
 }
 
 fn consumers(config: &Config, replica: &Replica, key: &str, report: &mut Report) {
-    let Consumers { paths, types, bound_to, except } = &replica.consumers;
+    selector(config, &replica.consumers, key, report);
+    let source = replica.source.path();
+    if let Some(index) =
+        replica.consumers.paths.iter().flatten().position(|path| path == source && !path.is_empty())
+    {
+        report.mistake(&format!("{key}.paths[{index}]"), "a source is never its own consumer");
+    }
+}
+
+fn selector(
+    config: &Config,
+    Consumers { paths, types, bound_to, except }: &Consumers,
+    key: &str,
+    report: &mut Report,
+) {
     if paths.is_none()
         && types.is_none()
         && bound_to.is_none()
@@ -190,8 +226,6 @@ fn consumers(config: &Config, replica: &Replica, key: &str, report: &mut Report)
                 let message =
                     format!("{pattern:?} is not a pattern: use {PATH_SYNTAX}, or * or ** as a whole segment");
                 report.mistake(&key, message);
-            } else if field == "paths" && pattern == replica.source.path() {
-                report.mistake(&key, "a source is never its own consumer");
             } else {
                 reachable(config, pattern, is_rooted(pattern) || pattern.starts_with('*'), &key, report);
             }
@@ -276,6 +310,5 @@ fn shared_consumer(a: &Replica, b: &Replica) -> Option<String> {
     }
     let exceptions = [a, b].map(|r| r.consumers.except.iter().map(String::as_str).chain([r.source.path()]));
     let exceptions: Vec<&str> = exceptions.into_iter().flatten().collect();
-    let [a, b] = [a, b].map(|r| r.consumers.paths.clone().unwrap_or_else(|| vec!["root:**".into()]));
-    a.iter().find_map(|first| b.iter().find_map(|second| pattern::common_path(first, second, &exceptions)))
+    pattern::common_path_of(a.consumers.paths.as_deref(), b.consumers.paths.as_deref(), &exceptions)
 }

@@ -1,18 +1,29 @@
-//! Puts one replica into each form of discovery document. No I/O.
+//! Puts one type into each form of discovery document. No I/O.
 
 use serde_json::{Value, json};
 
-use super::{Offer, array_at, object_at};
+use super::{Offer, Verbs, array_at, object_at};
 use crate::{
     api::{api_version, group_version_path, request::Document},
     catalog::Version,
 };
 
-/// Without `delete`, the namespace controller and the garbage collector leave the type alone.
-const VERBS: [&str; 3] = ["get", "list", "watch"];
+impl Verbs {
+    /// Of the resource, and of its status.
+    fn lists(self) -> [&'static [&'static str]; 2] {
+        match self {
+            // Without `delete`, the namespace controller and the garbage collector leave the type alone.
+            Self::Read => [&["get", "list", "watch"], &["get"]],
+            Self::All => [
+                &["delete", "deletecollection", "get", "list", "patch", "create", "update", "watch"],
+                &["get", "patch", "update"],
+            ],
+        }
+    }
+}
 
-pub fn merge(own: &mut Value, document: &Document, offer: &Offer) {
-    let group = offer.replica.config.group.as_str();
+pub fn merge(own: &mut Value, document: &Document, offer: &Offer<'_>) {
+    let group = offer.group;
     match document {
         Document::Core | Document::Groups if own["kind"] == "APIGroupDiscoveryList" => aggregated(own, offer),
         Document::Groups => {
@@ -35,15 +46,14 @@ pub fn merge(own: &mut Value, document: &Document, offer: &Offer) {
                     .insert(path[1..].to_owned(), json!({"serverRelativeURL": format!("/openapi/v3{path}")}));
             }
         }
-        Document::Core | Document::OpenApi { .. } => {}
+        Document::Core | Document::OpenApiV2 | Document::OpenApiGroup { .. } | Document::OpenApi { .. } => {}
     }
 }
 
-fn group_versions(entry: &mut Value, offer: &Offer) {
+fn group_versions(entry: &mut Value, offer: &Offer<'_>) {
     let versions = array_at(entry, "versions");
     for Version { name, .. } in &offer.served.versions {
-        let version =
-            json!({"groupVersion": api_version(&offer.replica.config.group, name), "version": name});
+        let version = json!({"groupVersion": api_version(offer.group, name), "version": name});
         find_or_add(versions, |version| version["version"] == *name, version);
     }
     if entry["preferredVersion"].is_null() {
@@ -51,28 +61,28 @@ fn group_versions(entry: &mut Value, offer: &Offer) {
     }
 }
 
-fn resources(own: &mut Value, version: &str, offer: &Offer) {
-    let config = &offer.replica.config;
+fn resources(own: &mut Value, version: &str, offer: &Offer<'_>) {
     let served = offer.served.version(version);
     if own.is_null() {
         if served.is_none() {
             return;
         }
-        *own = json!({"kind": "APIResourceList", "apiVersion": "v1", "groupVersion": api_version(&config.group, version)});
+        *own = json!({"kind": "APIResourceList", "apiVersion": "v1", "groupVersion": api_version(offer.group, version)});
     }
     let entries = array_at(own, "resources");
     let is_same = |entry: &Value| {
-        entry["name"].as_str().and_then(|name| name.split('/').next()) == Some(&config.resource)
+        entry["name"].as_str().and_then(|name| name.split('/').next()) == Some(offer.resource)
     };
     if make_room(entries, is_same, offer)
         && let Some(served) = served
     {
-        entries.push(read_only(&served.resource, &VERBS));
-        entries.extend(served.status.iter().map(|status| read_only(status, &["get"])));
+        let [verbs, status_verbs] = offer.verbs.lists();
+        entries.push(with_verbs(&served.resource, verbs));
+        entries.extend(served.status.iter().map(|status| with_verbs(status, status_verbs)));
     }
 }
 
-fn read_only(entry: &Value, verbs: &[&str]) -> Value {
+fn with_verbs(entry: &Value, verbs: &[&str]) -> Value {
     let mut entry = entry.as_object().cloned().unwrap_or_default();
     // The consumer stores nothing, so it has nothing to migrate.
     entry.shift_remove("storageVersionHash");
@@ -80,10 +90,9 @@ fn read_only(entry: &Value, verbs: &[&str]) -> Value {
     entry.into()
 }
 
-fn aggregated(own: &mut Value, offer: &Offer) {
-    let config = &offer.replica.config;
-    let is_group = |item: &Value| item["metadata"]["name"].as_str().unwrap_or_default() == config.group;
-    let group = find_or_add(array_at(own, "items"), is_group, json!({"metadata": {"name": config.group}}));
+fn aggregated(own: &mut Value, offer: &Offer<'_>) {
+    let is_group = |item: &Value| item["metadata"]["name"].as_str().unwrap_or_default() == offer.group;
+    let group = find_or_add(array_at(own, "items"), is_group, json!({"metadata": {"name": offer.group}}));
     let versions = array_at(group, "versions");
     for Version { name, .. } in &offer.served.versions {
         find_or_add(
@@ -95,7 +104,7 @@ fn aggregated(own: &mut Value, offer: &Offer) {
     for version in versions.iter_mut().filter(|version| version.is_object()) {
         let served = offer.served.version(version["version"].as_str().unwrap_or_default());
         let entries = array_at(version, "resources");
-        if make_room(entries, |entry| entry["resource"] == config.resource, offer)
+        if make_room(entries, |entry| entry["resource"] == offer.resource, offer)
             && let Some(served) = served
         {
             entries.push(aggregated_resource(served, offer));
@@ -107,28 +116,28 @@ fn aggregated(own: &mut Value, offer: &Offer) {
     }
 }
 
-fn aggregated_resource(served: &Version, offer: &Offer) -> Value {
-    let config = &offer.replica.config;
-    let kind = json!({"group": config.group, "version": served.name, "kind": served.kind()});
+fn aggregated_resource(served: &Version, offer: &Offer<'_>) -> Value {
+    let kind = json!({"group": offer.group, "version": served.name, "kind": served.kind()});
     let mut entry = json!({
-        "resource": config.resource,
+        "resource": offer.resource,
         "responseKind": kind,
         "scope": if offer.served.namespaced { "Namespaced" } else { "Cluster" },
         "singularResource": served.resource["singularName"].as_str().unwrap_or_default(),
-        "verbs": VERBS,
+        "verbs": offer.verbs.lists()[0],
     });
     for key in ["shortNames", "categories"].into_iter().filter(|key| served.resource[key].is_array()) {
         entry[key] = served.resource[key].clone();
     }
     if served.status.is_some() {
-        entry["subresources"] = json!([{"subresource": "status", "responseKind": kind, "verbs": ["get"]}]);
+        entry["subresources"] =
+            json!([{"subresource": "status", "responseKind": kind, "verbs": offer.verbs.lists()[1]}]);
     }
     entry
 }
 
-/// Whether the replica's entry may go in. The consumer's own stays, unless the replica replaces it.
-fn make_room(entries: &mut Vec<Value>, is_same: impl Fn(&Value) -> bool, offer: &Offer) -> bool {
-    if offer.replica.config.replaces() {
+/// Whether the offer's entry may go in. The workspace's own stays, unless the offer replaces it.
+fn make_room(entries: &mut Vec<Value>, is_same: impl Fn(&Value) -> bool, offer: &Offer<'_>) -> bool {
+    if offer.replaces {
         entries.retain(|entry| !is_same(entry));
     }
     !entries.iter().any(is_same)

@@ -1,8 +1,10 @@
 //! Moves one resource from a source's OpenAPI v3 document into a consumer's. No I/O.
 
+use std::collections::BTreeSet;
+
 use serde_json::{Map, Value, json};
 
-use super::object_at;
+use super::{Offer, object_at};
 use crate::{api::group_version_path, config::Replica};
 
 /// The resource's read operations and the components that they use. The source's other
@@ -10,7 +12,10 @@ use crate::{api::group_version_path, config::Replica};
 pub fn extract(document: &Value, replica: &Replica, version: &str) -> Value {
     let mut paths = Map::new();
     for (path, item) in document["paths"].as_object().into_iter().flatten() {
-        if matches!(below_resource(path, replica, version), Some("" | "/{name}" | "/{name}/status")) {
+        if matches!(
+            below_resource(path, &replica.group, version, &replica.resource),
+            Some("" | "/{name}" | "/{name}/status")
+        ) {
             let reads =
                 ["get", "parameters"].into_iter().filter_map(|key| Some((key, item.get(key)?.clone())));
             paths.insert(path.clone(), reads.collect());
@@ -18,32 +23,41 @@ pub fn extract(document: &Value, replica: &Replica, version: &str) -> Value {
     }
 
     let mut components = json!({});
-    let mut pending: Vec<&Value> = paths.values().collect();
-    while let Some(value) = pending.pop() {
-        pending.extend(value.as_array().into_iter().flatten());
-        pending.extend(value.as_object().into_iter().flat_map(Map::values));
-        let reference =
-            value["$ref"].as_str().and_then(|target| target.strip_prefix("#/components/")?.split_once('/'));
-        if let Some((section, name)) = reference
-            && components[section][name].is_null()
-            && let Some(component) =
-                document["components"][section].get(name).filter(|component| !component.is_null())
+    for pointer in references(document, paths.values()) {
+        if let Some((section, name)) =
+            pointer.strip_prefix("/components/").and_then(|rest| rest.split_once('/'))
         {
-            object_at(&mut components, section).insert(name.to_owned(), component.clone());
-            pending.push(component);
+            object_at(&mut components, section)
+                .insert(name.to_owned(), document["components"][section][name].clone());
         }
     }
     json!({"openapi": document["openapi"], "info": document["info"], "paths": paths, "components": components})
 }
 
-pub fn merge(own: &mut Value, extract: &Value, replica: &Replica, version: &str) {
+/// A JSON pointer to each part of `document` that `roots` refer to, directly or not.
+pub fn references<'a>(document: &'a Value, roots: impl Iterator<Item = &'a Value>) -> BTreeSet<String> {
+    let (mut pending, mut found) = (Vec::from_iter(roots), BTreeSet::new());
+    while let Some(value) = pending.pop() {
+        pending.extend(value.as_array().into_iter().flatten());
+        pending.extend(value.as_object().into_iter().flat_map(Map::values));
+        if let Some(pointer) = value["$ref"].as_str().and_then(|target| target.strip_prefix('#'))
+            && let Some(target) = document.pointer(pointer).filter(|target| !target.is_null())
+            && found.insert(pointer.to_owned())
+        {
+            pending.push(target);
+        }
+    }
+    found
+}
+
+pub fn merge(own: &mut Value, extract: &Value, offer: &Offer<'_>, version: &str) {
     if own.is_null() {
         *own = extract.clone();
         return;
     }
     let paths = object_at(own, "paths");
-    let is_same = |path: &String| below_resource(path, replica, version).is_some();
-    if !replica.replaces() && paths.keys().any(is_same) {
+    let is_same = |path: &String| below_resource(path, offer.group, version, offer.resource).is_some();
+    if !offer.replaces && paths.keys().any(is_same) {
         return;
     }
     paths.retain(|path, _| !is_same(path));
@@ -54,7 +68,7 @@ pub fn merge(own: &mut Value, extract: &Value, replica: &Replica, version: &str)
         let own = object_at(&mut own["components"], section);
         for (name, component) in components.as_object().into_iter().flatten() {
             // Shared components, such as ObjectMeta, stay the consumer's.
-            let is_resource = component["x-kubernetes-group-version-kind"][0]["group"] == replica.group;
+            let is_resource = component["x-kubernetes-group-version-kind"][0]["group"] == offer.group;
             if is_resource || !own.contains_key(name) {
                 own.insert(name.clone(), component.clone());
             }
@@ -63,13 +77,13 @@ pub fn merge(own: &mut Value, extract: &Value, replica: &Replica, version: &str)
 }
 
 /// What follows the resource in one of its paths.
-fn below_resource<'a>(path: &'a str, replica: &Replica, version: &str) -> Option<&'a str> {
-    let mut rest = path.strip_prefix(&group_version_path(&replica.group, version))?;
+fn below_resource<'a>(path: &'a str, group: &str, version: &str, resource: &str) -> Option<&'a str> {
+    let mut rest = path.strip_prefix(&group_version_path(group, version))?;
     for optional in ["/watch/", "/namespaces/{namespace}/"] {
         if rest.starts_with(optional) {
             rest = &rest[optional.len() - 1..];
         }
     }
-    let rest = rest.strip_prefix('/')?.strip_prefix(&replica.resource)?;
+    let rest = rest.strip_prefix('/')?.strip_prefix(resource)?;
     (rest.is_empty() || rest.starts_with('/')).then_some(rest)
 }

@@ -6,7 +6,6 @@ mod source;
 use std::sync::Arc;
 
 use futures_util::future::OptionFuture;
-use http::StatusCode;
 
 use super::{
     Cursor,
@@ -174,8 +173,4 @@ pub fn resumable(resource_version: &str) -> Result<Cursor, Status> {
 
 pub fn cannot_resume(why: &str) -> Status {
     Status::expired(format!("cannot resume from this resourceVersion: {why}; list again"))
-}
-
-fn no_such_resource() -> Status {
-    Status::new(StatusCode::NOT_FOUND, "the server could not find the requested resource")
 }

@@ -8,25 +8,26 @@ use std::{
     time::Duration,
 };
 
+use futures_util::FutureExt;
 use http::StatusCode;
 use http_body::Body as _;
 use tokio::time::timeout;
 
-use super::Generation;
+use super::{Generation, policies};
 use crate::{
     api::{Response, Status, body, request::Verb},
     call::Call,
     endpoints,
     replica::Cursor,
-    route::Action,
+    route::{Action, Plan},
     stamp,
     workspace::{LookupError, Workspaces},
 };
 
 pub async fn in_time(
-    generation: &Generation,
+    generation: &Arc<Generation>,
     mut call: Box<Call>,
-    action: Action,
+    plan: Plan,
 ) -> Result<Response, Status> {
     let timeouts = &generation.config.timeouts;
     let [for_body, for_answer] = [timeouts.body_seconds, timeouts.answer_seconds].map(Duration::from_secs);
@@ -40,9 +41,11 @@ pub async fn in_time(
             .request
             .map(|content| body::unless_silent(content, for_body, move || flag.store(true, Relaxed)));
     }
-    let answer =
-        timeout(if is_proxied { Duration::MAX } else { for_answer }, dispatch(generation, call, action))
-            .await;
+    let answer = match plan.policies {
+        Some(found) => policies::serve(generation.clone(), call, plan.workspace, found).boxed().left_future(),
+        None => dispatch(generation, call, plan.action).right_future(),
+    };
+    let answer = timeout(if is_proxied { Duration::MAX } else { for_answer }, answer).await;
     if body_fell_silent.is_some_and(|flag| flag.load(Relaxed)) {
         let message = format!("the request's body was silent for {for_body:?}");
         return Err(Status::new(StatusCode::REQUEST_TIMEOUT, message));
@@ -54,7 +57,7 @@ pub async fn in_time(
     })
 }
 
-async fn dispatch(generation: &Generation, call: Box<Call>, action: Action) -> Result<Response, Status> {
+pub async fn dispatch(generation: &Generation, call: Box<Call>, action: Action) -> Result<Response, Status> {
     let Generation { workspaces, replicas, discovery, .. } = generation;
     let verb = call.info.verb();
     let holds_cursor = call.info.query.get("resourceVersion").and_then(Cursor::parse).is_some();

@@ -3,11 +3,13 @@
 use std::{sync::Arc, time::Duration};
 
 use crate::{
+    admission::Admission,
     auth::Door,
     catalog::Catalog,
     config::Config,
     discovery::Discovery,
     replica::Replicas,
+    system_bindings::{Exports, SystemBindings},
     workspace::{Backends, Workspaces},
 };
 
@@ -21,6 +23,8 @@ pub struct Generation {
     pub workspaces: Arc<Workspaces>,
     pub replicas: Arc<Replicas>,
     pub discovery: Arc<Discovery>,
+    pub system_bindings: Arc<SystemBindings>,
+    pub admission: Admission,
 }
 
 impl Generation {
@@ -53,6 +57,22 @@ impl Generation {
                 (Arc::new(replicas), Arc::new(Discovery::new(catalog)))
             }
         };
-        Ok(Self { number, config, door, backends, workspaces, replicas, discovery })
+        let system_bindings =
+            match previous.filter(|previous| previous.config.system_bindings == config.system_bindings) {
+                Some(previous) => previous.system_bindings.clone(),
+                None => Arc::new(SystemBindings::new(Exports::new(workspaces.clone()))),
+            };
+        let admission = Admission::new(&config)?;
+        Ok(Self {
+            number,
+            config,
+            door,
+            backends,
+            workspaces,
+            replicas,
+            discovery,
+            system_bindings,
+            admission,
+        })
     }
 }

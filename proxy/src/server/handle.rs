@@ -142,10 +142,10 @@ async fn serve(
         && call.request.method() != Method::HEAD
         && gzip::is_accepted(call.request.headers());
     let upgrade = call.is_upgrade().then(|| hyper::upgrade::on(&mut call.request));
-    let watch =
-        (call.info.verb() == Some(Verb::Watch)).then(|| terms(generation, &call, plan.workspace, peer));
+    let watch = (call.info.verb() == Some(Verb::Watch))
+        .then(|| terms(generation, &call, plan.workspace.clone(), peer));
 
-    let outcome = dispatch::in_time(generation, call, plan.action).await;
+    let outcome = dispatch::in_time(generation, call, plan).await;
     let code = outcome.as_ref().map_or_else(|status| status.code, Response::status);
     // Only a watch can be taken back once it is answered.
     let places = ticket

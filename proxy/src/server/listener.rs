@@ -31,6 +31,7 @@ use super::{
     App,
     handle::{MAX_HEADER_BYTES, Peer, handle},
     patience::{Activity, Busy, until_unread},
+    webhook,
 };
 use crate::{
     api::{Response, Status, body},
@@ -50,7 +51,18 @@ const TLS_HANDSHAKE_RECORD: u8 = 0x16;
 /// How long an idle connection has to close in good order.
 const LINGER: Duration = Duration::from_secs(1);
 
-pub async fn serve(app: Arc<App>, listener: TcpListener, tls: Arc<ArcSwap<rustls::ServerConfig>>) {
+#[derive(Clone, Copy)]
+pub enum Port {
+    Api,
+    Webhook,
+}
+
+pub async fn serve(
+    app: Arc<App>,
+    listener: TcpListener,
+    port: Port,
+    tls: Arc<ArcSwap<rustls::ServerConfig>>,
+) {
     let slots = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     while let Some((tcp, peer, slot)) = app.shutdown.run_until_cancelled(accept(&listener, &slots)).await {
         let (tasks, app, acceptor) = (&app.tasks, app.clone(), TlsAcceptor::from(tls.load_full()));
@@ -59,7 +71,7 @@ pub async fn serve(app: Arc<App>, listener: TcpListener, tls: Arc<ArcSwap<rustls
             let handshake =
                 timeout(Duration::from_secs(timeouts.header_seconds), Box::pin(handshake(tcp, &acceptor)));
             match handshake.await {
-                Ok(Ok(stream)) => connection(app, stream, peer, timeouts).await,
+                Ok(Ok(stream)) => connection(app, port, stream, peer, timeouts).await,
                 Ok(Err(error)) => tracing::debug!(%peer, "no TLS handshake: {error}"),
                 Err(_) => tracing::debug!(%peer, "no TLS handshake in time"),
             }
@@ -117,6 +129,7 @@ impl<F: Future<Output = ()> + Send + 'static> hyper::rt::Executor<F> for Streams
 /// Not an `async fn`: rustc cannot prove hyper's connection `Send` across an `await`.
 fn connection(
     app: Arc<App>,
+    port: Port,
     stream: TlsStream<TcpStream>,
     address: SocketAddr,
     timeouts: Timeouts,
@@ -140,7 +153,7 @@ fn connection(
 
     let service = hyper::service::service_fn(move |request| {
         // Boxed, so that an open watch does not keep the room that its request took.
-        Box::pin(answer(app.clone(), request, peer.clone(), activity.begin()))
+        Box::pin(answer(app.clone(), port, request, peer.clone(), activity.begin()))
     });
     let mut step: Step = if stream.get_ref().1.alpn_protocol() == Some(b"h2") {
         let (stream, cork) = corked(stream);
@@ -184,6 +197,7 @@ type Step = Box<dyn FnMut(&mut Context<'_>, bool) -> Poll<Result<(), body::BoxEr
 
 async fn answer(
     app: Arc<App>,
+    port: Port,
     mut request: http::Request<Incoming>,
     peer: Arc<Peer>,
     busy: Busy,
@@ -193,7 +207,11 @@ async fn answer(
             value.set_sensitive(true);
         }
     }
-    let handling = handle(&app, request.map(|content| body::guarded(content, ())), &peer);
+    let request = request.map(|content| body::guarded(content, ()));
+    let handling = match port {
+        Port::Api => handle(&app, request, &peer).left_future(),
+        Port::Webhook => Box::pin(webhook::handle(&app, request)).right_future(),
+    };
     let response = AssertUnwindSafe(handling).catch_unwind().await.unwrap_or_else(|_| {
         Status::new(StatusCode::INTERNAL_SERVER_ERROR, "vwproxy has a bug; its log has the details")
             .into_response()

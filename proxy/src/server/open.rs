@@ -11,7 +11,9 @@ use tokio::time::sleep;
 use super::{App, Generation};
 use crate::{
     api::{Status, ending::Ending, request::RequestInfo},
+    api_sets::ApiSet,
     auth::{Presented, VERDICT_LIFETIME},
+    catalog::Subject,
     config::Replica,
     metrics::{Counted, METRICS},
     route,
@@ -98,6 +100,7 @@ impl Terms {
             self.info.workspace.is_none() && self.info.service.is_none() && workspace == default;
         if went_to_the_default && now.config.default_workspace.as_deref() != default
             || server_of(then, workspace) != server_of(now, workspace)
+            || then.config.api_policies != now.config.api_policies && self.may_be_hidden(now).await
         {
             return false;
         }
@@ -106,6 +109,21 @@ impl Terms {
         };
         before == after
             || self.narrow(before, &then.workspaces).await == self.narrow(after, &then.workspaces).await
+    }
+
+    async fn may_be_hidden(&self, Generation { config, replicas, .. }: &Generation) -> bool {
+        match route::policies(config, &self.info, self.workspace.as_deref()) {
+            Ok(Some(policies)) => {
+                let subject = Subject {
+                    catalog: &replicas.catalog,
+                    config,
+                    workspace: &policies.workspace,
+                    entry: None,
+                };
+                !matches!(ApiSet::of(&subject, &policies.api_sets).await, Ok(None))
+            }
+            other => other.is_err(),
+        }
     }
 
     fn rules(&self, generation: &Generation) -> Option<Vec<Rule>> {

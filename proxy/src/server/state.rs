@@ -94,8 +94,12 @@ pub fn generated_identity(config: &Config) -> Result<Identity> {
 /// The names in the generated certificate.
 pub fn generated_hosts(config: &Config) -> Vec<String> {
     let mut hosts: Vec<String> = ["localhost", "127.0.0.1", "::1"].map(str::to_owned).into();
+    let addresses =
+        config.admission.webhook.iter().map(|webhook| &webhook.address).chain([&config.listen.address]);
     hosts.extend(
-        Config::socket_address(&config.listen.address).map(|address| dialable(address).ip().to_string()),
+        addresses
+            .flat_map(|address| Config::socket_address(address))
+            .map(|address| dialable(address).ip().to_string()),
     );
     hosts.extend(config.listen.hosts.clone());
     hosts.sort();
@@ -187,9 +191,19 @@ impl Identity {
             "clusters": [{"name": "vwproxy", "cluster": {"server": server, "certificate-authority-data": STANDARD.encode(&self.ca)}}],
             "users": [{"name": "vwproxy", "user": user}],
         });
-        let options = serde_saphyr::ser_options! { prefer_block_scalars: false };
-        Ok(serde_saphyr::to_string_with_options(&kubeconfig, options)?)
+        yaml(&kubeconfig)
     }
+
+    pub fn ca(&self) -> &str {
+        &self.ca
+    }
+}
+
+pub fn yaml(value: &Value) -> Result<String> {
+    Ok(serde_saphyr::to_string_with_options(
+        value,
+        serde_saphyr::ser_options! { prefer_block_scalars: false },
+    )?)
 }
 
 /// The sidecar's token. It outlives restarts, since an application reads its kubeconfig once.

@@ -44,6 +44,11 @@ impl Bindings {
         self.0.values().find(|binding| binding.is_bound && binding.export == *export)
     }
 
+    /// In any phase.
+    pub fn is_binding(&self, export: &Export) -> bool {
+        self.0.values().any(|binding| binding.export == *export)
+    }
+
     pub fn any_to(&self, export_name: &str) -> bool {
         self.0.values().any(|binding| binding.export.name == export_name)
     }

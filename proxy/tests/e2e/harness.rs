@@ -4,6 +4,7 @@ pub mod client;
 pub mod fake;
 pub mod oidc;
 pub mod pki;
+pub mod policies;
 pub mod process;
 pub mod proxy;
 pub mod relay;

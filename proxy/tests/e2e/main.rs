@@ -3,6 +3,9 @@
 //! The names say what each ran on: `fake_*` modules use the scripted upstream, and all others
 //! real servers, in the topology that the brackets name.
 
+mod admission;
+mod api_sets;
+mod classes;
 #[path = "../clients/mod.rs"]
 mod clients;
 mod commands;
@@ -13,6 +16,7 @@ mod fake_connections;
 mod fake_lifecycle;
 mod fake_limits;
 mod fake_outages;
+mod fake_policies;
 mod fake_reload;
 mod fake_replication;
 mod fake_scale;
@@ -31,12 +35,13 @@ mod replication;
 mod routing;
 mod shipping;
 mod stamping;
+mod system_bindings;
 mod watching;
 
 use std::process::ExitCode;
 
 use clients::{chaos, conformance};
-use harness::{Scene, Topology::*};
+use harness::{Scene, Topology::*, policies::Door::*};
 use libtest_mimic::{Arguments, Trial};
 
 /// Scenarios mostly wait for servers.
@@ -65,6 +70,14 @@ fn main() -> ExitCode {
                 let name = format!("{}::{} [{topology:?}]", stringify!($module), stringify!($name));
                 trial!(name, async move { $module::$name(Scene::new(topology).await).await });
             )+}
+        };
+    }
+    macro_rules! at_doors {
+        ($stages:expr, $module:ident: $name:ident) => {
+            for (topology, door) in $stages {
+                let name = format!("{}::{} [{topology:?}, {door:?}]", stringify!($module), stringify!($name));
+                trial!(name, async move { $module::$name(Scene::new(topology).await, door).await });
+            }
         };
     }
     let everywhere = [Kcp, PlainSource, PlainConsumer];
@@ -109,6 +122,7 @@ fn main() -> ExitCode {
     staged!([Sharded, Routed], gateway: tokens_are_the_servers_to_check, a_pair_that_is_a_users_relays_nobody);
     staged!([Sharded], gateway: certificate_users_pass_a_front_proxy_that_trusts_the_pair);
     alone!(replication: a_quiet_provider_outlasts_compaction, kcps_own_routing_is_filtered_in_place, the_example_serves_plans);
+    staged!([Kcp], replication: the_preset_judges_real_cached_resources);
     staged!([Kcp, Sharded, Routed], replication: a_slice_leads_to_the_replicas);
     staged!(everywhere, reading:
         kubectl_treats_a_replica_as_native,
@@ -136,6 +150,18 @@ fn main() -> ExitCode {
     staged!([Kcp], identity: a_sidecar_runs_as_its_user);
     staged!([Kcp], commands: check_names_what_is_missing, check_names_each_missing_rule);
     staged!([Kcp], shipping: the_gateway_runs_as_shipped, the_sidecar_runs_as_shipped);
+    staged!([Kcp, PlainConsumer], api_sets: a_hidden_api_is_gone_from_discovery_and_openapi);
+    staged!([Kcp], api_sets: no_spelling_reaches_a_hidden_api, sets_follow_the_verified_type);
+    staged!([Kcp, Routed], system_bindings: the_first_create_binds_and_open_watches_see_it);
+    staged!([Kcp], system_bindings: concurrent_first_writes_make_one_binding);
+    at_doors!([(Kcp, Inline), (Kcp, Webhook), (PlainConsumer, Inline), (PlainConsumer, Webhook)], admission: rules_judge_every_form_of_write);
+    at_doors!([(Kcp, Inline), (PlainConsumer, Webhook)], admission: the_presets_refuse_what_can_never_work);
+    staged!([Kcp, PlainConsumer], admission: a_write_requires_the_version_that_was_checked);
+    staged!([Kcp], admission: no_spelling_or_lack_of_rights_gets_around_a_rule);
+    at_doors!([(Kcp, Inline), (Kcp, Webhook), (Kcp, Both), (PlainConsumer, Webhook)], classes: a_claim_gets_its_class_and_keeps_it);
+    at_doors!([(Kcp, Inline), (Kcp, Webhook)], classes: a_composition_ref_is_filled_too);
+    staged!([Kcp], classes: one_manifest_fits_each_workspace_and_ambiguity_is_an_error);
+    alone!(fake_policies: the_webhook_port_serves_reviews_and_nothing_else, requests_that_no_policy_matches_cost_no_lookup);
     alone!(shipping: the_api_server_accepts_the_manifests);
     alone!(stamping: every_answer_is_stamped, mixed_streams_are_stamped_per_object, false_paths_are_removed);
     alone!(commands:

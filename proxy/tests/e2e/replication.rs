@@ -196,3 +196,22 @@ pub async fn the_example_serves_plans() {
     let via = proxy.client().at(&consumer.path).user("admin");
     eventually!(via.get(&format!("{plans}/small")).await.text().contains("vwproxy/replica"));
 }
+
+pub async fn the_preset_judges_real_cached_resources(mut scene: Scene) {
+    scene.set_policies(json!({"admission": {"presets": ["cached-resources"]}})).await;
+    let url = "/apis/cache.kcp.io/v1alpha1/cachedresources";
+    let cached = |group: &str, resource: &str| {
+        let spec = json!({"group": group, "version": "v1", "resource": resource});
+        json!({"apiVersion": "cache.kcp.io/v1alpha1", "kind": "CachedResource", "metadata": {"name": "c"}, "spec": spec})
+    };
+    // kcp judges a create itself, in the dry run.
+    assert_has(
+        &scene.via.send("POST", url, &cached("", "configmaps")).await.status(403),
+        "must be cluster-scoped",
+    );
+    let unknown = scene.via.send("POST", url, &cached("not.yet", "things")).await;
+    assert_has(unknown.headers["warning"].to_str().unwrap(), "things.not.yet is not known");
+    unknown.ok();
+    let changed = scene.via.send("PATCH", &format!("{url}/c"), &cached("", "configmaps")).await;
+    assert_eq!(policies::causes(&changed), ["spec.resource"]);
+}

@@ -14,8 +14,18 @@ use crate::{
     },
 };
 
-pub const EXAMPLES: [&str; 6] =
-    ["quickstart", "catalog", "ca-bundle", "provider-paths", "sidecar", "plain-clusters"];
+pub const EXAMPLES: [&str; 10] = [
+    "quickstart",
+    "catalog",
+    "ca-bundle",
+    "provider-paths",
+    "sidecar",
+    "plain-clusters",
+    "api-sets",
+    "system-bindings",
+    "admission",
+    "classes",
+];
 
 pub async fn example(index: usize) {
     let mut command = Command::new("timeout");

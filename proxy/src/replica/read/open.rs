@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Read, Rerouted, cannot_resume, no_such_resource};
+use super::{Read, Rerouted, cannot_resume};
 use crate::{
     api::{
         Status, api_version,
@@ -37,7 +37,7 @@ impl Read {
             let source = catalog.source(&replica, freshness).await.map_err(refused)?;
             let found = match source.served.version(&resource.version) {
                 Some(_) => catalog.origin(&replica, &source, &consumer, bond.as_mut()).await.map_err(refused),
-                None => Err(no_such_resource()),
+                None => Err(Status::no_such_resource()),
             };
             match found {
                 Ok((origin, keeps_history)) => break (source, origin, keeps_history),
@@ -158,7 +158,7 @@ fn scope(namespaced: Option<bool>, resource: &Resource) -> Result<Scope, Status>
         (Some(true) | None, Some(namespace)) => Ok(Scope::Namespace(namespace.clone())),
         (Some(true), None) if resource.name.is_none() => Ok(Scope::AllNamespaces),
         (None, None) => Ok(Scope::Unknown),
-        _ => Err(no_such_resource()),
+        _ => Err(Status::no_such_resource()),
     }
 }
 

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use http::StatusCode;
 
-use super::{Read, Rerouted, no_such_resource};
+use super::{Read, Rerouted};
 use crate::{
     api::{
         Response, Status,
@@ -147,7 +147,7 @@ impl Read {
             (Error::Refused { code: StatusCode::GONE, .. }, _) => {
                 Status::expired("the resourceVersion is too old for the replica's source; list again")
             }
-            (Error::Refused { code: StatusCode::NOT_FOUND, .. }, _) => no_such_resource(),
+            (Error::Refused { code: StatusCode::NOT_FOUND, .. }, _) => Status::no_such_resource(),
             (Error::Refused { code: StatusCode::SERVICE_UNAVAILABLE, message }, None) => {
                 Status::unavailable(message)
             }

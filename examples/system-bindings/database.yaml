@@ -1,0 +1,4 @@
+apiVersion: db.example.com/v1
+kind: Database
+metadata: {name: orders}
+spec: {cores: 2}

@@ -1,0 +1,157 @@
+//! The body of a write, in a form that can be edited and made conditional. No I/O.
+
+use bytes::Bytes;
+use http::StatusCode;
+use serde_json::{Value, json};
+
+use super::{Status, protobuf};
+
+const PROTOBUF_MAGIC: &[u8] = b"k8s\0";
+
+/// JSON and YAML are read once and written anew, so that the proxy and the server cannot read them differently.
+#[derive(Clone)]
+pub enum Payload {
+    /// A whole object, or DeleteOptions.
+    Object(Value),
+    Apply(Value),
+    MergePatch(Value),
+    StrategicPatch(Value),
+    JsonPatch(Vec<Value>),
+    Protobuf(Bytes),
+}
+
+/// The state of an object that a write must find.
+pub struct Precondition<'a> {
+    pub resource_version: &'a str,
+    /// Without it, a write that may create would go through once the object is gone.
+    pub uid: Option<&'a str>,
+}
+
+impl Payload {
+    pub fn read(media_type: &str, content: Bytes) -> Result<Self, Status> {
+        let object = || read_object(media_type, &content);
+        Ok(match media_type {
+            "" | "application/json" | "application/yaml" => Self::Object(object()?),
+            "application/apply-patch+yaml" => Self::Apply(object()?),
+            "application/merge-patch+json" => Self::MergePatch(object()?),
+            "application/strategic-merge-patch+json" => Self::StrategicPatch(object()?),
+            "application/json-patch+json" => {
+                Self::JsonPatch(serde_json::from_slice(&content).map_err(|error| unreadable(&error))?)
+            }
+            "application/vnd.kubernetes.protobuf" => Self::Protobuf(content),
+            _ => {
+                let message =
+                    format!("vwproxy's admission cannot read {media_type:.100}; send JSON, YAML or protobuf");
+                return Err(Status::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, message));
+            }
+        })
+    }
+
+    /// The media type and the bytes.
+    pub fn write(&self) -> (&'static str, Bytes) {
+        let (media_type, text) = match self {
+            Self::Object(object) => ("application/json", object.to_string()),
+            Self::Apply(object) => ("application/apply-patch+yaml", object.to_string()),
+            Self::MergePatch(patch) => ("application/merge-patch+json", patch.to_string()),
+            Self::StrategicPatch(patch) => ("application/strategic-merge-patch+json", patch.to_string()),
+            Self::JsonPatch(operations) => ("application/json-patch+json", json!(operations).to_string()),
+            Self::Protobuf(bytes) => return ("application/vnd.kubernetes.protobuf", bytes.clone()),
+        };
+        (media_type, text.into())
+    }
+
+    /// For an update or a patch.
+    pub fn require(
+        &mut self,
+        Precondition { resource_version, uid }: &Precondition<'_>,
+    ) -> Result<(), Status> {
+        match self {
+            Self::Object(it) | Self::Apply(it) | Self::MergePatch(it) | Self::StrategicPatch(it) => {
+                set(it, &["metadata", "resourceVersion"], json!(resource_version));
+                uid.inspect(|uid| set(it, &["metadata", "uid"], json!(uid)));
+            }
+            Self::JsonPatch(operations) => {
+                operations.push(
+                    json!({"op": "add", "path": "/metadata/resourceVersion", "value": resource_version}),
+                );
+            }
+            Self::Protobuf(bytes) => {
+                // ObjectMeta is every object's first field.
+                let uid = uid.map(|uid| protobuf::field(5, uid.as_bytes())).unwrap_or_default();
+                *bytes = merged(bytes, 1, &[uid, protobuf::field(6, resource_version.as_bytes())].concat())?;
+            }
+        }
+        Ok(())
+    }
+
+    /// For DeleteOptions. Returns the resourceVersion that they required before.
+    pub fn require_for_deletion(&mut self, resource_version: &str) -> Result<Option<String>, Status> {
+        match self {
+            Self::Object(options) => {
+                let before = options["preconditions"]["resourceVersion"].as_str().map(str::to_owned);
+                set(options, &["preconditions", "resourceVersion"], json!(resource_version));
+                Ok(before)
+            }
+            Self::Protobuf(bytes) => {
+                let before = protobuf::all(message_of(bytes)?, 2).and_then(|all| {
+                    Some(
+                        protobuf::all(&all.concat(), 2)?
+                            .last()
+                            .map(|version| String::from_utf8_lossy(version).into_owned()),
+                    )
+                });
+                *bytes = merged(bytes, 2, &protobuf::field(2, resource_version.as_bytes()))?;
+                before.ok_or_else(|| unreadable(&"it is not protobuf"))
+            }
+            _ => Err(unreadable(&"a delete takes no patch")),
+        }
+    }
+}
+
+pub fn read_object(media_type: &str, content: &[u8]) -> Result<Value, Status> {
+    let read = match serde_json::from_slice(content) {
+        // Kubernetes reads YAML 1.1.
+        Err(_) if media_type.ends_with("yaml") => {
+            let options = serde_saphyr::options! { legacy_octal_numbers: true, with_snippet: false };
+            serde_saphyr::from_slice_with_options(content, options).map_err(|error| unreadable(&error))
+        }
+        read => read.map_err(|error| unreadable(&error)),
+    };
+    Some(read?).filter(Value::is_object).ok_or_else(|| unreadable(&"it is not an object"))
+}
+
+/// Makes an object of whatever is in the way.
+pub fn set<K: AsRef<str>>(root: &mut Value, path: &[K], value: Value) {
+    *path.iter().fold(root, |parent, key| {
+        if !parent.is_object() {
+            *parent = json!({});
+        }
+        &mut parent[key.as_ref()]
+    }) = value;
+}
+
+/// The object inside a `runtime.Unknown`.
+fn message_of(bytes: &[u8]) -> Result<&[u8], Status> {
+    let found = bytes.strip_prefix(PROTOBUF_MAGIC).and_then(|envelope| protobuf::all(envelope, 2));
+    let message = found.map(|all| all.last().copied().unwrap_or_default());
+    // A cut field would swallow what is appended to it.
+    message
+        .filter(|message| protobuf::fields(message).is_some())
+        .ok_or_else(|| unreadable(&"it is not protobuf"))
+}
+
+/// Adds a message to the object's field `number`, which a reader merges into the one that is there.
+fn merged(bytes: &[u8], number: u64, content: &[u8]) -> Result<Bytes, Status> {
+    let message = [message_of(bytes)?, &protobuf::field(number, content)].concat();
+    let envelope = protobuf::fields(&bytes[PROTOBUF_MAGIC.len()..]).unwrap_or_default();
+    let others: Vec<&[u8]> =
+        envelope.iter().filter(|field| field.number != 2).map(|field| field.raw).collect();
+    Ok([PROTOBUF_MAGIC, &others.concat(), &protobuf::field(2, &message)].concat().into())
+}
+
+fn unreadable(why: &dyn std::fmt::Display) -> Status {
+    Status::bad_request(format!(
+        "vwproxy's admission cannot read the request's body: {:.300}",
+        why.to_string()
+    ))
+}

@@ -1,0 +1,80 @@
+//! Just enough of protobuf's wire format to read, drop or add a field, whatever the message.
+
+pub struct Field<'a> {
+    pub number: u64,
+    /// Empty unless the field is a string or a message.
+    pub content: &'a [u8],
+    /// As it was written.
+    pub raw: &'a [u8],
+}
+
+/// `None` if the message is broken.
+pub fn fields(mut message: &[u8]) -> Option<Vec<Field<'_>>> {
+    let mut fields = Vec::new();
+    while !message.is_empty() {
+        let mut rest = message;
+        let tag = varint(&mut rest)?;
+        let length = match tag & 7 {
+            0 => varint(&mut rest).map(|_| 0)?,
+            1 => 8,
+            2 => varint(&mut rest)?.try_into().ok()?,
+            5 => 4,
+            _ => return None,
+        };
+        let content = rest.split_off(..length)?;
+        let raw = message.split_off(..message.len() - rest.len())?;
+        fields.push(Field { number: tag >> 3, content: if tag & 7 == 2 { content } else { &[] }, raw });
+    }
+    Some(fields)
+}
+
+/// The contents of each field with this number. Readers take the last string, and merge messages.
+pub fn all(message: &[u8], number: u64) -> Option<Vec<&[u8]>> {
+    Some(
+        fields(message)?
+            .into_iter()
+            .filter(|field| field.number == number)
+            .map(|field| field.content)
+            .collect(),
+    )
+}
+
+/// A string or a message as a field.
+pub fn field(number: u64, content: &[u8]) -> Vec<u8> {
+    let mut out = Vec::new();
+    for mut value in [number << 3 | 2, content.len() as u64] {
+        while value >= 0x80 {
+            out.push(value as u8 | 0x80);
+            value >>= 7;
+        }
+        out.push(value as u8);
+    }
+    out.extend_from_slice(content);
+    out
+}
+
+fn varint(bytes: &mut &[u8]) -> Option<u64> {
+    let digits = bytes.split_off(..=bytes.iter().take(10).position(|byte| *byte < 0x80)?)?;
+    Some(digits.iter().rev().fold(0, |value, byte| value << 7 | u64::from(byte & 0x7f)))
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::seeded(512))]
+
+        #[test]
+        fn fields_are_read_as_written_and_any_bytes_are_safe(number in 1..1_u64 << 29, content in prop::collection::vec(any::<u8>(), 0..300)) {
+            let message = [&[8, 0x96, 1][..], &field(number + 1, &content)].concat();
+            prop_assert_eq!(all(&message, number + 1), Some(vec![&content[..]]));
+            prop_assert!(fields(&message[..message.len() - 1]).is_none());
+            if let Some(read) = fields(&content) {
+                prop_assert_eq!(read.iter().flat_map(|field| field.raw).copied().collect::<Vec<_>>(), content);
+            }
+        }
+    }
+}

@@ -1,0 +1,46 @@
+//! `vwproxy webhook`.
+
+use anyhow::{Context, Result, ensure};
+
+use super::kubeconfig::proxy_url;
+use crate::{admission::webhook::configurations, config::Config, server::state};
+
+#[derive(clap::Args)]
+pub struct Wanted {
+    /// The webhook's URL as API servers reach it [default: from admission.webhook.address]
+    #[arg(long, value_name = "URL")]
+    server: Option<String>,
+    /// For this plain cluster, in place of kcp
+    #[arg(long, value_name = "PATH")]
+    cluster: Option<String>,
+}
+
+impl Wanted {
+    pub fn render(&self, config: &Config) -> Result<String> {
+        let webhook = config
+            .admission
+            .webhook
+            .as_ref()
+            .context("set admission.webhook.address, where API servers are to send reviews")?;
+        let mut url =
+            proxy_url(config, self.server.as_deref(), "admission.webhook.address", &webhook.address)?
+                .trim_end_matches('/')
+                .to_owned();
+        match &self.cluster {
+            Some(path) => {
+                ensure!(
+                    config.clusters.iter().any(|cluster| cluster.path == *path),
+                    "--cluster: {path:?} is not among clusters"
+                );
+                url += &format!("/clusters/{path}");
+            }
+            None => ensure!(
+                config.upstream.is_some(),
+                "there is no upstream; name one of clusters with --cluster"
+            ),
+        }
+        let all = configurations(config, &url, state::serving_identity(config)?.ca());
+        ensure!(!all.is_empty(), "the config has no classes, admission.rules or admission.presets");
+        Ok(all.iter().map(state::yaml).collect::<Result<Vec<_>>>()?.join("---\n"))
+    }
+}

@@ -1,0 +1,75 @@
+//! Policies against the scripted upstream, which counts lookups and fails them on demand.
+
+use crate::harness::{fake::Fake, *};
+
+pub async fn the_webhook_port_serves_reviews_and_nothing_else() {
+    let fake = Fake::start("h2").await;
+    let (mut setup, port) = (fake.setup(json!({})), process::free_port());
+    let rule = json!({"name": "no", "match": {"group": "*", "resources": ["*"]}, "validations": [{"expression": "workspace.path != 'root:a'"}]});
+    setup.config["admission"] = json!({"rules": [rule], "webhook": {"address": format!("127.0.0.1:{port}")}});
+    let proxy = setup.start().await;
+    let hook = Client::new(port, &proxy.setup.read(".vwproxy/ca.crt"));
+    let review = |cluster: Value| {
+        let object = json!({"metadata": {"annotations": {"kcp.io/cluster": cluster}}});
+        let request = json!({"uid": "u", "operation": "CREATE", "resource": {"group": "", "resource": "pods"}, "object": object});
+        json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "request": request})
+    };
+    fake.answer("/clusters/down", 500, fake::status(500));
+    for (cluster, code) in [
+        (json!("b"), None),
+        (json!("a"), Some(422)),
+        (json!("down"), Some(503)),
+        (json!("../x"), Some(400)),
+        (Value::Null, Some(400)),
+    ] {
+        let response = hook.send("POST", "/validate", &review(cluster)).await.ok()["response"].take();
+        assert_eq!(
+            (&response["uid"], &response["allowed"], response["status"]["code"].as_u64()),
+            (&json!("u"), &json!(code.is_none()), code)
+        );
+    }
+    for odd in [
+        json!([]),
+        json!({"request": 1}),
+        json!({"apiVersion": "admission.k8s.io/v1beta1", "request": {"uid": "u"}}),
+    ] {
+        hook.send("POST", "/mutate", &odd).await.status(400);
+    }
+    hook.get("/validate").await.status(405);
+    for path in ["/clusters/root:a/api", "/clusters/root:a/validate"] {
+        hook.user("alice").send("POST", path, &review(json!("b"))).await.status(404);
+    }
+}
+
+pub async fn requests_that_no_policy_matches_cost_no_lookup() {
+    let fake = Fake::start("h2").await;
+    let (mut setup, typed) = (fake.setup(json!({})), json!({"types": ["root:universal"]}));
+    let rule = json!({"name": "r", "match": {"group": "a.io", "resources": ["*"]}, "workspaces": typed, "validations": [{"expression": "false"}]});
+    setup.config["admission"] = json!({"rules": [rule], "presets": ["kube-bind"]});
+    setup.config["apiPolicies"] =
+        json!([{"workspaces": typed, "hide": [{"group": "", "resources": ["secrets"]}]}]);
+    setup.config["classes"] = json!([{"claim": {"group": "b.io", "resource": "claims"}, "workspaces": typed, "choices": {"a": {"name": "a"}}}]);
+    setup.config["systemBindings"] =
+        json!([{"workspaces": typed, "export": {"workspace": "root:provider", "name": "catalog"}}]);
+    let proxy = setup.start().await;
+    let via = proxy.client().at("root:consumer").user("alice");
+    fake.answer("/passes", 200, json!({}));
+    let requests = [
+        ("GET", "/api/v1/pods/passes"),
+        ("PUT", "/api/v1/pods/passes"),
+        ("PATCH", "/apis/c.io/v1/things/passes"),
+        ("DELETE", "/apis/b.io/v1/claims/passes"),
+    ];
+    for (method, path) in requests {
+        via.try_send(method, path, b"not even JSON".into()).await.unwrap().ok();
+    }
+    assert_eq!(fake.seen("consumer").len(), requests.len());
+    assert!(fake.seen("consumer").iter().all(|seen| seen.body == "not even JSON"));
+    // The type cannot be checked, so where a restriction might apply nothing passes.
+    assert_has(
+        &via.get("/api/v1/secrets/passes").await.status(503),
+        "type of workspace root:consumer cannot be checked",
+    );
+    via.send("POST", "/apis/a.io/v1/passes", &json!({})).await.status(503);
+    assert_eq!(fake.seen("passes").len(), requests.len());
+}

@@ -42,7 +42,7 @@ impl Trace {
     pub fn headers(&self) -> HeaderMap {
         // With room for what a read adds.
         let mut headers = HeaderMap::with_capacity(6);
-        headers.insert(AUDIT_ID, self.audit_id().clone());
+        headers.entry(AUDIT_ID).or_insert(self.audit_id().clone()).set_sensitive(true);
         self.parent.as_ref().map(|parent| headers.insert(TRACEPARENT, parent.clone()));
         headers
     }

@@ -34,7 +34,6 @@ pub struct Head {
 }
 
 impl Head {
-    #[expect(clippy::boxed_local, reason = "calls travel in boxes")]
     pub fn of(call: Box<Call>, workspace: Option<String>) -> (Self, Body) {
         let Call { request, info, backend, host, trace, .. } = *call;
         let (http::request::Parts { method, uri, mut headers, .. }, content) = request.into_parts();

@@ -17,11 +17,12 @@ impl Opaque for Quantity {
 }
 
 type Outcome = Result<Value, ExecutionError>;
+type Operation = fn(i128, i128) -> Outcome;
 
 pub fn declare(context: &mut Context<'_, '_>) -> Result<(), DeclarationError> {
     context.add_function("isQuantity", |text: Arc<String>| parse(&text).is_some())?;
     context.add_function("quantity", |text: Arc<String>| made(parse(&text)))?;
-    let binary: [(&str, fn(i128, i128) -> Outcome); 5] = [
+    let binary: [(&str, Operation); 5] = [
         ("isGreaterThan", |a, b| Ok((a > b).into())),
         ("isLessThan", |a, b| Ok((a < b).into())),
         ("compareTo", |a, b| Ok(Value::Int(a.cmp(&b) as i64))),

@@ -67,7 +67,8 @@ pub async fn handle(app: &Arc<App>, request: Request, peer: &Peer) -> Response {
     });
 
     let (mut head, mut content) = response.into_parts();
-    head.headers.entry(AUDIT_ID).or_insert_with(|| trace.audit_id().clone());
+    // Not secret, but never the same twice, so it would only flush HTTP/2's table of headers.
+    head.headers.entry(AUDIT_ID).or_insert_with(|| trace.audit_id().clone()).set_sensitive(true);
     METRICS.answered(route, verb.map_or("other", Verb::as_str), head.status, started.elapsed());
     if let Some(entry) = entry {
         Box::pin(entry.write(&app.names, route, &head, &trace, started.elapsed())).await;

@@ -10,6 +10,8 @@ cd "$src"
 # One build folder, as the image has one cache.
 target=${CARGO_TARGET_DIR:-$repo/target}
 unset CARGO_TARGET_DIR
+# The same commands and libraries, without the minutes that optimizing takes.
+export CARGO_PROFILE_RELEASE_LTO=off RUSTFLAGS="-C opt-level=0 -C codegen-units=16"
 mkdir -p "$target" && ln -s "$target" target
 
 # Without -r, read joins continued lines.

@@ -11,6 +11,7 @@ use std::{
 
 use cel::{Context, Env, ExecutionError, IdedExpr, Value, extensions, objects::Key};
 use serde_json::Value as Json;
+pub use tree::REQUEST_FIELDS;
 
 const MAX_SOURCE: usize = 4_096;
 /// Both recurse: the parser as deep as `MAX_SOURCE` allows, the interpreter as deep as `tree` does.

@@ -11,6 +11,9 @@ use crate::{
     expression::{Expression, Scope},
 };
 
+/// The field of a cause that is about none in particular.
+const WHOLE: &str = "object";
+
 pub struct Rule {
     name: String,
     pub operations: Vec<Operation>,
@@ -44,7 +47,7 @@ impl Rule {
                     .field_path
                     .as_deref()
                     .or(expression.field())
-                    .unwrap_or("object")
+                    .unwrap_or(WHOLE)
                     .trim_start_matches('.')
                     .to_owned(),
                 expression,
@@ -83,7 +86,7 @@ impl Rule {
         if let Some((name, Err(error))) = conditions.iter().find(|(_, holds)| holds.is_err()) {
             return findings
                 .causes
-                .push(cause("object", &format!("cannot evaluate the match condition {name}: {error}")));
+                .push(cause(WHOLE, &format!("cannot evaluate the match condition {name}: {error}")));
         }
         scope.define(self.variables.iter().map(|(name, expression)| (name.as_str(), expression)));
         for Validation { expression, source, message, message_expression, field } in &self.validations {
@@ -100,6 +103,7 @@ impl Rule {
             };
             match self.action {
                 Consequence::Deny => findings.causes.push(cause(field, &message)),
+                Consequence::Warn if field == WHOLE => findings.warnings.push(cause(field, &message).message),
                 Consequence::Warn => findings.warnings.push(cause(field, &message).to_string()),
             }
         }
@@ -117,6 +121,6 @@ pub fn judge(rules: &[Arc<Rule>], attempt: &Attempt, workspace: &Value, findings
     if let Err(error) =
         Scope::with(&variables, |scope| rules.iter().for_each(|rule| rule.judge(scope, findings)))
     {
-        findings.causes.push(Cause::invalid("object", format!("cannot evaluate the rules: {error}")));
+        findings.causes.push(Cause::invalid(WHOLE, format!("cannot evaluate the rules: {error}")));
     }
 }

@@ -9,13 +9,11 @@ use crate::{
     api::{CLUSTER_ANNOTATION, Status, names::is_workspace},
     catalog::{Catalog, Subject},
     config::{Config, Operation},
+    expression::REQUEST_FIELDS,
     route::{self, Judges, Write},
 };
 
 const API_VERSION: &str = "admission.k8s.io/v1";
-/// What both doors can say of a request.
-const REQUEST_FIELDS: [&str; 7] =
-    ["operation", "kind", "resource", "subResource", "name", "namespace", "userInfo"];
 
 pub struct Hook<'a> {
     /// A plain cluster's path. Unset for kcp, which names the workspace on the object.

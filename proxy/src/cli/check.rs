@@ -1,5 +1,6 @@
 //! The online half of `vwproxy check`.
 
+mod apis;
 mod gateway;
 mod policies;
 mod replica;
@@ -43,11 +44,11 @@ pub async fn run(Inputs { loaded: Loaded { config, report }, backends, pair, .. 
             check.kcp(shards).await;
             check.gateway(&config, pair.as_ref(), shards).await;
         }
-        let selectors = config.selectors().into_iter().map(|(_, selector)| selector);
-        let has_patterns =
-            selectors.chain(config.replicas.iter().map(|replica| &replica.consumers)).any(|selector| {
-                selector.paths.as_ref().is_none_or(|paths| !paths.iter().all(|path| is_literal(path)))
-            });
+        let has_patterns = config.selectors().any(|selector| {
+            selector
+                .and_then(|it| it.paths.as_ref())
+                .is_none_or(|paths| !paths.iter().all(|path| is_literal(path)))
+        });
         let existing = if has_patterns { check.walk().await } else { Vec::new() };
         for (index, replica) in catalog.replicas.iter().enumerate() {
             check.replica(replica, &format!("replicas[{index}]"), &existing).await;
@@ -199,6 +200,14 @@ impl Check<'_> {
             self.needs(&workspace, key, logical_clusters, READ).await;
         }
         Some(workspace)
+    }
+
+    /// True also where the proxy may not look.
+    async fn has_export(&mut self, home: &Workspace, name: &str, key: &str) -> bool {
+        let url = home.url(&format!("/apis/apis.kcp.io/v1alpha1/apiexports/{name}"));
+        let is_missing =
+            home.backend.own.get_object(&url).await.is_err_and(|error| error.code() == Some(404));
+        is_missing.then(|| self.problem(key, format!("{home} has no APIExport {name:?}"))).is_none()
     }
 
     /// Returns whether the proxy has the rights.

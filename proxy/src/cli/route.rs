@@ -85,6 +85,15 @@ async fn explain(
     if let Some(found) = &policies {
         policies::explain(loaded, &info.target, found, lines);
     }
+    let hiding = policies.iter().flat_map(|found| {
+        found.api_sets.iter().map(|&index| (&config.api_policies[index].workspaces, &found.workspace))
+    });
+    let is_surely_hidden = hiding
+        .into_iter()
+        .any(|(selector, workspace)| policies::conditions(selector, config.is_path(workspace)).is_empty());
+    if is_surely_hidden && info.resource().is_some() {
+        return Err(Status::no_such_resource());
+    }
     if info.target == Target::Classes {
         lines.push(("Answer", "the workspace's classes, from vwproxy, for a caller who may enter it".into()));
         return Ok(());

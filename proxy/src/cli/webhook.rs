@@ -1,6 +1,6 @@
 //! `vwproxy webhook`.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 use super::kubeconfig::proxy_url;
 use crate::{admission::webhook::configurations, config::Config, server::state};
@@ -34,10 +34,12 @@ impl Wanted {
                 );
                 url += &format!("/clusters/{path}");
             }
-            None => ensure!(
-                config.upstream.is_some(),
-                "there is no upstream; name one of clusters with --cluster"
-            ),
+            None if config.upstream.is_some() => {
+                eprintln!(
+                    "note: apply this in each APIExport's workspace; kcp then calls it for that export's types only"
+                );
+            }
+            None => bail!("there is no upstream; name one of clusters with --cluster"),
         }
         let all = configurations(config, &url, state::serving_identity(config)?.ca());
         ensure!(!all.is_empty(), "the config has no classes, admission.rules or admission.presets");

@@ -288,18 +288,13 @@ impl Config {
         is_rooted(workspace) || self.clusters.iter().any(|cluster| cluster.path == workspace)
     }
 
-    /// Each policy's `workspaces`, with the policy's key.
-    pub fn selectors(&self) -> Vec<(String, &Consumers)> {
-        let lists: [(&str, Vec<Option<&Consumers>>); 4] = [
-            ("apiPolicies", self.api_policies.iter().map(|it| Some(&it.workspaces)).collect()),
-            ("systemBindings", self.system_bindings.iter().map(|it| Some(&it.workspaces)).collect()),
-            ("admission.rules", self.admission.rules.iter().map(|it| it.workspaces.as_ref()).collect()),
-            ("classes", self.classes.iter().map(|it| Some(&it.workspaces)).collect()),
-        ];
-        let keyed = lists.into_iter().flat_map(|(key, list)| {
-            list.into_iter().enumerate().map(move |(index, it)| Some((format!("{key}[{index}]"), it?)))
-        });
-        keyed.flatten().collect()
+    /// Of each replica and policy. `None` stands for all workspaces.
+    pub fn selectors(&self) -> impl Iterator<Item = Option<&Consumers>> {
+        let required = (self.replicas.iter().map(|it| &it.consumers))
+            .chain(self.api_policies.iter().map(|it| &it.workspaces))
+            .chain(self.system_bindings.iter().map(|it| &it.workspaces))
+            .chain(self.classes.iter().map(|it| &it.workspaces));
+        required.map(Some).chain(self.admission.rules.iter().map(|it| it.workspaces.as_ref()))
     }
 
     /// The first key in which `new` differs and that a running process cannot change.

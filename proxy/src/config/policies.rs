@@ -23,7 +23,7 @@ pub struct ApiPolicy {
 pub struct Apis {
     /// The API group; "" for core types.
     pub group: String,
-    /// Plural, lower-case names, each with its subresources. Omitted, or "*": the whole group.
+    /// Plural, lower-case names, each with its subresources. Omitted, or ["*"]: the whole group.
     pub resources: Option<Vec<String>>,
 }
 

@@ -55,6 +55,10 @@ impl Report {
         !ancestors(key).any(|key| self.unread.iter().any(|unread| unread == key))
     }
 
+    pub(super) fn has_unread_below(&self, key: &str) -> bool {
+        self.unread.iter().any(|unread| ancestors(unread).any(|above| above == key))
+    }
+
     pub(super) fn mistake_at(&mut self, place: Place, key: &str, message: impl fmt::Display) {
         self.mistakes.push((Some(place), self.line(place, key, message)));
     }

@@ -206,7 +206,7 @@ classes:
 fn each_mistake_in_a_policy_is_named_at_its_place() {
     assert_eq!(mistakes(POLICIES), "");
     for (from, to, expected) in [
-        ("hide: [", "only: [], hide: [", &[":3:5: apiPolicies[0]: needs either hide or only"][..]),
+        ("hide: [", "only: [{group: a}], hide: [", &[":3:5: apiPolicies[0]: needs either hide or only"][..]),
         ("[secrets]", "", &["apiPolicies[0].hide[0].resources: expected a list"]),
         ("[secrets]", "[Secret]", &["resources[0]: \"Secret\" is not a plural"]),
         ("{types: ['root:universal']}", "{}", &["workspaces: needs at least one"]),
@@ -218,6 +218,7 @@ fn each_mistake_in_a_policy_is_named_at_its_place() {
         ("object.spec", "objcet.spec", &["no variable objcet"]),
         ("default: b", "default: c", &["classes[1].default: \"c\" is not among the choices"]),
         ("kind: K, name: z", "name: z", &["choices.b.kind: is missing"]),
+        ("default: a, choices: {a: {kind: K, name: x}}", "choices: {a: x}", &["choices.a: expected a map"]),
         ("name: z", "nmae: z", &["did you mean \"name\""]),
         (
             "root:us:**",

@@ -130,6 +130,8 @@ fn resource(replica: &Replica, key: &str, report: &mut Report) {
 fn api_group(group: &str, key: &str, report: &mut Report) {
     if matches!(group, "core" | "v1") {
         report.mistake(key, "write the core group as \"\"");
+    } else if group.contains('*') {
+        report.mistake(key, format!("{group:?} is a pattern; name each group"));
     } else if !group.is_empty() && !is_dns_subdomain(group) {
         report.mistake(
             key,

@@ -66,6 +66,8 @@ fn mistakes_are_found_when_compiling() {
         ("object.list.isSorted()", "no function isSorted()"),
         ("variables.later", "variables.later is not defined"),
         ("workspace.kind == ''", "no kind"),
+        ("request.user.name == 'a'", "but no user"),
+        ("object.name.matches('[')", "not a regular expression: unclosed character class"),
         ("Object{a: 1}", "type Object is unknown"),
         (&format!("{}1{}", "[".repeat(2_000), "]".repeat(2_000)), ""),
         (&format!("1{}", "+1".repeat(2_000)), ""),

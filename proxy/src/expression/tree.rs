@@ -9,6 +9,9 @@ use cel::{
 pub const IN_TIME: &str = "@in_time";
 const MAX_DEPTH: usize = 48;
 const VARIABLES: [&str; 5] = ["object", "oldObject", "request", "workspace", "variables"];
+/// What both doors of admission can say of a request.
+pub const REQUEST_FIELDS: [&str; 7] =
+    ["operation", "kind", "resource", "subResource", "name", "namespace", "userInfo"];
 const TYPES: [&str; 10] =
     ["bool", "bytes", "double", "int", "list", "map", "null_type", "string", "type", "uint"];
 const NAMESPACES: [&str; 4] = ["base64", "math", "optional", "strings"];
@@ -100,6 +103,14 @@ impl Walk<'_> {
                 "there is no function {name}(); docs/admission.md lists those that there are"
             ));
         }
+        if let ("matches", Some(IdedExpr { expr: Expr::Literal(LiteralValue::String(pattern)), .. })) =
+            (&*name, call.args.last())
+            && let Err(error) = regex::Regex::new(pattern.inner())
+        {
+            let why =
+                error.to_string().lines().last().unwrap_or_default().trim_start_matches("error: ").to_owned();
+            return Err(format!("{:?} is not a regular expression: {why}", pattern.inner()));
+        }
         call.args.iter_mut().try_for_each(|argument| self.node(argument, depth))?;
         Ok(is_named || [operators::IN, operators::EQUALS, operators::NOT_EQUALS].contains(&name.as_str()))
     }
@@ -115,6 +126,9 @@ impl Walk<'_> {
             }
             ("workspace", Some(field)) if !["name", "path", "type"].contains(&field) => {
                 return Err(format!("workspace has name, path and type, but no {field}"));
+            }
+            ("request", Some(field)) if !REQUEST_FIELDS.contains(&field) => {
+                return Err(format!("request has {}, but no {field}", REQUEST_FIELDS.join(", ")));
             }
             (root, _) if !VARIABLES.contains(&root) => {
                 return Err(format!("there is no variable {root}; there are {}", VARIABLES.join(", ")));

@@ -262,3 +262,33 @@ pub async fn state_is_kept_and_own_pairs_are_used() {
     let trusted = base64::Engine::encode(&base64::engine::general_purpose::STANDARD, pair.cert.pem());
     assert_has(&std::fs::read_to_string(&kubectl.0).unwrap(), &format!("{trusted}\n"));
 }
+
+pub async fn check_finds_what_a_policy_misspells(mut scene: Scene) {
+    let (group, here) = (scene.group.clone(), scene.here());
+    scene.consumer.add_type(&group, "Gadget", "Namespaced").await;
+    crate::eventually!(
+        scene.consumer.admin.get(&format!("/openapi/v3/apis/{group}/v1")).await.text().contains("Gadget")
+    );
+    let keys = |secrets: &str, rbac: &str, gadgets: &str, field: &str| {
+        let hide = json!([{"group": "", "resources": [secrets]}, {"group": rbac}, {"group": group, "resources": ["widgets"]}]);
+        let rule = json!({"name": "r", "match": {"group": group, "resources": [gadgets]}, "workspaces": here, "validations": [{"expression": "true"}]});
+        let entry = json!({"claim": {"group": group, "resource": "gadgets"}, "workspaces": here, "choices": {"a": {"name": "a"}}, "fields": {"classRef": field}});
+        json!({"apiPolicies": [{"workspaces": here, "hide": hide}], "admission": {"rules": [rule]}, "classes": [entry]})
+    };
+    scene.set_policies(keys("secrets", "rbac.authorization.k8s.io", "gadgets/status", "spec.classRef")).await;
+    assert_lacks(&scene.proxy.setup.run("check --config proxy.json").await.ok(), "warning");
+    scene.set_policies(keys("secret", "rbac", "gadget", "sepc.classRef")).await;
+    let binding = json!({"workspaces": here, "export": {"workspace": scene.provider.path, "name": "catlog"}});
+    scene.set_policies(json!({"systemBindings": [binding]})).await;
+    let found = scene.proxy.setup.run("check --config proxy.json").await.failed();
+    for expected in [
+        "serves secret now",
+        "serves the group rbac now",
+        "serves gadget.",
+        "has no sepc.classRef",
+        "has no APIExport \"catlog\"",
+    ] {
+        assert_has(&found, expected);
+    }
+    assert_lacks(&found, "RBAC");
+}

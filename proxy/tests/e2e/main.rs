@@ -148,7 +148,7 @@ fn main() -> ExitCode {
     staged!([Kcp, PlainConsumer], routing: redirects_stay_in_the_workspace);
     staged!([Kcp], routing: only_verified_paths_get_replicas, the_workspace_may_be_implied);
     staged!([Kcp], identity: a_sidecar_runs_as_its_user);
-    staged!([Kcp], commands: check_names_what_is_missing, check_names_each_missing_rule);
+    staged!([Kcp], commands: check_names_what_is_missing, check_names_each_missing_rule, check_finds_what_a_policy_misspells);
     staged!([Kcp], shipping: the_gateway_runs_as_shipped, the_sidecar_runs_as_shipped);
     staged!([Kcp, PlainConsumer], api_sets: a_hidden_api_is_gone_from_discovery_and_openapi);
     staged!([Kcp], api_sets: no_spelling_reaches_a_hidden_api, sets_follow_the_verified_type);

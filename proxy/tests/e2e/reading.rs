@@ -212,7 +212,10 @@ pub async fn no_spelling_shows_a_hidden_object(s: Scene) {
         format!("/clusters/{}{g}/widgets", s.provider.path),
     ] {
         let (proxied, direct) = (s.via.get(&url).await, s.consumer.admin.get(&url).await);
-        assert_eq!((proxied.code, proxied.text()), (direct.code, direct.text()), "{url}");
+        // A redirect names the workspace if kcp-front-proxy 0.32 has made it, and not if a shard has.
+        let [own, theirs] = [&proxied, &direct]
+            .map(|reply| reply.text().replace(&format!("/clusters/{}", s.consumer.path), ""));
+        assert_eq!((proxied.code, own), (direct.code, theirs), "{url}");
         assert_lacks(&proxied.text(), "secret");
     }
 }

@@ -92,6 +92,8 @@ pub async fn the_api_server_accepts_the_manifests() {
         std::fs::write(&file, rendered).unwrap();
         assert_has(&kubectl.ok(&apply).await, "deployment.apps/");
     }
+    std::fs::write(&file, render(&config.join("webhook")).await).unwrap();
+    assert_has(&kubectl.ok(&apply).await, "service/vwproxy-webhook");
     std::fs::write(&file, bases[0].replace("periodSeconds", "period")).unwrap();
     assert_has(&kubectl.run(&apply).await.failed(), "unknown field");
 }

@@ -1,33 +1,84 @@
 //! Tries each policy's selector, and the rights that system bindings take.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, sync::Arc};
 
-use super::{Check, READ, on};
+use super::{Check, READ, apis::Places, on};
 use crate::{
     auth::Attributes,
     catalog::{Selected, Subject},
     config::{Config, Consumers, ExportReference, is_literal},
-    system_bindings::Exports,
+    system_bindings::{ExportedType, Exports},
     workspace::LookupError,
 };
 
 impl Check<'_> {
     pub(super) async fn policies(&mut self, config: &Config, existing: &[String]) {
-        for (key, selector) in config.selectors() {
-            let before = self.problems;
-            let selected = self.selected(config, selector, &format!("{key}.workspaces"), existing).await;
-            let binding =
-                config.system_bindings.iter().find(|binding| std::ptr::eq(&binding.workspaces, selector));
-            if let Some(binding) = binding {
-                self.system_binding(&binding.export, &key, &selected).await;
-            }
-            match selected.len() {
-                _ if self.problems > before => {}
-                0 => self.warn(&format!("{key}.workspaces"), "no workspace was found that matches"),
-                1 => self.ok(format!("{key} applies in 1 workspace")),
-                count => self.ok(format!("{key} applies in {count} workspaces")),
+        let mut exported = Vec::new();
+        for (index, binding) in config.system_bindings.iter().enumerate() {
+            let key = format!("systemBindings[{index}]");
+            let paths = self.reach(config, Some(&binding.workspaces), &key, existing).await;
+            exported.extend(self.system_binding(&binding.export, &key, &paths).await);
+        }
+        let exported = &exported;
+        for (index, policy) in config.api_policies.iter().enumerate() {
+            let key = format!("apiPolicies[{index}]");
+            let paths = &self.reach(config, Some(&policy.workspaces), &key, existing).await;
+            let field = if policy.hide.is_some() { "hide" } else { "only" };
+            for (index, apis) in policy.hide.iter().chain(&policy.only).flatten().enumerate() {
+                for resource in apis.resources.clone().unwrap_or(vec!["*".into()]) {
+                    self.api(
+                        &Places { config, paths, exported },
+                        &format!("{key}.{field}[{index}]"),
+                        &apis.group,
+                        &resource,
+                    )
+                    .await;
+                }
             }
         }
+        for (index, rule) in config.admission.rules.iter().enumerate() {
+            let key = format!("admission.rules[{index}]");
+            let paths = &self.reach(config, rule.workspaces.as_ref(), &key, existing).await;
+            for resource in rule.matches.resources.iter().filter_map(|name| name.split('/').next()) {
+                self.api(
+                    &Places { config, paths, exported },
+                    &format!("{key}.match"),
+                    &rule.matches.group,
+                    resource,
+                )
+                .await;
+            }
+        }
+        for (index, entry) in config.classes.iter().enumerate() {
+            let key = format!("classes[{index}]");
+            let paths = &self.reach(config, Some(&entry.workspaces), &key, existing).await;
+            let places = Places { config, paths, exported };
+            self.api(&places, &format!("{key}.claim"), &entry.claim.group, &entry.claim.resource).await;
+            self.class_field(&places, &key, entry).await;
+        }
+    }
+
+    /// Says in how many workspaces a policy applies, and gives their paths.
+    async fn reach(
+        &mut self,
+        config: &Config,
+        selector: Option<&Consumers>,
+        key: &str,
+        existing: &[String],
+    ) -> Vec<String> {
+        let (before, selector_key) = (self.problems, format!("{key}.workspaces"));
+        let Some(selector) = selector else {
+            self.ok(format!("{key} applies in every workspace"));
+            return existing.to_vec();
+        };
+        let selected = self.selected(config, selector, &selector_key, existing).await;
+        match selected.len() {
+            _ if self.problems > before => {}
+            0 => self.warn(&selector_key, "no workspace was found that matches"),
+            1 => self.ok(format!("{key} applies in 1 workspace")),
+            count => self.ok(format!("{key} applies in {count} workspaces")),
+        }
+        selected
     }
 
     async fn selected(
@@ -61,13 +112,23 @@ impl Check<'_> {
         selected
     }
 
-    async fn system_binding(&mut self, export: &ExportReference, key: &str, selected: &[String]) {
+    async fn system_binding(
+        &mut self,
+        export: &ExportReference,
+        key: &str,
+        selected: &[String],
+    ) -> Vec<Arc<ExportedType>> {
         let export_key = format!("{key}.export");
-        let Some(home) = self.open(&export.workspace, &export_key).await else { return };
+        let Some(home) = self.open(&export.workspace, &export_key).await else { return Vec::new() };
+        // The export comes first: the fix for a misspelt one is not to grant it.
+        if !self.has_export(&home, &export.name, &export_key).await {
+            return Vec::new();
+        }
         let bind = Attributes { name: export.name.clone(), ..on("apis.kcp.io", "apiexports") };
         let may_read = self.needs(&home, &export_key, bind, &["get", "bind"]).await
             & self.needs(&home, &export_key, on("apis.kcp.io", "apiresourceschemas"), &READ[..1]).await;
-        match Exports::new(self.catalog.workspaces.clone()).read(export).await {
+        let types = Exports::new(self.catalog.workspaces.clone()).read(export).await;
+        match &types {
             Ok(types) if types.is_empty() => self.warn(&export_key, "the APIExport has no types"),
             Err(why) if may_read => self.problem(&export_key, why),
             _ => {}
@@ -79,5 +140,6 @@ impl Check<'_> {
                     .await;
             }
         }
+        types.unwrap_or_default()
     }
 }

@@ -168,10 +168,7 @@ impl Check<'_> {
 
     async fn export(&mut self, replica: &Replica, BoundTo { workspace, export }: &BoundTo, key: &str) {
         let Some(home) = self.open(workspace, key).await else { return };
-        let url = home.url(&format!("/apis/apis.kcp.io/v1alpha1/apiexports/{export}"));
-        if home.backend.own.get_object(&url).await.is_err_and(|error| error.code() == Some(404)) {
-            self.problem(key, format!("{workspace} has no APIExport {export:?}"));
-        } else if replica.config.source.endpoint_slice.is_some() {
+        if self.has_export(&home, export, key).await && replica.config.source.endpoint_slice.is_some() {
             self.needs(&home, key, Attributes::export_content(export), READ).await;
         }
     }

@@ -17,11 +17,7 @@ pub fn explain(Loaded { config, report }: &Loaded, target: &Target, policies: &P
     };
     let is_document = matches!(target, Target::Discovery(_));
     for &index in &policies.api_sets {
-        let effect = if is_document {
-            "hidden APIs are left out"
-        } else {
-            "hidden, so 404 from vwproxy, and nothing below applies"
-        };
+        let effect = if is_document { "hidden APIs are left out" } else { "hidden, so 404 from vwproxy" };
         add(format!("apiPolicies[{index}]"), Some(&config.api_policies[index].workspaces), effect);
     }
     for &index in &policies.system_bindings {

@@ -36,9 +36,12 @@ pub fn validate(config: &Config, report: &mut Report) {
 fn api_policy(config: &Config, policy: &ApiPolicy, key: &str, report: &mut Report) {
     selector(config, &policy.workspaces, &format!("{key}.workspaces"), report);
     if policy.hide.is_some() == policy.only.is_some() && all_read(key, &["hide", "only"], report) {
-        report.mistake(key, "needs either hide or only");
+        report.mistake(key, "needs either hide or only, and not both");
     }
     for (field, list) in [("hide", &policy.hide), ("only", &policy.only)] {
+        if list.as_ref().is_some_and(Vec::is_empty) {
+            report.mistake(&format!("{key}.{field}"), "is empty; name an API");
+        }
         for (index, apis) in list.iter().flatten().enumerate() {
             let key = format!("{key}.{field}[{index}]");
             api_group(&apis.group, &format!("{key}.group"), report);
@@ -151,7 +154,10 @@ fn classes(config: &Config, index: usize, report: &mut Report) {
         Some(name) if !is_choice(name) => {
             report.mistake(&format!("{key}.default"), format!("{name:?} is not among the choices"))
         }
-        None if entry.choices.is_empty() && report.was_read(&format!("{key}.default")) => {
+        None if entry.choices.is_empty()
+            && !report.has_unread_below(&format!("{key}.choices"))
+            && report.was_read(&format!("{key}.default")) =>
+        {
             report.mistake(&key, "needs choices or a default")
         }
         _ => {}

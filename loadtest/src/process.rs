@@ -85,6 +85,11 @@ impl Process {
         self.memory("VmHWM:")
     }
 
+    /// Without the pages of the binary and its libraries, which the processes of one machine share.
+    pub fn own_rss_mb(&self) -> Result<f64> {
+        self.memory("RssAnon:")
+    }
+
     fn memory(&self, key: &str) -> Result<f64> {
         let status = fs::read_to_string(format!("/proc/{}/status", self.child.id()))?;
         let line = status.lines().find_map(|line| line.strip_prefix(key)).context("the process has ended")?;

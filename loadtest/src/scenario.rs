@@ -141,7 +141,7 @@ impl Compare {
             (true, _) => println!("ok: every answer was right"),
             (_, true) => println!("{:#}", run.report.json(&machine())),
             _ => print!(
-                "{}. Medians of {} rounds, ± half their range.\n\n{}",
+                "{}. Medians over {} rounds, ± half the samples' range.\n\n{}",
                 machine(),
                 run.sizes.rounds,
                 run.report.tables()

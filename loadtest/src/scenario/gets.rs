@@ -14,6 +14,8 @@ use crate::{
 };
 
 const CLIENTS: usize = 64;
+/// Of each subject in one round.
+const TURNS: u32 = 5;
 /// kcp could serve such a type virtually, which vwproxy has to rule out.
 const CUSTOM: &str = "/clusters/root:w0/apis/other.io/v1/namespaces/shown-0/things/one";
 
@@ -73,19 +75,21 @@ pub async fn measure(
     let mut latencies: Vec<Latency> = subjects.iter().map(|_| Latency::default()).collect();
     let plan = Plan::timed(run.sizes.time);
     for _ in 0..run.sizes.rounds {
+        // A machine's speed drifts, and short turns spread that evenly.
+        for _ in 0..TURNS {
+            for subject in subjects.iter_mut() {
+                let (outcome, cpu) = subject.sample(Plan::timed(run.sizes.time / TURNS)).await?;
+                run.report.add(table, subject.name, "requests/s", outcome.per_second());
+                cpu.inspect(|cpu| run.report.add(table, subject.name, CPU, cpu * 1e6));
+            }
+        }
         for (subject, latency) in subjects.iter_mut().zip(&mut latencies) {
-            let name = subject.name;
-            let mut add = |measure, value| run.report.add(table, name, measure, value);
-            let (flat_out, cpu) = subject.sample(plan).await?;
-            add("requests/s", flat_out.per_second());
-            let (paced, paced_cpu) = subject.sample(Plan { per_second: Some(per_second), ..plan }).await?;
+            let (paced, cpu) = subject.sample(Plan { per_second: Some(per_second), ..plan }).await?;
+            let mut add = |measure, value| run.report.add(table, subject.name, measure, value);
             add("p50 ms", paced.latency.ms(0.5));
             add("p99 ms", paced.latency.ms(0.99));
+            cpu.inspect(|cpu| add("CPU at the fixed rate", cpu * 1e6));
             latency.merge(&paced.latency);
-            if let Some((cpu, paced_cpu)) = cpu.zip(paced_cpu) {
-                add(CPU, cpu * 1e6);
-                add("CPU at the fixed rate", paced_cpu * 1e6);
-            }
         }
     }
     for subject in subjects {

@@ -276,7 +276,12 @@ pub async fn check_finds_what_a_policy_misspells(mut scene: Scene) {
         json!({"apiPolicies": [{"workspaces": here, "hide": hide}], "admission": {"rules": [rule]}, "classes": [entry]})
     };
     scene.set_policies(keys("secrets", "rbac.authorization.k8s.io", "gadgets/status", "spec.classRef")).await;
-    assert_lacks(&scene.proxy.setup.run("check --config proxy.json").await.ok(), "warning");
+    let passed = scene.proxy.setup.run("check --config proxy.json").await.ok();
+    // The shared kcp's external URL is its own, which is worth a warning too.
+    passed
+        .lines()
+        .filter(|line| !line.contains("externalURL"))
+        .for_each(|line| assert_lacks(line, "warning"));
     scene.set_policies(keys("secret", "rbac", "gadget", "sepc.classRef")).await;
     let binding = json!({"workspaces": here, "export": {"workspace": scene.provider.path, "name": "catlog"}});
     scene.set_policies(json!({"systemBindings": [binding]})).await;

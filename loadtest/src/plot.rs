@@ -5,8 +5,10 @@ use std::path::Path;
 use anyhow::Result;
 use plotters::prelude::*;
 
-/// Told apart also without red and green.
-const COLORS: [RGBColor; 7] = [
+use crate::peer::Peer;
+
+/// One for each peer, and the last for a replica. Told apart also without red and green.
+const COLORS: [RGBColor; Peer::ALL.len() + 1] = [
     RGBColor(120, 120, 120),
     RGBColor(0, 114, 178),
     RGBColor(86, 180, 233),
@@ -39,14 +41,16 @@ impl Plot {
         let mut chart = ChartBuilder::on(&area)
             .caption(&self.title, ("sans-serif", 20))
             .margin(20)
+            .margin_right(40)
             .x_label_area_size(40)
-            .y_label_area_size(55)
+            .y_label_area_size(65)
             .build_cartesian_2d(0.0..right, 0.0..top * 1.05)?;
         let mut mesh = chart.configure_mesh();
         mesh.max_light_lines(0).x_labels(5).x_label_formatter(&self.x_label).label_style(("sans-serif", 15));
         mesh.x_desc(self.x).y_desc(self.y).draw()?;
-        for ((name, points), color) in self.lines.iter().zip(COLORS.iter().cycle()) {
-            let style = color.stroke_width(2);
+        for (name, points) in &self.lines {
+            let peer = Peer::ALL.iter().position(|peer| peer.name() == name);
+            let style = COLORS[peer.unwrap_or(Peer::ALL.len())].stroke_width(2);
             let line = chart.draw_series(LineSeries::new(points.iter().copied(), style))?;
             line.label(name).legend(move |(x, y)| PathElement::new([(x, y), (x + 20, y)], style));
         }

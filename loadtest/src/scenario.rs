@@ -27,6 +27,8 @@ const PASSED: &str = "/clusters/root:w0/api/v1/namespaces/shown-0/configmaps/one
 const REPLICA: &str = "vwproxy, replica";
 const CPU: &str = "CPU µs/request";
 const PEAK: &str = "peak RSS MB";
+/// Into which a sample's time is cut. A machine's speed drifts, and short turns spread that evenly.
+const TURNS: u32 = 5;
 
 #[derive(clap::Args)]
 pub struct Compare {

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::{CPU, PASSED, PEAK, REPLICA, Run, Subject, replica_call};
+use super::{CPU, PASSED, PEAK, REPLICA, Run, Subject, TURNS, replica_call};
 use crate::{
     client::Protocol,
     expect::Expect,
@@ -14,8 +14,6 @@ use crate::{
 };
 
 const CLIENTS: usize = 64;
-/// Of each subject in one round.
-const TURNS: u32 = 5;
 /// kcp could serve such a type virtually, which vwproxy has to rule out.
 const CUSTOM: &str = "/clusters/root:w0/apis/other.io/v1/namespaces/shown-0/things/one";
 
@@ -75,7 +73,6 @@ pub async fn measure(
     let mut latencies: Vec<Latency> = subjects.iter().map(|_| Latency::default()).collect();
     let plan = Plan::timed(run.sizes.time);
     for _ in 0..run.sizes.rounds {
-        // A machine's speed drifts, and short turns spread that evenly.
         for _ in 0..TURNS {
             for subject in subjects.iter_mut() {
                 let (outcome, cpu) = subject.sample(Plan::timed(run.sizes.time / TURNS)).await?;

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::{CPU, PEAK, REPLICA, Run, Subject, replica_call};
+use super::{CPU, PEAK, REPLICA, Run, Subject, TURNS, replica_call};
 use crate::{client::Protocol, load::Plan, origin::Origin, peer::Peer, report::Bound::AtMost};
 
 const TABLE: &str = "GET of a replica, HTTP/2";
@@ -25,10 +25,13 @@ pub async fn run(run: &mut Run) -> Result<()> {
         let subject = Subject::new(REPLICA, running, Protocol::Http2, 64, calls).await?;
         subjects.push((format!("{indexed} workspaces, {used} in use"), subject));
     }
+    let (short, long) = (run.sizes.time / TURNS, 3 * run.sizes.time);
     for _ in 0..run.sizes.rounds {
-        for (row, subject) in &mut subjects {
-            // Long enough for cached reviews and discovery to expire, as they do in use.
-            let (_, cpu) = subject.sample(Plan::timed(3 * run.sizes.time)).await?;
+        // With all in use, a turn is long enough to pay for the reviews and discovery that have expired.
+        let turns = (0..3 * TURNS).flat_map(|_| [(0, short), (1, short)]).chain([(2, long)]);
+        for (index, time) in turns {
+            let (row, subject) = &mut subjects[index];
+            let (_, cpu) = subject.sample(Plan::timed(time)).await?;
             cpu.inspect(|cpu| run.report.add(TABLE, row, CPU, cpu * 1e6));
         }
     }

@@ -146,10 +146,10 @@ mod tests {
             aim.run().await.map_err(|error| format!("{error:#}"))
         };
         assert_eq!(
-            aim("--requests=20 --rate=0 --protocol=http1 /clusters/a/api /clusters/a/one").await,
+            aim("--requests=20 --rate=0 --protocol=http1 /clusters/a/api /clusters/a/api/v1/nodes/one").await,
             Ok(())
         );
-        assert_eq!(aim("--requests=20 --rate=1000 --json /clusters/a/one").await, Ok(()));
+        assert_eq!(aim("--requests=20 --rate=1000 --json /clusters/a/api/v1/nodes/one").await, Ok(()));
         assert!(aim("/clusters/a/api /clusters/a/missing").await.unwrap_err().contains("answered 404"));
     }
 }

@@ -5,7 +5,9 @@ use serde_json::{Value, json};
 
 /// How an object's namespace begins. Every consumer has the first kind, and none the second.
 pub const SHOWN_MARK: &str = "\"namespace\":\"shown-";
-pub const HIDDEN_MARK: &str = "\"namespace\":\"hidden-";
+pub const HIDDEN_MARK: &str = "\"namespace\":\"hidden";
+// One window finds both where a frame splits them.
+const _: () = assert!(SHOWN_MARK.len() == HIDDEN_MARK.len());
 /// Of each kind.
 const NAMESPACES: usize = 10;
 /// A longer list repeats these.

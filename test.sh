@@ -19,8 +19,10 @@ if [[ -z ${KCP_BIN:-} || ! -e ${KCP_BIN%/*}/kcp-front-proxy ]]; then
 fi
 proxy/tests/clients/install.sh
 
-if (($# > 0)); then
-  exec cargo test --locked --test e2e -- "$@"
+# Always both packages, so that all share one build of the dependencies.
+run=(cargo test --locked -p vwproxy -p vwproxy-loadtest)
+if (($# == 0)); then
+  "${run[@]}" --no-run
+  "${run[@]}" --lib --bin vwproxy-loadtest
 fi
-cargo test --locked --lib
-cargo test --locked --test e2e
+exec "${run[@]}" --test e2e -- "$@"

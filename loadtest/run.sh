@@ -6,9 +6,10 @@ target=${CARGO_TARGET_DIR:-$repo/target}
 # Debian has the peers in sbin.
 export PATH=$PATH:/usr/sbin
 
-profile=release folder=release
-[[ " $* " != *" --check "* ]] || profile=dev folder=debug
-cargo build --locked --manifest-path "$repo/Cargo.toml" --profile $profile -p vwproxy -p vwproxy-loadtest
+flag=--release folder=release
+# With all targets, the dependencies are those that test.sh builds.
+[[ " $* " != *" --check "* ]] || flag=--all-targets folder=debug
+cargo build --locked --manifest-path "$repo/Cargo.toml" $flag -p vwproxy -p vwproxy-loadtest
 driver=$target/$folder/vwproxy-loadtest
 [[ " $* " != *" --help "* && " $* " != *" -h "* ]] || exec "$driver" compare --help
 

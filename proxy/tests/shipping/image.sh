@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Tests the Dockerfile with no container engine. Runs its build stage's COPY and RUN lines in an empty
 # folder, and then an example with the binary as the image's user, in a root that has the image's files alone.
-# Needs root, for chroot.
+# Needs root, for chroot. With --build, it stops before the example.
 set -euo pipefail
 repo=$(cd "$(dirname "$0")/../../.." && pwd)
 src=$(mktemp -d)
@@ -11,7 +11,7 @@ cd "$src"
 target=${CARGO_TARGET_DIR:-$repo/target}
 unset CARGO_TARGET_DIR
 # The same commands and libraries, without the minutes that optimizing takes.
-export CARGO_PROFILE_RELEASE_LTO=off RUSTFLAGS="-C opt-level=0 -C codegen-units=16"
+export CARGO_PROFILE_RELEASE_LTO=off RUSTFLAGS="-C opt-level=0 -C codegen-units=16" CFLAGS=-O0
 mkdir -p "$target" && ln -s "$target" target
 
 # Without -r, read joins continued lines.
@@ -37,6 +37,7 @@ while read instruction rest; do
   esac
 done <"$repo/Dockerfile"
 echo "The image has $(find "$root" -type f | wc -l) files, $(du -sm "$root" | cut -f1) MB"
+[[ ${1:-} != --build ]] || exit 0
 
 # An engine mounts these: a hosts file, and a volume. The link gives its paths one meaning inside and outside.
 echo "127.0.0.1 kcp.test" >"$root/etc/hosts"

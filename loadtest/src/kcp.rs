@@ -7,7 +7,7 @@ use http::Method;
 use serde_json::{Value, json};
 
 use crate::{
-    client::Protocol,
+    client::{Call, Protocol},
     objects,
     peer::{Lab, retry},
     process::{Cores, Process, free_port},
@@ -23,8 +23,12 @@ pub struct Kcp {
 impl Kcp {
     pub async fn start(lab: &Lab) -> Result<Self> {
         let port = free_port()?;
-        // In system:masters, which kcp neither queues nor throttles.
-        lab.write("tokens.csv", &format!("{},driver,1,system:masters\n", lab.token))?;
+        // kcp neither queues nor throttles system:masters, but 0.26 cannot finish a workspace that they create.
+        let token = &lab.token;
+        lab.write(
+            "tokens.csv",
+            &format!("{token},driver,1,system:masters\n{token}-admin,admin,2,system:kcp:admin\n"),
+        )?;
         // kcp's controllers trust the CA at the end of its chain.
         let chain =
             [std::fs::read_to_string(lab.path("tls.crt"))?, std::fs::read_to_string(lab.path("ca.crt"))?];
@@ -42,6 +46,11 @@ impl Kcp {
             format!("--embedded-etcd-client-port={}", free_port()?),
             format!("--embedded-etcd-peer-port={}", free_port()?),
         ]);
+        // Without it, old releases publish and dial the machine's outward address.
+        let help = lab.command(&lab.binaries.kcp).args(["start", "options"]).output()?;
+        if String::from_utf8_lossy(&[help.stdout, help.stderr].concat()).contains("--external-hostname") {
+            command.arg("--external-hostname=127.0.0.1");
+        }
         let mut kcp = Self { port, process: Process::spawn(&mut command, Cores::All, lab.path("kcp.log"))? };
 
         for name in ["provider", "w0"] {
@@ -73,7 +82,8 @@ impl Kcp {
     }
 
     async fn create(&mut self, lab: &Lab, path: &str, object: Value) -> Result<()> {
-        let (server, call) = (lab.server(self.port)?, lab.call(&format!("/clusters/{path}"))?);
+        let server = lab.server(self.port)?;
+        let call = Call::new(&format!("/clusters/{path}"), Some(&format!("{}-admin", lab.token)))?;
         let create = async || {
             let mut connection = server.connect(Protocol::Http2).await?;
             let code = connection.send(Method::POST, &call, object.to_string().into()).await?.status();

@@ -7,7 +7,7 @@ use http::Method;
 use serde_json::{Value, json};
 
 use crate::{
-    client::{Call, Protocol},
+    client::{Call, PATIENCE, Protocol},
     objects,
     peer::{Lab, retry},
     process::{Cores, Process, free_port},
@@ -78,6 +78,15 @@ impl Kcp {
         kcp.create(lab, "root:provider/apis/example.io/v1/namespaces/shown-0/widgets", widget).await?;
         let config_map = json!({"metadata": {"name": "one"}, "data": {"text": "x".repeat(950)}});
         kcp.create(lab, "root:w0/api/v1/namespaces/shown-0/configmaps", config_map).await?;
+
+        // Discovery lags behind, and the proxy would remember for some seconds that the type is missing.
+        let server = lab.server(port)?;
+        for path in ["example.io", "example.io/v1"] {
+            let call = lab.call(&format!("/clusters/root:provider/apis/{path}"))?;
+            let read =
+                async || server.connect(Protocol::Http2).await?.json(Method::GET, &call, Value::Null).await;
+            retry(&mut kcp.process, PATIENCE, read).await?;
+        }
         Ok(kcp)
     }
 

@@ -4,7 +4,6 @@ use std::{cell::Cell, io::IsTerminal, path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::value_parser;
-use http::Method;
 use kube_client::{
     Config,
     client::ConfigExt,
@@ -15,10 +14,13 @@ use serde_json::{Value, json};
 use tokio::time::{sleep, timeout};
 
 use crate::{
-    client::{Call, PATIENCE, Protocol, Server},
+    client::{Call, PATIENCE, Protocol, Server, whole},
     expect::Expect,
     load::{Clients, Plan},
 };
+
+/// The least that a path's first answer is waited for.
+const FIRST_ANSWER: Duration = Duration::from_secs(3);
 
 #[derive(clap::Args)]
 pub struct Aim {
@@ -58,15 +60,24 @@ impl Aim {
         for path in &self.paths {
             ensure!(path.starts_with('/'), "the path {path:?} must start with /");
             let call = Call::new(&format!("{prefix}{path}"), token.as_deref())?;
-            let answer = timeout(PATIENCE, first.json(Method::GET, &call, Value::Null)).await;
-            let answer = answer.context("the answer did not end; a watch cannot be measured here").flatten();
-            let answer = answer.with_context(|| format!("cannot read {path} as JSON"))?;
+            let patience = Duration::from_secs(self.seconds).clamp(FIRST_ANSWER, PATIENCE);
+            let answer = timeout(patience, async { whole(first.get(&call).await?).await }).await;
+            let answer = answer.map_err(|_| {
+                anyhow!("{path} did not end within {patience:?}; a watch cannot be measured")
+            })??;
+            let answer: Value =
+                serde_json::from_slice(&answer).with_context(|| format!("{path} does not answer JSON"))?;
             calls.push((call, Expect::Kind(answer.get("kind").cloned().unwrap_or_default())));
         }
 
         let mut clients = Clients::connect(&server, self.protocol, self.clients.into(), 10).await?;
         let per_second = Some(self.rate).filter(|rate| *rate > 0);
-        let plan = Plan { time: Duration::from_secs(self.seconds), requests: self.requests, per_second };
+        let plan = Plan {
+            time: Duration::from_secs(self.seconds),
+            requests: self.requests,
+            per_second,
+            catches_up: false,
+        };
         let (done, end) = (Cell::new(0), if std::io::stderr().is_terminal() { '\r' } else { '\n' });
         let progress = async {
             for second in 1.. {
@@ -81,6 +92,12 @@ impl Aim {
         let outcome = outcome.with_context(|| format!("after {} right answers", done.get()))?;
         let (count, rate) = (outcome.latency.count(), outcome.per_second());
         let [p50, p99, max] = [0.5, 0.99, 1.0].map(|quantile| outcome.latency.ms(quantile));
+        if rate < 0.95 * f64::from(self.rate) {
+            eprintln!(
+                "warning: only {rate:.0} of {} a second were answered, so the times are mostly waiting",
+                self.rate
+            );
+        }
         match self.json {
             true => println!(
                 "{}",
@@ -139,17 +156,26 @@ mod tests {
         let origin = Origin::start(&lab, 1).unwrap();
         let kubeconfig = lab.path(&lab.kubeconfig(origin.port).unwrap());
         let aim = async |rest: &str| {
-            let args = ["driver", "aim", "--seconds=3600", "--kubeconfig", kubeconfig.to_str().unwrap()];
+            let args = ["driver", "aim", "--kubeconfig", kubeconfig.to_str().unwrap()];
             let Command::Aim(aim) = Command::parse_from(args.into_iter().chain(rest.split(' '))) else {
                 unreachable!()
             };
             aim.run().await.map_err(|error| format!("{error:#}"))
         };
         assert_eq!(
-            aim("--requests=20 --rate=0 --protocol=http1 /clusters/a/api /clusters/a/api/v1/nodes/one").await,
+            aim("--seconds=3600 --requests=20 --rate=0 --protocol=http1 /clusters/a/api /clusters/a/api/v1/nodes/one").await,
             Ok(())
         );
-        assert_eq!(aim("--requests=20 --rate=1000 --json /clusters/a/api/v1/nodes/one").await, Ok(()));
-        assert!(aim("/clusters/a/api /clusters/a/missing").await.unwrap_err().contains("answered 404"));
+        assert_eq!(
+            aim("--seconds=3600 --requests=20 --rate=1000 --json /clusters/a/api/v1/nodes/one").await,
+            Ok(())
+        );
+        // Far more are due than can be answered before the driver loses patience.
+        let flood = "--seconds=1 --rate=1000000000 --requests=1000000000 /clusters/a/api/v1/nodes/one";
+        assert_eq!(aim(flood).await, Ok(()));
+        for (path, cause) in [("missing", "answered 404"), ("api/v1/namespaces?watch=true", "did not end")] {
+            let error = aim(&format!("--seconds=1 /clusters/a/api /clusters/a/{path}")).await.unwrap_err();
+            assert!(error.starts_with(&format!("/clusters/a/{path} {cause}")), "{error}");
+        }
     }
 }

@@ -28,6 +28,8 @@ pub struct Plan {
     pub requests: u64,
     /// Unset, each client asks again once it has its answer.
     pub per_second: Option<u32>,
+    /// Whether requests that were due in time are still sent after it.
+    pub catches_up: bool,
 }
 
 pub struct Outcome {
@@ -40,11 +42,11 @@ pub struct Latency(Histogram<u64>);
 
 impl Plan {
     pub fn timed(time: Duration) -> Self {
-        Self { time, requests: 10_000_000, per_second: None }
+        Self { time, requests: 10_000_000, per_second: None, catches_up: true }
     }
 
     pub fn counted(requests: usize) -> Self {
-        Self { time: 10 * PATIENCE, requests: requests as u64, per_second: None }
+        Self { time: 10 * PATIENCE, requests: requests as u64, per_second: None, catches_up: true }
     }
 }
 
@@ -78,7 +80,9 @@ impl Clients {
                 None => Some(Instant::now())
                     .filter(|now| *now - started < plan.time && sent.get() < plan.requests),
             };
-            let Some(due) = due else { return anyhow::Ok(()) };
+            let Some(due) = due.filter(|_| plan.catches_up || started.elapsed() < plan.time) else {
+                return anyhow::Ok(());
+            };
             let (call, expect) = &calls[sent.replace(sent.get() + 1) as usize % calls.len()];
             expect.check(connection.get(call).await?).await.with_context(|| call.target.to_string())?;
             latency.borrow_mut().record(due.elapsed());

@@ -122,7 +122,11 @@ impl Figure {
     fn cell(&self) -> String {
         match self.samples[..] {
             [least, .., most] if most > least => {
-                format!("{} ±{}", rounded(self.median()), rounded_like((most - least) / 2.0, self.median()))
+                format!(
+                    "{} ±{}",
+                    rounded_like(self.median(), self.median()),
+                    rounded_like((most - least) / 2.0, self.median())
+                )
             }
             _ => rounded(self.median()),
         }

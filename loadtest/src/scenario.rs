@@ -31,8 +31,9 @@ const PEAK: &str = "peak RSS MB";
 const TURNS: u32 = 5;
 
 #[derive(clap::Args)]
+#[command(override_usage = "loadtest/run.sh [OPTIONS]")]
 pub struct Compare {
-    /// Smaller sizes and no real kcp: under a minute, once all is built
+    /// Smaller sizes, and no real kcp unless --only names it: under a minute, once all is built
     #[arg(long, conflicts_with = "check")]
     quick: bool,
     /// Tiny sizes and a debug build, to see that all answers are right. Prints no figures
@@ -44,9 +45,9 @@ pub struct Compare {
     /// Run only these scenarios
     #[arg(long, value_delimiter = ',')]
     only: Vec<Scenario>,
-    /// Where a full run draws its plots
-    #[arg(long, default_value = "plots")]
-    plots: PathBuf,
+    /// Draw the plots of gets, lists and watches here. Without it, only a full run draws them, in plots/
+    #[arg(long)]
+    plots: Option<PathBuf>,
     #[command(flatten)]
     binaries: Binaries,
 }
@@ -149,11 +150,11 @@ impl Compare {
                 run.report.tables()
             ),
         }
-        if is_full || self.check {
-            let folder = if is_full { self.plots } else { run.lab.path("plots") };
+        let kept = self.plots.or(is_full.then(|| "plots".into()));
+        if let Some(folder) = kept.clone().or(self.check.then(|| run.lab.path("plots"))) {
             std::fs::create_dir_all(&folder).with_context(|| folder.display().to_string())?;
             run.plots.iter().try_for_each(|plot| plot.draw(&folder))?;
-            is_full.then(|| eprintln!("the plots are in {}", folder.display()));
+            kept.inspect(|_| eprintln!("plots in {}: {}", folder.display(), run.plots.len()));
         }
         Ok(())
     }

@@ -85,7 +85,7 @@ pub async fn measure(
             let mut add = |measure, value| run.report.add(table, subject.name, measure, value);
             add("p50 ms", paced.latency.ms(0.5));
             add("p99 ms", paced.latency.ms(0.99));
-            cpu.inspect(|cpu| add("CPU at the fixed rate", cpu * 1e6));
+            cpu.inspect(|cpu| add("CPU µs at the fixed rate", cpu * 1e6));
             latency.merge(&paced.latency);
         }
     }

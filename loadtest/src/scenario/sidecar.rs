@@ -33,7 +33,7 @@ pub async fn run(run: &mut Run) -> Result<()> {
         run.report.add(TABLE, "vwproxy", READY, started.elapsed().as_secs_f64() * 1e3);
         tokio::time::sleep(2 * run.sizes.time).await;
         run.report.add(TABLE, "vwproxy", RSS, process.rss_mb()?);
-        run.report.add(TABLE, "vwproxy", "of which not mapped from files", process.own_rss_mb()?);
+        run.report.add(TABLE, "vwproxy", "MB not mapped from files", process.own_rss_mb()?);
     }
     for (measure, bound) in [(RSS, 15.0), (READY, 100.0)] {
         let value = run.report.median(TABLE, "vwproxy", measure)?;

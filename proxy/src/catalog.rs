@@ -44,7 +44,7 @@ const MAX_PER_WORKSPACE: u64 = 100_000;
 const MAX_SIGHTINGS: u64 = 1_000;
 
 pub struct Replica {
-    pub config: config::Replica,
+    pub config: config::ReplicaSpec,
     pub selector: Option<Selector>,
     pub history: Arc<History>,
     /// Shared by the replicas of one source workspace.
@@ -80,7 +80,7 @@ pub struct Catalog {
 impl Catalog {
     pub fn new(config: &config::Config, workspaces: Arc<Workspaces>) -> anyhow::Result<Self> {
         let (mut lists, source_lists) = (HashMap::new(), config.limits.source_lists);
-        let replica = |(index, config): (usize, &config::Replica)| {
+        let replica = |(index, config): (usize, &config::ReplicaSpec)| {
             let lists =
                 lists.entry(config.source.path().to_owned()).or_insert_with(|| Lists::new(source_lists));
             let selector = config.label_selector.as_deref().map(str::parse).transpose();

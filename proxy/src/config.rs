@@ -11,14 +11,16 @@ mod yaml;
 
 use std::path::{Path, PathBuf};
 
-pub use file::{BoundTo, Config, Consumers, EndpointSlice, Mode, Namespaced, Replica, Tls, schema};
+pub use file::{
+    BoundTo, Config, EndpointSlice, Mode, Namespaced, ReplicaSpec, TlsFiles, WorkspaceSelector, schema,
+};
 pub use pattern::{is_literal, matches};
 pub use policies::{
-    ApiPolicy, ClassReference, Classes, Consequence, ExportReference, Named, Operation, Preset, Rule,
-    Validation,
+    AdmissionRule, ApiPolicy, ClassReference, ClassesSpec, ExportReference, NamedExpression, Operation,
+    Preset, Validation, ValidationAction,
 };
 pub use report::Report;
-pub use tuning::{Access, Limits, Log, LogFormat, Quota, Timeouts, Tracking};
+pub use tuning::{AccessLog, Limits, Log, LogFormat, Quota, Timeouts, Tracking};
 pub use validate::why_unreachable;
 
 /// Flags that replace the file's values.
@@ -47,7 +49,7 @@ pub fn read(path: &Path, bytes: &[u8], overrides: &Overrides) -> Loaded {
     if let Some(value) = value {
         match serde_json::from_value(value) {
             Ok(read) => config = read,
-            Err(error) => report.mistake("", error.to_string()),
+            Err(error) => report.error("", error.to_string()),
         }
         config.resolve_paths(path.parent().unwrap_or(Path::new("")));
         overrides.apply(&mut config, &mut report);
@@ -66,7 +68,7 @@ impl Overrides {
             report.overridden("upstream.context", "--context");
             match &mut config.upstream {
                 Some(upstream) => upstream.context = Some(context.clone()),
-                None => report.mistake("upstream.context", "needs an upstream or --kubeconfig"),
+                None => report.error("upstream.context", "needs an upstream or --kubeconfig"),
             }
         }
         if let Some(address) = &self.listen {

@@ -36,7 +36,7 @@ pub struct Expression {
 }
 
 /// The variables of one request.
-pub struct Scope<'a> {
+pub struct Activation<'a> {
     context: Context<'a, 'a>,
     variables: HashMap<Key, Value>,
     deadline: Instant,
@@ -79,11 +79,11 @@ impl Expression {
     }
 }
 
-impl Scope<'_> {
+impl Activation<'_> {
     /// Blocks until `work` is done.
     pub fn with<T: Send>(
         variables: &[(&str, &Json)],
-        work: impl FnOnce(&mut Scope<'_>) -> T + Send,
+        work: impl FnOnce(&mut Activation<'_>) -> T + Send,
     ) -> Result<T, String> {
         apart(INTERPRETER_STACK, || {
             let (mut context, deadline) = (Context::with_env(ENV.clone()), Instant::now() + DEADLINE);
@@ -98,7 +98,7 @@ impl Scope<'_> {
             for (name, value) in variables {
                 context.add_variable_from_value(*name, convert(value));
             }
-            work(&mut Scope { context, variables: HashMap::new(), deadline })
+            work(&mut Activation { context, variables: HashMap::new(), deadline })
         })
     }
 

@@ -3,12 +3,12 @@
 mod cursor;
 mod feed;
 mod in_place;
-mod ledger;
 mod merge;
 mod options;
 mod present;
 mod read;
 mod relists;
+mod sent_objects;
 mod small_lists;
 mod watch;
 
@@ -137,8 +137,8 @@ impl Replicas {
         let answer = async {
             let mut read = read?;
             read.origin.trace = trace.headers();
-            if let Some(mistake) = read.options.mistake.take() {
-                return Ok(Box::pin(read.refuse(mistake)).await);
+            if let Some(invalid) = read.options.invalid.take() {
+                return Ok(Box::pin(read.refuse(invalid)).await);
             }
             match verb {
                 Verb::Watch => Box::pin(watch::serve(self.clone(), read, review)).await,

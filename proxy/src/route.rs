@@ -12,7 +12,7 @@ use crate::{
         names::is_workspace,
         request::{Document, RequestInfo, Resource, Target, Verb},
     },
-    config::{Config, Replica},
+    config::{Config, ReplicaSpec},
 };
 
 #[derive(Debug, PartialEq)]
@@ -108,12 +108,12 @@ pub fn plan(
 pub fn action(config: &Config, info: &RequestInfo, workspace: Option<&str>) -> Result<Action, Status> {
     let addressed = info.service.as_ref().map_or(workspace, |service| service.cluster.as_deref());
     let single = addressed.filter(|workspace| is_workspace(workspace)).map(str::to_owned);
-    let could_have = |replica: &Replica, workspace: &str| {
+    let could_have = |replica: &ReplicaSpec, workspace: &str| {
         !workspace.starts_with("system:") && (!config.is_path(workspace) || replica.has_consumer(workspace))
     };
-    let candidates = |applies: &dyn Fn(&Replica) -> bool| {
+    let candidates = |applies: &dyn Fn(&ReplicaSpec) -> bool| {
         let workspace = single.clone().filter(|_| info.service.is_none())?;
-        let possible = |replica: &Replica| applies(replica) && could_have(replica, &workspace);
+        let possible = |replica: &ReplicaSpec| applies(replica) && could_have(replica, &workspace);
         let indexes: Vec<usize> =
             (0..config.replicas.len()).filter(|&i| possible(&config.replicas[i])).collect();
         (!indexes.is_empty()).then_some((workspace, indexes))
@@ -176,13 +176,13 @@ fn no_workspace() -> Status {
     )
 }
 
-fn claims(replica: &Replica, resource: &Resource) -> bool {
+fn claims(replica: &ReplicaSpec, resource: &Resource) -> bool {
     let named =
         |namespaces: &Vec<String>| resource.namespace.as_ref().is_some_and(|name| namespaces.contains(name));
     resource.is(&replica.group, &replica.resource) && replica.namespaces.as_ref().is_none_or(named)
 }
 
-fn describes(document: &Document, replica: &Replica) -> bool {
+fn describes(document: &Document, replica: &ReplicaSpec) -> bool {
     match document {
         Document::Core => replica.group.is_empty(),
         Document::Groups => !replica.group.is_empty(),

@@ -6,9 +6,9 @@ mod dial;
 mod http2;
 pub mod kubeconfig;
 mod login;
-pub mod mirror;
 mod pool;
 mod reader;
+pub mod reflector;
 mod sender;
 
 pub use client::Client;

@@ -14,7 +14,7 @@ use std::sync::Arc;
 pub use backend::{Backend, Backends};
 pub use bindings::{Binding, Bindings, BoundResource, Export};
 pub use directory::{LookupError, Workspaces};
-pub use follower::{Follower, Loss};
+pub use follower::{Follower, TrackerError};
 use index::Index;
 pub use shards::Shards;
 

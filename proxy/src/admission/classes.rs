@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use crate::{
     api::{Response, Status, body, json_response},
     catalog::{Selected, Subject},
-    config::{ClassReference, Classes},
+    config::{ClassReference, ClassesSpec},
 };
 
 /// Of one type of claim. More than one meaning or default is an ambiguity, which is an error where it is used.
@@ -34,7 +34,7 @@ impl Choices {
         Ok(candidates.first().filter(|_| applies).map(|&index| Self::new(&all[index], all, &entries)))
     }
 
-    fn new(like: &Classes, all: &[Classes], entries: &[&Classes]) -> Self {
+    fn new(like: &ClassesSpec, all: &[ClassesSpec], entries: &[&ClassesSpec]) -> Self {
         let mut meanings = BTreeMap::<String, Vec<ClassReference>>::new();
         for (name, choice) in entries.iter().flat_map(|entry| &entry.choices) {
             let known = meanings.entry(name.clone()).or_default();
@@ -82,7 +82,7 @@ impl Choices {
         }
     }
 
-    fn describe(&self, entry: &Classes) -> Value {
+    fn describe(&self, entry: &ClassesSpec) -> Value {
         let meanings = || self.meanings.keys().map(|name| (name, self.meaning(name)));
         let choices: BTreeMap<_, _> =
             meanings().filter_map(|(name, meaning)| Some((name, meaning.ok()?))).collect();

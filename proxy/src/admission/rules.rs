@@ -7,8 +7,8 @@ use serde_json::Value;
 use super::{Attempt, Findings};
 use crate::{
     api::status::Cause,
-    config::{self, Consequence, Operation},
-    expression::{Expression, Scope},
+    config::{self, Operation, ValidationAction},
+    expression::{Activation, Expression},
 };
 
 /// The field of a cause that is about none in particular.
@@ -17,7 +17,7 @@ const WHOLE: &str = "object";
 pub struct Rule {
     name: String,
     pub operations: Vec<Operation>,
-    action: Consequence,
+    action: ValidationAction,
     conditions: Vec<(String, Expression)>,
     variables: Vec<(String, Expression)>,
     validations: Vec<Validation>,
@@ -32,10 +32,10 @@ struct Validation {
 }
 
 impl Rule {
-    pub fn compile(rule: &config::Rule) -> Result<Self, String> {
+    pub fn compile(rule: &config::AdmissionRule) -> Result<Self, String> {
         let names: Vec<&str> = rule.variables.iter().map(|variable| variable.name.as_str()).collect();
         let compile = |source: &str| Expression::compile(source, &names);
-        let named = |all: &[config::Named]| {
+        let named = |all: &[config::NamedExpression]| {
             all.iter()
                 .map(|it| Ok((it.name.clone(), compile(&it.expression)?)))
                 .collect::<Result<_, String>>()
@@ -73,7 +73,7 @@ impl Rule {
         named.chain(others).any(|expression| expression.reads(variable, field))
     }
 
-    fn judge(&self, scope: &mut Scope<'_>, findings: &mut Findings) {
+    fn judge(&self, scope: &mut Activation<'_>, findings: &mut Findings) {
         let cause = |field: &str, message: &str| {
             Cause::invalid(field, format!("{message:.1000} (rule {})", self.name))
         };
@@ -102,9 +102,11 @@ impl Rule {
                 }
             };
             match self.action {
-                Consequence::Deny => findings.causes.push(cause(field, &message)),
-                Consequence::Warn if field == WHOLE => findings.warnings.push(cause(field, &message).message),
-                Consequence::Warn => findings.warnings.push(cause(field, &message).to_string()),
+                ValidationAction::Deny => findings.causes.push(cause(field, &message)),
+                ValidationAction::Warn if field == WHOLE => {
+                    findings.warnings.push(cause(field, &message).message)
+                }
+                ValidationAction::Warn => findings.warnings.push(cause(field, &message).to_string()),
             }
         }
     }
@@ -119,7 +121,7 @@ pub fn judge(rules: &[Arc<Rule>], attempt: &Attempt, workspace: &Value, findings
         ("workspace", workspace),
     ];
     if let Err(error) =
-        Scope::with(&variables, |scope| rules.iter().for_each(|rule| rule.judge(scope, findings)))
+        Activation::with(&variables, |scope| rules.iter().for_each(|rule| rule.judge(scope, findings)))
     {
         findings.causes.push(Cause::invalid(WHOLE, format!("cannot evaluate the rules: {error}")));
     }

@@ -101,18 +101,22 @@ impl http_body::Body for Streamed {
 }
 
 /// Aborts `body` if it keeps its reader waiting for `limit`, and tells `on_silence`.
-pub fn unless_silent(body: Body, limit: Duration, on_silence: impl Fn() + Send + Unpin + 'static) -> Body {
-    Impatient { body, limit, on_silence, waiting: None }.boxed_unsync()
+pub fn with_idle_timeout(
+    body: Body,
+    limit: Duration,
+    on_silence: impl Fn() + Send + Unpin + 'static,
+) -> Body {
+    IdleTimeoutBody { body, limit, on_silence, waiting: None }.boxed_unsync()
 }
 
-struct Impatient<F> {
+struct IdleTimeoutBody<F> {
     body: Body,
     limit: Duration,
     on_silence: F,
     waiting: Option<Pin<Box<Sleep>>>,
 }
 
-impl<F: Fn() + Unpin> http_body::Body for Impatient<F> {
+impl<F: Fn() + Unpin> http_body::Body for IdleTimeoutBody<F> {
     type Data = Bytes;
     type Error = BoxError;
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::Replica;
-use crate::workspace::{Binding, Bindings, Export, Follower, Loss};
+use crate::workspace::{Binding, Bindings, Export, Follower, TrackerError};
 
 pub struct Bond {
     bindings: Follower<Bindings>,
@@ -21,7 +21,7 @@ impl Bond {
         Self { bindings, export, resource: Some(resource.map(str::to_owned)) }
     }
 
-    pub fn holds(&mut self) -> Result<bool, Loss> {
+    pub fn holds(&mut self) -> Result<bool, TrackerError> {
         let Some([group, resource, schema]) = &self.resource else {
             return Ok(self.binding()?.is_some());
         };
@@ -30,7 +30,7 @@ impl Bond {
         }))
     }
 
-    pub(super) fn binding(&mut self) -> Result<Option<Arc<Binding>>, Loss> {
+    pub(super) fn binding(&mut self) -> Result<Option<Arc<Binding>>, TrackerError> {
         Ok(self.bindings.current()?.to(&self.export).cloned())
     }
 

@@ -25,7 +25,7 @@ use crate::{
 
 /// A label selector that keeps a probe's answer empty, also where a limit would be ignored.
 const NOTHING: &str = "vwproxy/probe";
-const NUDGE_INTERVAL: Duration = Duration::from_secs(55);
+const ADVANCE_INTERVAL: Duration = Duration::from_secs(55);
 
 #[derive(Clone)]
 pub struct Origin {
@@ -44,7 +44,7 @@ pub struct Origin {
 pub struct History {
     degraded: AtomicBool,
     /// By server and version, since each has a watch cache of its own.
-    nudges: Mutex<HashMap<(String, String), Instant>>,
+    advanced_at: Mutex<HashMap<(String, String), Instant>>,
 }
 
 impl Origin {
@@ -113,12 +113,14 @@ impl Origin {
     }
 
     /// True for about one caller a minute, however many watches are open.
-    pub fn nudge_is_due(&self, version: &str) -> bool {
-        let mut nudges = lock(&self.history.nudges);
-        nudges.retain(|_, last| last.elapsed() < NUDGE_INTERVAL);
-        let before = nudges.len();
-        nudges.entry((self.backend.own.server().to_owned(), version.to_owned())).or_insert_with(Instant::now);
-        nudges.len() > before
+    pub fn should_advance_bookmark(&self, version: &str) -> bool {
+        let mut advanced_at = lock(&self.history.advanced_at);
+        advanced_at.retain(|_, last| last.elapsed() < ADVANCE_INTERVAL);
+        let before = advanced_at.len();
+        advanced_at
+            .entry((self.backend.own.server().to_owned(), version.to_owned()))
+            .or_insert_with(Instant::now);
+        advanced_at.len() > before
     }
 
     fn identity(&self) -> (&Client, HeaderMap) {

@@ -4,7 +4,7 @@ use super::Catalog;
 use crate::{
     api::Status,
     auth::Review,
-    config::{Config, Consumers},
+    config::{Config, WorkspaceSelector},
     workspace::LookupError,
 };
 
@@ -26,7 +26,7 @@ pub struct Subject<'a> {
 }
 
 impl Subject<'_> {
-    pub async fn is_restricted_by(&self, selector: &Consumers) -> Result<bool, Status> {
+    pub async fn is_restricted_by(&self, selector: &WorkspaceSelector) -> Result<bool, Status> {
         // A path verifies as itself or is refuted, so a lookup could not free it.
         if self.config.is_path(self.workspace) && selector.types.is_none() && selector.bound_to.is_none() {
             return Ok(selector.has_path(self.workspace));
@@ -34,7 +34,7 @@ impl Subject<'_> {
         Ok(self.selected_by(selector).await? != Selected::No)
     }
 
-    pub async fn selected_by(&self, selector: &Consumers) -> Result<Selected, Status> {
+    pub async fn selected_by(&self, selector: &WorkspaceSelector) -> Result<Selected, Status> {
         let selected = self.look_up(selector).await;
         if selected.is_err() {
             self.let_in().await?;
@@ -49,7 +49,7 @@ impl Subject<'_> {
         }
     }
 
-    async fn look_up(&self, selector: &Consumers) -> Result<Selected, Status> {
+    async fn look_up(&self, selector: &WorkspaceSelector) -> Result<Selected, Status> {
         let workspaces = &self.catalog.workspaces;
         let workspace = workspaces.resolve(self.workspace).await?;
         let Ok(path) = &workspace.path else { return Ok(Selected::Refuted) };

@@ -88,8 +88,8 @@ impl Virtuals {
     }
 
     /// The workspace's bindings, if they are followed already. No I/O.
-    pub fn followed(&self, spelling: &str) -> Option<(Arc<Workspace>, Follower<Bindings>)> {
-        let consumer = self.workspaces.once_verified(spelling)?;
+    pub fn followed(&self, name_or_path: &str) -> Option<(Arc<Workspace>, Follower<Bindings>)> {
+        let consumer = self.workspaces.once_verified(name_or_path)?;
         let bindings = self.workspaces.trackers.live_bindings(&consumer.name)?;
         Some((consumer, bindings))
     }
@@ -99,16 +99,16 @@ impl Virtuals {
     pub async fn find(
         &self,
         backend: &Backend,
-        spelling: &str,
+        name_or_path: &str,
         resource: &Resource,
         caller: &Caller,
         was_served: bool,
     ) -> Result<Serving, Status> {
         let (group, name) = (&resource.group, &resource.resource);
-        if self.harmless.get(&harmless_key(spelling, resource)).is_some() {
+        if self.harmless.get(&harmless_key(name_or_path, resource)).is_some() {
             return Ok(Serving::AsItIs);
         }
-        let consumer = match self.workspaces.resolve(spelling).await {
+        let consumer = match self.workspaces.resolve(name_or_path).await {
             // A mount, which kcp has no bindings for.
             Err(LookupError::NotFound(_)) => return Ok(Serving::AsItIs),
             found => found.map_err(Status::from),
@@ -130,11 +130,13 @@ impl Virtuals {
             Ok((consumer, bindings, current))
         };
         let late = |_| {
-            Err(Status::unavailable(format!("the APIBindings of {spelling} took more than {PATIENCE:?}")))
+            Err(Status::unavailable(format!("the APIBindings of {name_or_path} took more than {PATIENCE:?}")))
         };
         match timeout(PATIENCE, followed).await.unwrap_or_else(late) {
             Ok((consumer, bindings, current)) => Ok(self.judge(consumer, bindings, &current, resource).await),
-            Err(_) if self.looks_harmless(backend, spelling, resource, caller).await? => Ok(Serving::AsItIs),
+            Err(_) if self.looks_harmless(backend, name_or_path, resource, caller).await? => {
+                Ok(Serving::AsItIs)
+            }
             Err(doubt) => {
                 let key = (None, qualified_resource(group, name));
                 let history = self.sight(key, Some(doubt.message));
@@ -256,11 +258,11 @@ impl Virtuals {
     async fn looks_harmless(
         &self,
         backend: &Backend,
-        spelling: &str,
+        name_or_path: &str,
         resource: &Resource,
         caller: &Caller,
     ) -> Result<bool, Status> {
-        let url = backend.url(spelling, &group_version_path(&resource.group, &resource.version));
+        let url = backend.url(name_or_path, &group_version_path(&resource.group, &resource.version));
         let document = match backend
             .client_for(&caller.headers)
             .get_json_as::<Value>(caller.headers.clone(), &url)
@@ -269,7 +271,7 @@ impl Virtuals {
             Err(error) if error.code() == Some(404) => Value::Null,
             read => read.map_err(|error| {
                 Status::unavailable(format!(
-                    "vwproxy can read neither APIBindings nor discovery in {spelling}: {error}"
+                    "vwproxy can read neither APIBindings nor discovery in {name_or_path}: {error}"
                 ))
             })?,
         };
@@ -279,14 +281,14 @@ impl Virtuals {
                 || entry["verbs"].as_array().is_some_and(|verbs| verbs.contains(&"create".into()))
         });
         if harmless {
-            self.harmless.insert(harmless_key(spelling, resource), (), DISCOVERY_LIFETIME);
+            self.harmless.insert(harmless_key(name_or_path, resource), (), DISCOVERY_LIFETIME);
         }
         Ok(harmless)
     }
 }
 
-fn harmless_key(spelling: &str, resource: &Resource) -> (String, String) {
-    (spelling.to_owned(), resource.collection(None))
+fn harmless_key(name_or_path: &str, resource: &Resource) -> (String, String) {
+    (name_or_path.to_owned(), resource.collection(None))
 }
 
 /// Only v1alpha2 has `storage`. `Err` is for an outage.

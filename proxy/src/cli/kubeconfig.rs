@@ -30,8 +30,8 @@ impl Wanted {
     pub async fn render(&self, config: &Config) -> Result<String> {
         let workspace = &self.workspace;
         ensure!(is_workspace(workspace), "--workspace: {workspace:?} is not a path such as root:team");
-        if let Some(mistake) = why_unreachable(config, workspace, could_be_in_kcp(workspace)) {
-            bail!("--workspace: {mistake}");
+        if let Some(error) = why_unreachable(config, workspace, could_be_in_kcp(workspace)) {
+            bail!("--workspace: {error}");
         }
         let server = proxy_url(config, self.server.as_deref(), "listen.address", &config.listen.address)?;
         let user = match (config.mode, &self.from) {

@@ -10,7 +10,7 @@ use crate::{
         Status, qualified_resource,
         request::{RequestInfo, Resource, Target},
     },
-    config::{Config, Loaded, Namespaced, Replica},
+    config::{Config, Loaded, Namespaced, ReplicaSpec},
     files::Files,
     replica::refuse_all_but_reads,
     route::{self, Action, Plan},
@@ -194,7 +194,7 @@ async fn server(config: &Config, workspace: Option<&str>) -> Result<String, Stat
 }
 
 /// What only the servers can settle.
-fn conditions(replica: &Replica, workspace: &str) -> String {
+fn conditions(replica: &ReplicaSpec, workspace: &str) -> String {
     let path = match replica.has_consumer(workspace) && workspace.contains(':') {
         true => "the workspace's path verifies".to_owned(),
         false => "the workspace's verified path is among the consumers".to_owned(),
@@ -208,7 +208,7 @@ fn conditions(replica: &Replica, workspace: &str) -> String {
         .join(", and ")
 }
 
-fn treatment(replica: &Replica) -> String {
+fn treatment(replica: &ReplicaSpec) -> String {
     let steps = [
         replica.label_selector.as_ref().map(|selector| format!("only objects that match {selector}")),
         Some(match replica.namespaced {
@@ -221,7 +221,7 @@ fn treatment(replica: &Replica) -> String {
     steps.into_iter().flatten().collect::<Vec<_>>().join("; ")
 }
 
-fn why_not(replica: &Replica, info: &RequestInfo, resource: &Resource) -> String {
+fn why_not(replica: &ReplicaSpec, info: &RequestInfo, resource: &Resource) -> String {
     if info.service.is_some() || info.workspace.as_deref() == Some("*") {
         return "since replicas exist in single workspaces only".into();
     }

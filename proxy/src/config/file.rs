@@ -10,7 +10,7 @@ use serde::Deserialize;
 
 use super::{
     Limits, Log, Timeouts, pattern,
-    policies::{Admission, ApiPolicy, Classes, SystemBinding},
+    policies::{AdmissionSpec, ApiPolicy, ClassesSpec, SystemBinding},
 };
 use crate::api::names::is_rooted;
 
@@ -41,15 +41,15 @@ pub struct Config {
     /// The workspace of requests without /clusters/.
     pub default_workspace: Option<String>,
     #[serde(default)]
-    pub replicas: Vec<Replica>,
+    pub replicas: Vec<ReplicaSpec>,
     #[serde(default)]
     pub api_policies: Vec<ApiPolicy>,
     #[serde(default)]
     pub system_bindings: Vec<SystemBinding>,
     #[serde(default)]
-    pub admission: Admission,
+    pub admission: AdmissionSpec,
     #[serde(default)]
-    pub classes: Vec<Classes>,
+    pub classes: Vec<ClassesSpec>,
     #[serde(default)]
     pub limits: Limits,
     #[serde(default)]
@@ -72,7 +72,7 @@ pub enum Mode {
 pub struct Listen {
     /// IP address and port.
     pub address: String,
-    pub tls: Option<Tls>,
+    pub tls: Option<TlsFiles>,
     /// More DNS names and IP addresses for the generated certificate.
     pub hosts: Vec<String>,
     /// Accept client certificates that this CA has signed. Needs upstream.requestHeader.
@@ -85,7 +85,7 @@ pub struct Listen {
 /// Your own serving pair, in PEM. Omitted: one is generated in stateDir.
 #[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
-pub struct Tls {
+pub struct TlsFiles {
     pub cert_file: PathBuf,
     pub key_file: PathBuf,
     /// The CA that generated kubeconfigs trust. Default: the last certificate in certFile.
@@ -109,7 +109,7 @@ pub struct Upstream {
     /// Default: the kubeconfig's current context.
     pub context: Option<String>,
     pub request_header: Option<RequestHeader>,
-    pub shards: Option<Shards>,
+    pub shards: Option<ShardsSpec>,
 }
 
 /// The pair under which certificate users are relayed as X-Remote-*. kcp's --requestheader-client-ca-file must sign it.
@@ -132,7 +132,7 @@ fn privileged_groups() -> Vec<String> {
 /// Follow all workspaces with one watch per shard and type, instead of watches for each workspace.
 #[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub struct Shards {
+pub struct ShardsSpec {
     /// The root shard's address, the shards' CA, and a user in system:masters whom every shard accepts.
     pub kubeconfig: PathBuf,
     /// Default: the kubeconfig's current context.
@@ -165,14 +165,14 @@ pub struct Cluster {
 /// A resource that consumers read from a source workspace.
 #[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
-pub struct Replica {
+pub struct ReplicaSpec {
     /// Shown in errors, in /status and in the vwproxy/replica annotation.
     pub name: String,
     /// The API group; "" for core types, which also need a labelSelector.
     pub group: String,
     /// The plural, lower-case resource name.
     pub resource: String,
-    pub source: Source,
+    pub source: SourceSpec,
     /// Only objects that match are shared. Callers can narrow it, never widen it.
     pub label_selector: Option<String>,
     /// filter (default): show an object while the consumer has its namespace. reject: serve cluster-scoped types only.
@@ -186,13 +186,13 @@ pub struct Replica {
     /// Keep ownerReferences and kubectl's, Helm's and Argo CD's annotations.
     #[serde(default)]
     pub keep_bookkeeping: bool,
-    pub consumers: Consumers,
+    pub consumers: WorkspaceSelector,
 }
 
 /// Exactly one of the two keys.
 #[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
-pub struct Source {
+pub struct SourceSpec {
     /// The path of the workspace that holds the objects.
     pub workspace: Option<String>,
     pub endpoint_slice: Option<EndpointSlice>,
@@ -218,7 +218,7 @@ pub enum Namespaced {
 /// The workspaces that match every key given. Needs paths, types or boundTo.
 #[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
-pub struct Consumers {
+pub struct WorkspaceSelector {
     /// In a path, * is one segment and ** is one or more.
     pub paths: Option<Vec<String>>,
     /// Workspace types, such as root:universal. A type that extends one does not match it.
@@ -289,7 +289,7 @@ impl Config {
     }
 
     /// Of each replica and policy. `None` stands for all workspaces.
-    pub fn selectors(&self) -> impl Iterator<Item = Option<&Consumers>> {
+    pub fn selectors(&self) -> impl Iterator<Item = Option<&WorkspaceSelector>> {
         let required = (self.replicas.iter().map(|it| &it.consumers))
             .chain(self.api_policies.iter().map(|it| &it.workspaces))
             .chain(self.system_bindings.iter().map(|it| &it.workspaces))
@@ -320,7 +320,7 @@ impl Config {
     }
 }
 
-impl Replica {
+impl ReplicaSpec {
     /// Whether the workspace with this verified path gets the replica, its type and bindings aside.
     pub fn has_consumer(&self, path: &str) -> bool {
         path != self.source.path() && self.consumers.has_path(path)
@@ -337,7 +337,7 @@ impl Replica {
     }
 }
 
-impl Consumers {
+impl WorkspaceSelector {
     /// Whether the workspace with this verified path matches, its type and bindings aside.
     pub fn has_path(&self, path: &str) -> bool {
         let any = |patterns: &[String]| patterns.iter().any(|p| pattern::matches(p, path));
@@ -345,7 +345,7 @@ impl Consumers {
     }
 }
 
-impl Source {
+impl SourceSpec {
     /// The workspace of the objects, or of the slice.
     pub fn path(&self) -> &str {
         let slice = self.endpoint_slice.as_ref().map(|slice| &slice.workspace);
@@ -353,7 +353,7 @@ impl Source {
     }
 }
 
-impl std::fmt::Display for Source {
+impl std::fmt::Display for SourceSpec {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match &self.endpoint_slice {
             Some(slice) => write!(f, "endpoint slice {} in {}", slice.name, slice.workspace),

@@ -5,13 +5,13 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::Consumers;
+use super::WorkspaceSelector;
 
 /// Which APIs a kind of workspace sees. Exactly one of hide and only.
 #[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ApiPolicy {
-    pub workspaces: Consumers,
+    pub workspaces: WorkspaceSelector,
     /// These APIs are hidden.
     pub hide: Option<Vec<Apis>>,
     /// All other APIs are hidden.
@@ -31,7 +31,7 @@ pub struct Apis {
 #[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct SystemBinding {
-    pub workspaces: Consumers,
+    pub workspaces: WorkspaceSelector,
     pub export: ExportReference,
 }
 
@@ -46,11 +46,11 @@ pub struct ExportReference {
 /// Which objects may be written.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
-pub struct Admission {
+pub struct AdmissionSpec {
     /// Built-in rules, for every workspace.
     #[schemars(transform = super::file::without_default)]
     pub presets: Vec<Preset>,
-    pub rules: Vec<Rule>,
+    pub rules: Vec<AdmissionRule>,
     pub webhook: Option<Webhook>,
 }
 
@@ -72,27 +72,27 @@ pub struct Webhook {
 /// CEL over object, oldObject, request, workspace and variables.
 #[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
-pub struct Rule {
+pub struct AdmissionRule {
     /// Shown with each refusal and warning.
     pub name: String,
     #[serde(rename = "match")]
-    pub matches: Match,
-    pub workspaces: Option<Consumers>,
+    pub matches: ResourceMatch,
+    pub workspaces: Option<WorkspaceSelector>,
     /// The rule applies only if all are true.
     #[serde(default)]
-    pub match_conditions: Vec<Named>,
+    pub match_conditions: Vec<NamedExpression>,
     /// Each is variables.<name> in the later ones and in validations.
     #[serde(default)]
-    pub variables: Vec<Named>,
+    pub variables: Vec<NamedExpression>,
     pub validations: Vec<Validation>,
     /// What a false validation does: deny (default) or warn.
     #[serde(default)]
-    pub action: Consequence,
+    pub action: ValidationAction,
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub struct Match {
+pub struct ResourceMatch {
     /// The API group; "" for core types, "*" for all.
     pub group: String,
     /// Plural, lower-case names or "*", perhaps with a subresource, as in widgets/status.
@@ -116,7 +116,7 @@ fn writes() -> Vec<Operation> {
 
 #[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub struct Named {
+pub struct NamedExpression {
     pub name: String,
     pub expression: String,
 }
@@ -135,7 +135,7 @@ pub struct Validation {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
-pub enum Consequence {
+pub enum ValidationAction {
     #[default]
     Deny,
     Warn,
@@ -144,9 +144,9 @@ pub enum Consequence {
 /// What portable class names mean for one type of claim in a kind of workspace.
 #[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub struct Classes {
+pub struct ClassesSpec {
     pub claim: Claim,
-    pub workspaces: Consumers,
+    pub workspaces: WorkspaceSelector,
     /// The choice for a new claim that names none. Omitted: such a claim is refused.
     pub default: Option<String>,
     /// From a portable name to the reference that is filled in.
@@ -226,7 +226,7 @@ impl Apis {
     }
 }
 
-impl Match {
+impl ResourceMatch {
     pub fn covers(&self, group: &str, resource: &str, subresource: &str) -> bool {
         // Reviews store nothing, and the proxy needs them itself.
         let is_review = matches!(group, "authentication.k8s.io" | "authorization.k8s.io");

@@ -24,7 +24,7 @@ pub struct Report {
     flags: HashMap<&'static str, &'static str>,
     /// Keys whose values are stand-ins, about which nothing more should be said.
     unread: Vec<String>,
-    mistakes: Vec<(Option<Place>, String)>,
+    errors: Vec<(Option<Place>, String)>,
 }
 
 impl Report {
@@ -34,7 +34,7 @@ impl Report {
             places: HashMap::new(),
             flags: HashMap::new(),
             unread: Vec::new(),
-            mistakes: Vec::new(),
+            errors: Vec::new(),
         }
     }
 
@@ -59,14 +59,14 @@ impl Report {
         self.unread.iter().any(|unread| ancestors(unread).any(|above| above == key))
     }
 
-    pub(super) fn mistake_at(&mut self, place: Place, key: &str, message: impl fmt::Display) {
-        self.mistakes.push((Some(place), self.line(place, key, message)));
+    pub(super) fn error_at(&mut self, place: Place, key: &str, message: impl fmt::Display) {
+        self.errors.push((Some(place), self.line(place, key, message)));
     }
 
-    pub fn mistake(&mut self, key: &str, message: impl fmt::Display) {
+    pub fn error(&mut self, key: &str, message: impl fmt::Display) {
         if self.was_read(key) || self.flags.contains_key(key) {
             let place = (!self.flags.contains_key(key)).then(|| self.place(key));
-            self.mistakes.push((place, self.describe(key, message)));
+            self.errors.push((place, self.describe(key, message)));
         }
     }
 
@@ -79,7 +79,7 @@ impl Report {
     }
 
     pub fn is_clean(&self) -> bool {
-        self.mistakes.is_empty()
+        self.errors.is_empty()
     }
 
     fn place(&self, key: &str) -> Place {
@@ -98,9 +98,9 @@ impl Report {
 /// One mistake a line, in the file's order.
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut mistakes: Vec<_> = self.mistakes.iter().collect();
-        mistakes.sort_by_key(|(place, _)| *place);
-        let lines: Vec<&str> = mistakes.into_iter().map(|(_, line)| line.as_str()).collect();
+        let mut errors: Vec<_> = self.errors.iter().collect();
+        errors.sort_by_key(|(place, _)| *place);
+        let lines: Vec<&str> = errors.into_iter().map(|(_, line)| line.as_str()).collect();
         f.write_str(&lines.join("\n"))
     }
 }

@@ -20,7 +20,7 @@ pub fn conform(document: &Node, report: &mut Report) -> Value {
 fn walk(node: &Node, schema: &Value, key: &str, report: &mut Report) -> Option<Value> {
     let here = place(node.referenced);
     report.locate(key, here);
-    let mistake = match (type_of(schema), &node.value) {
+    let error = match (type_of(schema), &node.value) {
         ("object", Content::Map(entries)) => return Some(walk_map(entries, schema, key, report)),
         ("array", Content::List(items)) => {
             let schema = &schema["items"];
@@ -30,13 +30,13 @@ fn walk(node: &Node, schema: &Value, key: &str, report: &mut Report) -> Option<V
             return Some(items.collect());
         }
         (expected, Content::Scalar(value)) => match scalar_mistake(value, expected, schema) {
-            Some(mistake) => mistake,
+            Some(error) => error,
             None => return Some(value.clone()),
         },
         (expected, Content::List(_)) => format!("expected {}, found a list", describe(expected)),
         (expected, Content::Map(_)) => format!("expected {}, found a map", describe(expected)),
     };
-    report.mistake_at(here, key, mistake);
+    report.error_at(here, key, error);
     report.mark_unread(key);
     None
 }
@@ -54,13 +54,13 @@ fn walk_map(entries: &[(Spanned<String>, Node)], schema: &Value, key: &str, repo
         let (here, name) = (place(name.referenced), name.value.as_str());
         if !valid.contains(&name) && !any_key.is_object() {
             let (hint, meant) = suggest(name, &valid, "keys");
-            report.mistake_at(here, key, format!("unknown key {name:?}; {hint}"));
+            report.error_at(here, key, format!("unknown key {name:?}; {hint}"));
             // The misspelt key is not missing as well.
             if let Some(meant) = meant.filter(|meant| entries.iter().all(|(name, _)| name.value != *meant)) {
                 report.mark_unread(&child(meant));
             }
         } else if let Some((_, first)) = seen.iter().find(|(seen, _)| *seen == name) {
-            report.mistake_at(here, &child(name), format!("already set on line {}", first.line));
+            report.error_at(here, &child(name), format!("already set on line {}", first.line));
         } else {
             seen.push((name, here));
             // An empty value is an absent key, except where dropping it would share more.
@@ -81,7 +81,7 @@ fn walk_map(entries: &[(Spanned<String>, Node)], schema: &Value, key: &str, repo
     for name in required(schema) {
         if !map.contains_key(name) {
             if report.was_read(&child(name)) {
-                report.mistake(key, format!("the key {name:?} is missing or has no value"));
+                report.error(key, format!("the key {name:?} is missing or has no value"));
                 report.mark_unread(&child(name));
             }
             map.insert(name.to_owned(), stand_in(&properties[name]));

@@ -22,7 +22,7 @@ fn load(bytes: impl AsRef<[u8]>) -> Loaded {
     read(Path::new("etc/p.yaml"), bytes.as_ref(), &Overrides::default())
 }
 
-fn mistakes(text: &str) -> String {
+fn errors(text: &str) -> String {
     load(text).report.to_string()
 }
 
@@ -99,7 +99,7 @@ colour: red
         "12:25: limits.reviewSeconds: expected a whole number from 1 to 20",
         "13:1: unknown key \"colour\"; valid keys: apiVersion,",
     ];
-    let found = mistakes(text);
+    let found = errors(text);
     assert_eq!(found.lines().count(), expected.len(), "{found}");
     for (line, expected) in found.lines().zip(expected) {
         assert!(line.starts_with(&format!("etc/p.yaml:{expected}")), "{line}");
@@ -143,7 +143,7 @@ fn wrong_meanings_are_named() {
         (SAMPLE.to_owned() + "limits: {perCaller: {watches: -1}}", "watches: expected a whole number from 0"),
         (SAMPLE.replace("    group: example.io\n", ""), "4:5: replicas[0]: the key \"group\" is missing"),
     ] {
-        let found = mistakes(&text);
+        let found = errors(&text);
         assert!(found.contains(expected), "{expected:?} is not in {found:?}");
     }
 }
@@ -151,8 +151,8 @@ fn wrong_meanings_are_named() {
 #[test]
 fn replicas_of_one_type_may_split_its_namespaces() {
     let text = SAMPLE.replace("widgets", "things\n    namespaces: [a]");
-    assert_eq!(mistakes(&text.replace("gadgets", "things\n    namespaces: [b]")), "");
-    assert!(mistakes(&text.replace("gadgets", "things\n    namespaces: [b, a]")).contains("also claims"));
+    assert_eq!(errors(&text.replace("gadgets", "things\n    namespaces: [b]")), "");
+    assert!(errors(&text.replace("gadgets", "things\n    namespaces: [b, a]")).contains("also claims"));
 }
 
 #[test]
@@ -160,7 +160,7 @@ fn replicas_of_one_type_may_split_workspace_types_or_exports() {
     let clash = |first: &str, second: &str| {
         let text =
             consumers("@").replace("gadgets", "widgets").replacen('@', first, 1).replacen('@', second, 1);
-        mistakes(&text).contains("also claims")
+        errors(&text).contains("also claims")
     };
     let [a, b] = ["a", "b"].map(|export| format!("boundTo: {{workspace: root, export: {export}}}"));
     assert!(!clash(&a, &b) && !clash("types: ['root:a']", "types: ['root:b']"));
@@ -204,7 +204,7 @@ classes:
 
 #[test]
 fn each_mistake_in_a_policy_is_named_at_its_place() {
-    assert_eq!(mistakes(POLICIES), "");
+    assert_eq!(errors(POLICIES), "");
     for (from, to, expected) in [
         ("hide: [", "only: [{group: a}], hide: [", &[":3:5: apiPolicies[0]: needs either hide or only"][..]),
         ("[secrets]", "", &["apiPolicies[0].hide[0].resources: expected a list"]),
@@ -231,7 +231,7 @@ fn each_mistake_in_a_policy_is_named_at_its_place() {
             &["other fields for the same claim", "is not a field such as"],
         ),
     ] {
-        let found = mistakes(&POLICIES.replace(from, to));
+        let found = errors(&POLICIES.replace(from, to));
         assert_eq!(found.lines().count(), expected.len(), "{to}: {found}");
         assert!(expected.iter().all(|expected| found.contains(expected)), "{to}: {found}");
     }

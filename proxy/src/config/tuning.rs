@@ -93,7 +93,7 @@ pub struct Log {
     /// text (default) or json.
     pub format: LogFormat,
     /// The requests that get a line, with who made them: none (default), replicas or all.
-    pub access: Access,
+    pub access: AccessLog,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, JsonSchema)]
@@ -106,7 +106,7 @@ pub enum LogFormat {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
-pub enum Access {
+pub enum AccessLog {
     #[default]
     None,
     Replicas,

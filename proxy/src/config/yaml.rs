@@ -48,7 +48,7 @@ pub fn parse(bytes: &[u8], report: &mut Report) -> Option<Node> {
             (error.location().map_or(Place::START, place), format!("not valid YAML: {cause}{hint}"))
         }
     };
-    report.mistake_at(place, "", message);
+    report.error_at(place, "", message);
     report.mark_unread("");
     None
 }

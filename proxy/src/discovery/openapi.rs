@@ -5,11 +5,11 @@ use std::collections::BTreeSet;
 use serde_json::{Map, Value, json};
 
 use super::{Offer, object_at};
-use crate::{api::group_version_path, config::Replica};
+use crate::{api::group_version_path, config::ReplicaSpec};
 
 /// The resource's read operations and the components that they use. The source's other
 /// types are none of the consumer's business.
-pub fn extract(document: &Value, replica: &Replica, version: &str) -> Value {
+pub fn extract(document: &Value, replica: &ReplicaSpec, version: &str) -> Value {
     let mut paths = Map::new();
     for (path, item) in document["paths"].as_object().into_iter().flatten() {
         if matches!(

@@ -3,8 +3,8 @@ use serde_json::json;
 use super::{tree::FUNCTIONS, *};
 
 fn holds(source: &str, object: &Json) -> Result<bool, String> {
-    let expression = Expression::compile(source, &[]).unwrap_or_else(|mistake| panic!("{source}: {mistake}"));
-    Scope::with(&[("object", object)], |scope| scope.holds(&expression))?
+    let expression = Expression::compile(source, &[]).unwrap_or_else(|error| panic!("{source}: {error}"));
+    Activation::with(&[("object", object)], |scope| scope.holds(&expression))?
 }
 
 const TRUTHS: [&str; 25] = [
@@ -74,9 +74,9 @@ fn mistakes_are_found_when_compiling() {
         (&format!("object{}", ".a".repeat(2_000)), ""),
         (&" ".repeat(5_000), "more than 4096 bytes"),
     ] {
-        let mistake =
+        let error =
             Expression::compile(source, &["earlier"]).err().unwrap_or_else(|| panic!("{source} compiled"));
-        assert!(mistake.contains(expected), "{source:.40}: {mistake}");
+        assert!(error.contains(expected), "{source:.40}: {error}");
     }
 }
 

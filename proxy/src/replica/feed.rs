@@ -32,13 +32,13 @@ pub struct Topic {
     pub format: Format,
 }
 
-type Registry = DashMap<(String, Format), Weak<Audience>>;
+type Registry = DashMap<(String, Format), Weak<FeedGroup>>;
 
 #[derive(Default)]
 pub struct Feeds(Arc<Registry>);
 
 /// All who watch one topic.
-pub struct Audience {
+pub struct FeedGroup {
     topic: Arc<Topic>,
     /// Oldest first.
     feeds: Mutex<Vec<Weak<Feed>>>,
@@ -46,7 +46,7 @@ pub struct Audience {
 }
 
 pub struct Subscription {
-    audience: Arc<Audience>,
+    group: Arc<FeedGroup>,
     feed: Arc<Feed>,
     phase: watch::Receiver<Phase>,
     place: u64,
@@ -60,9 +60,9 @@ pub struct Subscription {
 
 impl Feeds {
     /// What is read with a caller's credentials is that caller's alone.
-    pub fn audience(&self, mut topic: Topic) -> Arc<Audience> {
+    pub fn group(&self, mut topic: Topic) -> Arc<FeedGroup> {
         let new =
-            |topic, entry| Arc::new(Audience { topic: Arc::new(topic), feeds: Mutex::default(), entry });
+            |topic, entry| Arc::new(FeedGroup { topic: Arc::new(topic), feeds: Mutex::default(), entry });
         let Some(url) = topic.origin.shared_url(&format!("{}{}", topic.collection, topic.query)) else {
             return new(topic, None);
         };
@@ -70,14 +70,14 @@ impl Feeds {
         let mut entry = self.0.entry(key.clone()).or_default();
         entry.upgrade().unwrap_or_else(|| {
             topic.origin.trace.clear();
-            let audience = new(topic, Some((self.0.clone(), key)));
-            *entry = Arc::downgrade(&audience);
-            audience
+            let group = new(topic, Some((self.0.clone(), key)));
+            *entry = Arc::downgrade(&group);
+            group
         })
     }
 }
 
-impl Audience {
+impl FeedGroup {
     /// The events after `revision`, once the source has accepted the watch.
     pub async fn subscribe(self: &Arc<Self>, revision: u64) -> Result<Subscription, Error> {
         loop {
@@ -111,15 +111,8 @@ impl Audience {
         may_move: bool,
     ) -> Result<Option<Subscription>, Error> {
         let phase = feed.shared.phase.subscribe();
-        let mut subscription = Subscription {
-            audience: self.clone(),
-            feed,
-            phase,
-            place,
-            revision,
-            joined_at: revision,
-            may_move,
-        };
+        let mut subscription =
+            Subscription { group: self.clone(), feed, phase, place, revision, joined_at: revision, may_move };
         let phase = subscription.phase.wait_for(|phase| !matches!(phase, Phase::Opening)).await;
         match phase.map(|phase| phase.clone()) {
             Ok(Phase::Refused(error)) => subscription.failure(error).map(|()| None),
@@ -128,10 +121,10 @@ impl Audience {
     }
 }
 
-impl Drop for Audience {
+impl Drop for FeedGroup {
     fn drop(&mut self) {
         if let Some((registry, key)) = &self.entry {
-            registry.remove_if(key, |_, audience| audience.strong_count() == 0);
+            registry.remove_if(key, |_, group| group.strong_count() == 0);
         }
     }
 }
@@ -181,7 +174,7 @@ impl Subscription {
     }
 
     fn move_on(&mut self) -> bool {
-        let mut feeds = lock(&self.audience.feeds);
+        let mut feeds = lock(&self.group.feeds);
         let found = oldest_with(&mut feeds, self.revision);
         self.may_move = feeds.first().is_none_or(|oldest| oldest.as_ptr() != Arc::as_ptr(&self.feed));
         let Some((feed, place)) = found.filter(|(feed, _)| !Arc::ptr_eq(feed, &self.feed)) else {

@@ -8,7 +8,7 @@ use super::Cursor;
 use crate::{api::snapshot::Snapshot, rewrite::EventType};
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Scope {
+pub enum NamespaceScope {
     Cluster,
     AllNamespaces,
     Namespace(String),
@@ -20,17 +20,19 @@ pub enum Scope {
 #[derive(Clone, Debug)]
 pub struct View {
     /// A digest of both cluster names and the replica's config.
-    pub seal: u64,
-    pub scope: Scope,
+    pub config_digest: u64,
+    pub scope: NamespaceScope,
     pub namespaces: Snapshot,
 }
 
 impl View {
     pub fn shows(&self, namespace: Option<&str>) -> bool {
         match (&self.scope, namespace) {
-            (Scope::Cluster | Scope::Unknown, None) => true,
-            (Scope::AllNamespaces | Scope::Unknown, Some(name)) => self.namespaces.contains(name),
-            (Scope::Namespace(only), Some(name)) => only == name && self.namespaces.contains(name),
+            (NamespaceScope::Cluster | NamespaceScope::Unknown, None) => true,
+            (NamespaceScope::AllNamespaces | NamespaceScope::Unknown, Some(name)) => {
+                self.namespaces.contains(name)
+            }
+            (NamespaceScope::Namespace(only), Some(name)) => only == name && self.namespaces.contains(name),
             _ => false,
         }
     }
@@ -40,7 +42,7 @@ impl View {
     }
 
     pub fn with(&self, namespaces: Snapshot) -> Self {
-        Self { seal: self.seal, scope: self.scope.clone(), namespaces }
+        Self { config_digest: self.config_digest, scope: self.scope.clone(), namespaces }
     }
 
     pub fn cursor(&self, source: u64) -> Cursor {
@@ -50,7 +52,8 @@ impl View {
     /// Depends on the object alone, so every read shows the same version. It resumes a
     /// watch in the object's own namespace, which is all that get-then-watch needs.
     pub fn object_cursor(&self, source: u64, namespace: Option<&str>) -> Cursor {
-        let digest = self.seal.wrapping_add(namespace.map_or(0, |name| self.namespaces.digest_of(name)));
+        let digest =
+            self.config_digest.wrapping_add(namespace.map_or(0, |name| self.namespaces.digest_of(name)));
         Cursor { source, namespaces: 0, interim: false, digest }
     }
 
@@ -58,13 +61,14 @@ impl View {
     pub fn issued(&self, cursor: Cursor) -> bool {
         // A list across namespaces may start a watch in one of them.
         !cursor.interim
-            && [self.digest(), self.seal.wrapping_add(self.namespaces.digest())].contains(&cursor.digest)
+            && [self.digest(), self.config_digest.wrapping_add(self.namespaces.digest())]
+                .contains(&cursor.digest)
     }
 
     /// Covers only the namespaces in scope, so that others can neither show in it nor expire it.
     fn digest(&self) -> u64 {
-        self.seal.wrapping_add(match &self.scope {
-            Scope::Namespace(name) => self.namespaces.digest_of(name),
+        self.config_digest.wrapping_add(match &self.scope {
+            NamespaceScope::Namespace(name) => self.namespaces.digest_of(name),
             _ => self.namespaces.digest(),
         })
     }

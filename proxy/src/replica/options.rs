@@ -23,10 +23,10 @@ pub struct Options {
     pub bookmarks: bool,
     pub timeout: Option<Duration>,
     /// Set if the options are wrong. The other fields then hold defaults.
-    pub mistake: Option<Mistake>,
+    pub invalid: Option<InvalidOptions>,
 }
 
-pub struct Mistake {
+pub struct InvalidOptions {
     pub status: Status,
     /// The options that may be at fault, for the source to refuse in its own words.
     pub query: Query,
@@ -72,9 +72,9 @@ impl Options {
                 at_fault = at_fault
                     .with("resourceVersion", if Cursor::parse(version).is_some() { "1" } else { version });
             }
-            let mistake =
-                Some(Mistake { status, query: at_fault.with("watch", resource.verb == Verb::Watch) });
-            Ok(Self { mistake, ..Self::check(resource, &Query::default(), format)? })
+            let invalid =
+                Some(InvalidOptions { status, query: at_fault.with("watch", resource.verb == Verb::Watch) });
+            Ok(Self { invalid, ..Self::check(resource, &Query::default(), format)? })
         })
     }
 
@@ -108,7 +108,7 @@ impl Options {
         let seconds = number(query, "timeoutSeconds")?.and_then(|seconds| u32::try_from(seconds).ok());
         Ok(Self {
             format,
-            mistake: None,
+            invalid: None,
             include_object,
             label_selector: selector("labelSelector"),
             field_selector: (!fields.is_empty()).then(|| fields.join(",")),

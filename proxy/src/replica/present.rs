@@ -4,8 +4,8 @@ use std::borrow::Cow;
 
 use super::{
     Cursor,
-    ledger::{Entry, Tally},
-    merge::{Scope, View},
+    merge::{NamespaceScope, View},
+    sent_objects::{Entry, ObjectSetDigest},
 };
 use crate::{
     api::CLUSTER_ANNOTATION,
@@ -21,7 +21,7 @@ pub enum Versions {
     /// Cursors in the source's history and the consumer's.
     Merged,
     /// Cursors that sum up what the client holds, for a source with no history.
-    Tallied,
+    Digested,
     /// The source's own, where the proxy only guesses that the type is virtual.
     Untouched,
 }
@@ -70,15 +70,16 @@ impl Presenter {
     }
 }
 
-pub fn namespace_of<'a>(item: &Item<'a>, scope: &Scope) -> Result<Option<Cow<'a, str>>, Malformed> {
+pub fn namespace_of<'a>(item: &Item<'a>, scope: &NamespaceScope) -> Result<Option<Cow<'a, str>>, Malformed> {
     let namespace = item.namespace()?;
     check_scope(namespace.as_deref(), scope).map(|()| namespace)
 }
 
 /// An object of the wrong scope means that the type has just been replaced; hiding it would make
 /// a short list look whole.
-pub fn check_scope(namespace: Option<&str>, scope: &Scope) -> Result<(), Malformed> {
-    let fits = *scope == Scope::Unknown || namespace.is_none() == (*scope == Scope::Cluster);
+pub fn check_scope(namespace: Option<&str>, scope: &NamespaceScope) -> Result<(), Malformed> {
+    let fits =
+        *scope == NamespaceScope::Unknown || namespace.is_none() == (*scope == NamespaceScope::Cluster);
     if fits { Ok(()) } else { Err(Malformed::Field("namespace")) }
 }
 
@@ -88,7 +89,7 @@ pub struct ListFilter {
     view: View,
     versions: Versions,
     /// Set for a source with no history.
-    tally: Option<Tally>,
+    digest_of_set: Option<ObjectSetDigest>,
     /// The last object's namespace, and its cursor if it is shown. Lists come sorted by namespace.
     last: Option<(Option<String>, Option<Cursor>)>,
     version: String,
@@ -102,13 +103,15 @@ pub struct ListFilter {
 
 impl ListFilter {
     pub fn new(presenter: Presenter, view: View, versions: Versions, exact: Option<u64>) -> Self {
-        let (tally, writer) =
-            ((versions == Versions::Tallied).then(|| Tally::new(view.seal)), ListWriter::default());
+        let (digest_of_set, writer) = (
+            (versions == Versions::Digested).then(|| ObjectSetDigest::new(view.config_digest)),
+            ListWriter::default(),
+        );
         Self {
             presenter,
             view,
             versions,
-            tally,
+            digest_of_set,
             last: None,
             version: String::new(),
             exact,
@@ -154,8 +157,8 @@ impl ListFilter {
             self.hidden += 1;
             return Ok(());
         };
-        if let Some(tally) = &mut self.tally {
-            tally.add(Entry::of(item)?);
+        if let Some(digest_of_set) = &mut self.digest_of_set {
+            digest_of_set.add(Entry::of(item)?);
         }
         self.versions.write(item, cursor, &mut self.version)?;
         self.presenter.write(item, &self.version, Edit::default(), self.writer.entry())
@@ -176,7 +179,7 @@ impl ListFilter {
                         fields.text("resourceVersion")?.unwrap_or_default().into_owned()
                     }
                     // Written last, when the tally is complete.
-                    Versions::Tallied => return ListMeta::whole(Some(ListMeta::parse(raw)?)).map(drop),
+                    Versions::Digested => return ListMeta::whole(Some(ListMeta::parse(raw)?)).map(drop),
                     Versions::Merged => match ListMeta::whole(Some(ListMeta::parse(raw)?))? {
                         revision if self.exact.is_none_or(|exact| exact == revision) => {
                             self.view.cursor(revision).to_string()
@@ -199,8 +202,8 @@ impl ListFilter {
         if !self.has_metadata {
             return Err(Malformed::Field("a list's metadata"));
         }
-        if let Some(tally) = self.tally.take() {
-            self.write_metadata(&tally.cursor().to_string());
+        if let Some(digest_of_set) = self.digest_of_set.take() {
+            self.write_metadata(&digest_of_set.cursor().to_string());
         }
         if self.has_items { Ok(self.writer.finish()) } else { Err(Malformed::Field("items")) }
     }
@@ -227,7 +230,8 @@ pub fn filter_list_for(
         keep_bookkeeping: false,
         omit_row_objects: false,
     };
-    let mut view = View { seal: 1, scope: Scope::AllNamespaces, namespaces: Default::default() };
+    let mut view =
+        View { config_digest: 1, scope: NamespaceScope::AllNamespaces, namespaces: Default::default() };
     namespaces.iter().for_each(|name| view.namespaces.insert(name));
     let (mut splitter, mut filter) =
         (ListSplitter::default(), ListFilter::new(presenter, view, Versions::Merged, None));

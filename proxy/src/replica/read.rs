@@ -25,7 +25,7 @@ use crate::{
     catalog::{Bond, Origin, Replica, Source},
     rewrite::{Edit, EventWriter, Item},
     upstream::Error,
-    workspace::{Follower, Loss, Workspace},
+    workspace::{Follower, TrackerError, Workspace},
 };
 
 pub struct Read {
@@ -90,10 +90,10 @@ impl Read {
     pub async fn list(mut self: Box<Self>) -> Result<Response, Status> {
         let (view, exact) = match (&self.options.start, self.versions) {
             (Start::At(version), Versions::Merged) => {
-                let (view, cursor) = self.recall(&version.clone()).await?;
+                let (view, cursor) = self.view_at(&version.clone()).await?;
                 (view, Some(cursor.source))
             }
-            (Start::At(_), Versions::Tallied) => return Err(cannot_resume("the source keeps no history")),
+            (Start::At(_), Versions::Digested) => return Err(cannot_resume("the source keeps no history")),
             _ => (self.view.clone(), None),
         };
         let reader = self.list_source(self.resource.namespace.as_deref(), exact).await;
@@ -110,7 +110,7 @@ impl Read {
     }
 
     /// The view of a client that holds `resource_version`, or a 410 if it cannot be proved.
-    pub async fn recall(&mut self, resource_version: &str) -> Result<(View, Cursor), Status> {
+    pub async fn view_at(&mut self, resource_version: &str) -> Result<(View, Cursor), Status> {
         let cursor = resumable(resource_version)?;
         // Another instance may have seen more of the consumer than this one has.
         if cursor.namespaces > self.view.namespaces.revision {
@@ -137,17 +137,17 @@ impl Read {
     }
 
     /// A source that was deleted lists as empty.
-    pub fn source_exists(&mut self) -> Result<(), Loss> {
+    pub fn source_exists(&mut self) -> Result<(), TrackerError> {
         self.rerouted.as_mut().map_or(Ok(()), |rerouted| rerouted.source_state.current().map(drop))
     }
 
-    pub fn namespaces(&mut self) -> Result<Snapshot, Loss> {
+    pub fn namespaces(&mut self) -> Result<Snapshot, TrackerError> {
         self.source_exists()?;
         self.consumer_state.current()
     }
 
     /// Whether the consumer still has the binding that gave it this type, if one did.
-    pub fn is_bound(&mut self) -> Result<bool, Loss> {
+    pub fn is_bound(&mut self) -> Result<bool, TrackerError> {
         self.bond.as_mut().map_or(Ok(true), Bond::holds)
     }
 

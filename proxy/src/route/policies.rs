@@ -7,7 +7,7 @@ use crate::{
         names::{is_built_in, is_workspace},
         request::{Document, RequestInfo, Resource, Target, Verb},
     },
-    config::{Config, Consumers, Operation, Preset},
+    config::{Config, Operation, Preset, WorkspaceSelector},
 };
 
 /// Indexes into the config's lists.
@@ -43,7 +43,7 @@ pub fn policies(
     workspace: Option<&str>,
 ) -> Result<Option<Box<Policies>>, Status> {
     let addressed = info.service.as_ref().map_or(workspace, |service| service.cluster.as_deref());
-    let is_open = |selector: &Consumers| could_select(config, selector, addressed);
+    let is_open = |selector: &WorkspaceSelector| could_select(config, selector, addressed);
     let api_sets = |hides: &dyn Fn(&crate::config::ApiPolicy) -> bool| {
         indexes(&config.api_policies, |policy| hides(policy) && is_open(&policy.workspaces))
     };
@@ -108,7 +108,7 @@ pub fn judges(
     if operations.is_empty() || workspace.is_some_and(|workspace| workspace.starts_with("system:")) {
         return Judges::default();
     }
-    let is_open = |selector: &Consumers| could_select(config, selector, workspace);
+    let is_open = |selector: &WorkspaceSelector| could_select(config, selector, workspace);
     let has_object = subresource.is_empty() && !operations.contains(&Operation::Delete);
     let is_judged = |preset: &Preset| {
         let (own_group, resources) = preset.resources();
@@ -145,7 +145,7 @@ fn operations(verb: Verb) -> &'static [Operation] {
     }
 }
 
-fn could_select(config: &Config, selector: &Consumers, workspace: Option<&str>) -> bool {
+fn could_select(config: &Config, selector: &WorkspaceSelector, workspace: Option<&str>) -> bool {
     workspace.is_none_or(|workspace| {
         !workspace.starts_with("system:") && (!config.is_path(workspace) || selector.has_path(workspace))
     })

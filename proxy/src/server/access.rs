@@ -12,7 +12,7 @@ use crate::{
     },
     auth::{Caller, Names},
     call::Call,
-    config::Access,
+    config::AccessLog,
     route::Plan,
     workspace::Backend,
 };
@@ -20,7 +20,7 @@ use crate::{
 const MAX_TEXT: usize = 1024;
 
 pub struct Entry {
-    access: Access,
+    access: AccessLog,
     peer: IpAddr,
     method: http::Method,
     /// Without the query, in which some clients put credentials.
@@ -37,7 +37,7 @@ struct Asked {
 }
 
 impl Entry {
-    pub fn begin(access: Access, request: &Request, peer: IpAddr) -> Option<Box<Self>> {
+    pub fn begin(access: AccessLog, request: &Request, peer: IpAddr) -> Option<Box<Self>> {
         let entry = || Self {
             access,
             peer,
@@ -45,7 +45,7 @@ impl Entry {
             path: cut(request.uri().path()).into(),
             asked: None,
         };
-        (access != Access::None).then(|| Box::new(entry()))
+        (access != AccessLog::None).then(|| Box::new(entry()))
     }
 
     pub fn note(&mut self, call: &Call, plan: &Plan) {
@@ -61,7 +61,7 @@ impl Entry {
     pub async fn write(self, names: &Names, route: &str, head: &Parts, trace: &Trace, took: Duration) {
         let (Self { access, peer, method, path, asked }, code, replica) =
             (self, head.status, trace.replica.get());
-        if access != Access::All && replica.is_none() {
+        if access != AccessLog::All && replica.is_none() {
             return;
         }
         // After these, asking who it was would fail too, or add to a flood.

@@ -39,7 +39,7 @@ pub async fn in_time(
     if let Some(flag) = body_fell_silent.clone() {
         call.request = call
             .request
-            .map(|content| body::unless_silent(content, for_body, move || flag.store(true, Relaxed)));
+            .map(|content| body::with_idle_timeout(content, for_body, move || flag.store(true, Relaxed)));
     }
     let answer = match plan.policies {
         Some(found) => policies::serve(generation.clone(), call, plan.workspace, found).boxed().left_future(),

@@ -168,7 +168,7 @@ async fn serve(
     if !is_long_running {
         let limit = Duration::from_secs(config.timeouts.answer_seconds);
         response = response
-            .map(|content| body::unless_silent(content, limit, || warn_once("an answer fell silent")));
+            .map(|content| body::with_idle_timeout(content, limit, || warn_once("an answer fell silent")));
         if may_gzip && response.extensions().get::<Rewritten>().is_some() {
             response = Box::pin(gzip::if_large(response)).await?;
         }

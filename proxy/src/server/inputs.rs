@@ -45,14 +45,14 @@ impl Inputs {
         let pair = config.listen.tls.as_ref().filter(|_| pair_was_read).and_then(|tls| {
             let pair = Identity::configured(tls, files);
             let pair = files.or_last_good(format!("{tls:?}"), pair);
-            pair.map_err(|error| report.mistake("listen.tls", format!("{error:#}"))).ok()
+            pair.map_err(|error| report.error("listen.tls", format!("{error:#}"))).ok()
         });
         let client_ca = config.listen.client_ca_file.as_ref().and_then(|path| {
             let ca = files
                 .read(path)
                 .and_then(|pem| ClientCa::parse(&pem).with_context(|| path.display().to_string()));
             let ca = files.or_last_good(format!("client CA {path:?}"), ca.map(Arc::new));
-            ca.map_err(|error| report.mistake("listen.clientCAFile", format!("{error:#}"))).ok()
+            ca.map_err(|error| report.error("listen.clientCAFile", format!("{error:#}"))).ok()
         });
         ensure!(report.is_clean(), "{report}");
         Ok(Self { loaded, backends, renewals, pair, client_ca })

@@ -14,7 +14,7 @@ use crate::{
     api_sets::ApiSet,
     auth::{Presented, VERDICT_LIFETIME},
     catalog::Subject,
-    config::Replica,
+    config::ReplicaSpec,
     metrics::{Counted, METRICS},
     route,
     workspace::Workspaces,
@@ -47,7 +47,7 @@ pub struct Terms {
 }
 
 /// A replica that may take a request, and the server of its source.
-type Rule = (Replica, Option<String>);
+type Rule = (ReplicaSpec, Option<String>);
 
 impl Terms {
     /// Returns when the watch has to end: at its turn in a shutdown, or once its terms no longer hold.

@@ -30,7 +30,7 @@ use time::{Duration, OffsetDateTime};
 
 use crate::{
     auth::ClientCa,
-    config::{Config, Tls},
+    config::{Config, TlsFiles},
     files::Files,
 };
 
@@ -108,7 +108,7 @@ pub fn generated_hosts(config: &Config) -> Vec<String> {
 }
 
 impl Identity {
-    pub fn configured(tls: &Tls, files: &mut Files) -> Result<Self> {
+    pub fn configured(tls: &TlsFiles, files: &mut Files) -> Result<Self> {
         files.watch(&tls.key_file);
         let chain = files.read_text(&tls.cert_file)?;
         // Only the certificate: a combined file may hold the key as well.

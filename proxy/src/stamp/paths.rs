@@ -76,35 +76,37 @@ impl Paths {
     pub async fn look_up_workspaces(&mut self, wanted: HashSet<String>) {
         self.found.retain(|workspace, _| wanted.contains(workspace));
         let mut lookups = Vec::new();
-        for spelling in wanted {
-            if self.knows(&spelling) {
+        for name_or_path in wanted {
+            if self.knows(&name_or_path) {
                 continue;
             }
-            if spelling == "root" || spelling.starts_with("system:") {
-                self.found.insert(spelling.clone(), spelling);
-            } else if let Some(workspace) = self.workspaces.once_verified(&spelling) {
-                self.found.extend(workspace.path.clone().map(|path| (spelling, path)));
-            } else if let Some(lookup) = self.workspaces.resolve_in_bulk(&spelling) {
-                lookups.push((spelling, lookup));
+            if name_or_path == "root" || name_or_path.starts_with("system:") {
+                self.found.insert(name_or_path.clone(), name_or_path);
+            } else if let Some(workspace) = self.workspaces.once_verified(&name_or_path) {
+                self.found.extend(workspace.path.clone().map(|path| (name_or_path, path)));
+            } else if let Some(lookup) = self.workspaces.resolve_in_bulk(&name_or_path) {
+                lookups.push((name_or_path, lookup));
             } else {
-                self.workspaces.explain(&spelling, "too many other lookups were waiting".into());
+                self.workspaces.explain(&name_or_path, "too many other lookups were waiting".into());
             }
         }
 
         if self.last_late.elapsed() > IMPATIENCE {
             (self.late_waits, self.slow) = (0, HashSet::new());
         }
-        lookups.retain(|(spelling, _)| self.late_waits < MAX_LATE_WAITS && !self.slow.contains(spelling));
+        lookups.retain(|(name_or_path, _)| {
+            self.late_waits < MAX_LATE_WAITS && !self.slow.contains(name_or_path)
+        });
         let (deadline, slow_before) = (Instant::now() + PATIENCE, self.slow.len());
-        for (spelling, lookup) in lookups {
+        for (name_or_path, lookup) in lookups {
             match timeout_at(deadline, lookup).await {
                 Ok(Ok(Some(workspace))) => {
-                    self.found.extend(workspace.path.clone().map(|path| (spelling, path)))
+                    self.found.extend(workspace.path.clone().map(|path| (name_or_path, path)))
                 }
                 Ok(_explained_by_the_lookup) => {}
                 Err(_) => {
-                    self.workspaces.explain(&spelling, format!("its lookup took more than {PATIENCE:?}"));
-                    self.slow.insert(spelling);
+                    self.workspaces.explain(&name_or_path, format!("its lookup took more than {PATIENCE:?}"));
+                    self.slow.insert(name_or_path);
                 }
             }
         }

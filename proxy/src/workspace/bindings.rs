@@ -8,7 +8,7 @@ use crate::{
     api::accept::Format,
     digest,
     rewrite::{Malformed, pruned},
-    upstream::mirror::Contents,
+    upstream::reflector::Contents,
 };
 
 #[derive(Clone, Default)]

@@ -94,41 +94,44 @@ impl Workspaces {
         }
     }
 
-    /// The workspace that `spelling`, a name or a path, leads to now.
-    pub async fn resolve(&self, spelling: &str) -> Result<Arc<Workspace>, LookupError> {
+    /// The workspace that `name_or_path`, a name or a path, leads to now.
+    pub async fn resolve(&self, name_or_path: &str) -> Result<Arc<Workspace>, LookupError> {
         // A path leads to the same cluster for as long as that cluster is seen to exist.
-        let current = |known: &Arc<Workspace>| known.name == spelling || self.trackers.sees(&known.name);
-        if let Some(workspace) = self.once_verified(spelling).filter(current) {
+        let current = |known: &Arc<Workspace>| known.name == name_or_path || self.trackers.sees(&known.name);
+        if let Some(workspace) = self.once_verified(name_or_path).filter(current) {
             return Ok(workspace);
         }
-        let Some(kcp) = self.backends.kcp.as_ref().filter(|_| is_workspace(spelling)) else {
-            return Err(LookupError::NotFound(spelling.to_owned()));
+        let Some(kcp) = self.backends.kcp.as_ref().filter(|_| is_workspace(name_or_path)) else {
+            return Err(LookupError::NotFound(name_or_path.to_owned()));
         };
         let load = || async {
             let late = || {
                 Err(LookupError::Failed(
-                    spelling.to_owned(),
+                    name_or_path.to_owned(),
                     Error::Broken("kcp did not answer in time".into()),
                 ))
             };
-            let found = tokio::time::timeout(LOOKUP_TIMEOUT, self.look_up(kcp, spelling))
+            let found = tokio::time::timeout(LOOKUP_TIMEOUT, self.look_up(kcp, name_or_path))
                 .await
                 .unwrap_or_else(|_| late());
-            self.record(spelling, &found);
+            self.record(name_or_path, &found);
             (found, RECENT)
         };
-        self.recent.get_or_load(spelling.to_owned(), load).await
+        self.recent.get_or_load(name_or_path.to_owned(), load).await
     }
 
     /// `resolve` for one of many, in a task that finishes for the next response if not for this one.
     /// `None` if too many are waiting already.
-    pub fn resolve_in_bulk(self: &Arc<Self>, spelling: &str) -> Option<JoinHandle<Option<Arc<Workspace>>>> {
+    pub fn resolve_in_bulk(
+        self: &Arc<Self>,
+        name_or_path: &str,
+    ) -> Option<JoinHandle<Option<Arc<Workspace>>>> {
         let place = self.bulk_queue.clone().try_acquire_owned().ok()?;
-        let (workspaces, spelling) = (self.clone(), spelling.to_owned());
+        let (workspaces, name_or_path) = (self.clone(), name_or_path.to_owned());
         Some(tokio::spawn(async move {
             let _place = place;
             let _turn = tokio::time::timeout(LOOKUP_TIMEOUT, workspaces.bulk_lookups.acquire()).await.ok()?;
-            workspaces.resolve(&spelling).await.ok()
+            workspaces.resolve(&name_or_path).await.ok()
         }))
     }
 
@@ -167,54 +170,54 @@ impl Workspaces {
         self.types.get_or_load(workspace.name.clone(), load).await.map(Some)
     }
 
-    /// With no I/O. The path is right for `spelling` even if the cluster behind it was replaced.
-    pub fn once_verified(&self, spelling: &str) -> Option<Arc<Workspace>> {
-        match self.plain.iter().find(|plain| plain.name == spelling) {
+    /// With no I/O. The path is right for `name_or_path` even if the cluster behind it was replaced.
+    pub fn once_verified(&self, name_or_path: &str) -> Option<Arc<Workspace>> {
+        match self.plain.iter().find(|plain| plain.name == name_or_path) {
             Some(plain) => Some(plain.clone()),
-            None => self.known.get(spelling),
+            None => self.known.get(name_or_path),
         }
     }
 
     /// The one spelling of a workspace that is known with no I/O.
-    pub fn path_of<'a>(&self, spelling: &'a str) -> Option<Cow<'a, str>> {
-        match is_rooted(spelling) {
-            true => Some(spelling.into()),
-            false => self.once_verified(spelling)?.path.clone().ok().map(Cow::Owned),
+    pub fn path_of<'a>(&self, name_or_path: &'a str) -> Option<Cow<'a, str>> {
+        match is_rooted(name_or_path) {
+            true => Some(name_or_path.into()),
+            false => self.once_verified(name_or_path)?.path.clone().ok().map(Cow::Owned),
         }
     }
 
-    pub fn explain(&self, spelling: &str, reason: String) {
-        self.unverified.insert(spelling.to_owned(), reason, EXPLAINED);
+    pub fn explain(&self, name_or_path: &str, reason: String) {
+        self.unverified.insert(name_or_path.to_owned(), reason, EXPLAINED);
     }
 
     pub fn unverified(&self) -> Vec<(String, String)> {
         self.unverified.entries()
     }
 
-    fn record(&self, spelling: &str, found: &Result<Arc<Workspace>, LookupError>) {
+    fn record(&self, name_or_path: &str, found: &Result<Arc<Workspace>, LookupError>) {
         match found.as_ref().map(|workspace| (workspace, &workspace.path)) {
             Ok((workspace, Ok(_))) => {
-                for key in [&workspace.name, &spelling.to_owned()] {
+                for key in [&workspace.name, &name_or_path.to_owned()] {
                     self.known.insert(key.clone(), workspace.clone(), FOR_LIFE);
                     self.unverified.remove(key);
                 }
             }
             Ok((_, Err(refutation))) => {
-                self.known.remove(spelling);
-                self.explain(spelling, refutation.clone());
+                self.known.remove(name_or_path);
+                self.explain(name_or_path, refutation.clone());
             }
-            Err(error) => self.explain(spelling, error.to_string()),
+            Err(error) => self.explain(name_or_path, error.to_string()),
         }
     }
 
-    async fn look_up(&self, kcp: &Arc<Backend>, spelling: &str) -> Result<Arc<Workspace>, LookupError> {
+    async fn look_up(&self, kcp: &Arc<Backend>, name_or_path: &str) -> Result<Arc<Workspace>, LookupError> {
         let _turn = self.lookups.acquire().await;
         let failed = |error: Error| match error.code() {
-            Some(404) => LookupError::NotFound(spelling.to_owned()),
-            Some(403) => LookupError::Forbidden(spelling.to_owned()),
-            _ => LookupError::Failed(spelling.to_owned(), error),
+            Some(404) => LookupError::NotFound(name_or_path.to_owned()),
+            Some(403) => LookupError::Forbidden(name_or_path.to_owned()),
+            _ => LookupError::Failed(name_or_path.to_owned(), error),
         };
-        let (name, claimed) = logical_cluster(kcp, spelling).await.map_err(failed)?;
+        let (name, claimed) = logical_cluster(kcp, name_or_path).await.map_err(failed)?;
         if let Some(known) = self.known.get(&name) {
             return Ok(known);
         }
@@ -222,7 +225,7 @@ impl Workspaces {
         let claimed = if name == "root" { name.clone() } else { claimed };
         let verified = is_rooted(&claimed)
             && is_workspace(&claimed)
-            && (claimed == spelling || {
+            && (claimed == name_or_path || {
                 match logical_cluster(kcp, &claimed).await {
                     Ok((reached, _)) => reached == name,
                     Err(error) if matches!(error.code(), Some(403 | 404)) => false,
@@ -241,8 +244,8 @@ impl Workspaces {
 }
 
 /// The cluster's name and the path that it claims.
-async fn logical_cluster(kcp: &Backend, spelling: &str) -> Result<(String, String), Error> {
-    let cluster = kcp.own.get_object(&kcp.url(spelling, &format!("{LOGICAL_CLUSTERS}/cluster"))).await?;
+async fn logical_cluster(kcp: &Backend, name_or_path: &str) -> Result<(String, String), Error> {
+    let cluster = kcp.own.get_object(&kcp.url(name_or_path, &format!("{LOGICAL_CLUSTERS}/cluster"))).await?;
     let annotation = |key| cluster["metadata"]["annotations"][key].as_str().unwrap_or_default().to_owned();
     let name = annotation(CLUSTER_ANNOTATION);
     if !is_workspace(&name) {

@@ -9,7 +9,7 @@ use crate::{
     api::{Status, snapshot::Snapshot},
     upstream::{
         Error,
-        mirror::{Contents, Part, State},
+        reflector::{ClusterView, Contents, State},
     },
 };
 
@@ -19,7 +19,7 @@ const STALE_AFTER: Duration = Duration::from_secs(30);
 
 /// Why a workspace's state cannot be used.
 #[derive(Clone, Debug, thiserror::Error)]
-pub enum Loss {
+pub enum TrackerError {
     /// What was read from it before no longer applies.
     #[error("workspace {0} has been deleted, moved or restored")]
     Gone(String),
@@ -27,14 +27,14 @@ pub enum Loss {
     Unavailable(String),
 }
 
-impl Loss {
+impl TrackerError {
     pub(super) fn cannot_follow(workspace: &Workspace, error: &Error) -> Self {
         Self::Unavailable(format!("vwproxy cannot follow workspace {workspace}: {error}"))
     }
 }
 
-impl From<Loss> for Status {
-    fn from(loss: Loss) -> Self {
+impl From<TrackerError> for Status {
+    fn from(loss: TrackerError) -> Self {
         Self::unavailable(loss.to_string())
     }
 }
@@ -51,7 +51,7 @@ pub(super) struct Subscription<T: Contents> {
     resource: &'static str,
     /// Before `part`, which must be the last to let go of the signal.
     changes: watch::Receiver<()>,
-    part: Arc<Part<T>>,
+    part: Arc<ClusterView<T>>,
 }
 
 impl<T: Contents> Follower<T> {
@@ -62,7 +62,7 @@ impl<T: Contents> Follower<T> {
     }
 
     /// Waits for the first state, and for what was written through this instance.
-    pub(super) async fn sync(mut self) -> Result<Self, Loss> {
+    pub(super) async fn sync(mut self) -> Result<Self, TrackerError> {
         let is_current = self.existence.as_ref().is_none_or(|it| it.part.is_current())
             && self.collection.as_ref().is_none_or(|it| it.part.is_current());
         if is_current && self.current().is_ok() {
@@ -80,15 +80,15 @@ impl<T: Contents> Follower<T> {
         };
         let late = |_| Err(Error::Broken(format!("no answer within {FIRST_SYNC_TIMEOUT:?}")));
         let synced = Box::pin(tokio::time::timeout(FIRST_SYNC_TIMEOUT, synced)).await.unwrap_or_else(late);
-        synced.map_err(|error| Loss::cannot_follow(&self.tracker.workspace, &error))?;
+        synced.map_err(|error| TrackerError::cannot_follow(&self.tracker.workspace, &error))?;
         self.current()?;
         Ok(self)
     }
 
     /// The collection; empty if none is followed.
-    pub fn current(&mut self) -> Result<T, Loss> {
+    pub fn current(&mut self) -> Result<T, TrackerError> {
         let workspace = &self.tracker.workspace;
-        let gone = || Loss::Gone(workspace.to_string());
+        let gone = || TrackerError::Gone(workspace.to_string());
         if let Some(existence) = &mut self.existence
             && existence.current(workspace)?.0.len() == 0
         {
@@ -125,7 +125,7 @@ impl<T: Contents> Follower<T> {
     }
 
     /// Asks the server, for when the watch may be behind.
-    pub async fn refresh(&mut self) -> Result<T, Loss> {
+    pub async fn refresh(&mut self) -> Result<T, TrackerError> {
         if let Some(collection) = &self.collection {
             collection.part.mark_behind();
             let outcome = collection.part.catch_up().await;
@@ -135,7 +135,7 @@ impl<T: Contents> Follower<T> {
     }
 
     /// The collection at exactly `revision`, if the server still has it.
-    pub async fn at(&self, revision: u64) -> Result<Option<T>, Loss> {
+    pub async fn at(&self, revision: u64) -> Result<Option<T>, TrackerError> {
         let Some(collection) = &self.collection else {
             return Ok(None);
         };
@@ -166,7 +166,7 @@ impl<T: Contents> Drop for Follower<T> {
 }
 
 impl<T: Contents> Subscription<T> {
-    pub(super) fn new(resource: &'static str, part: &Arc<Part<T>>) -> Self {
+    pub(super) fn new(resource: &'static str, part: &Arc<ClusterView<T>>) -> Self {
         Self { resource, changes: part.changes(), part: part.clone() }
     }
 
@@ -187,7 +187,7 @@ impl<T: Contents> Subscription<T> {
     }
 
     /// The contents and their epoch.
-    fn current(&mut self, workspace: &Workspace) -> Result<(T, u64), Loss> {
+    fn current(&mut self, workspace: &Workspace) -> Result<(T, u64), TrackerError> {
         self.changes.mark_unchanged();
         let State { contents, epoch, failure } = self.part.state();
         match (contents, failure) {
@@ -198,12 +198,14 @@ impl<T: Contents> Subscription<T> {
                 Ok((contents, epoch))
             }
             (_, Some((_, error))) => Err(self.unavailable(workspace, &error)),
-            (None, None) => Err(Loss::Unavailable(format!("vwproxy is still reading workspace {workspace}"))),
+            (None, None) => {
+                Err(TrackerError::Unavailable(format!("vwproxy is still reading workspace {workspace}")))
+            }
         }
     }
 
-    fn unavailable(&self, workspace: &Workspace, error: &Error) -> Loss {
-        Loss::Unavailable(format!(
+    fn unavailable(&self, workspace: &Workspace, error: &Error) -> TrackerError {
+        TrackerError::Unavailable(format!(
             "vwproxy cannot list and watch {} in workspace {workspace}: {error}",
             self.resource
         ))

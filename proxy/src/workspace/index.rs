@@ -10,7 +10,7 @@ use crate::{
     api::{CLUSTER_ANNOTATION, query::escape, snapshot::Snapshot},
     upstream::{
         Client, Error,
-        mirror::{Contents, Mirror, Part},
+        reflector::{ClusterView, Contents, Reflector},
     },
 };
 
@@ -25,7 +25,7 @@ pub struct Index {
     pub(super) bindings: Slot<Bindings>,
 }
 
-pub(super) type Slot<T> = OnceLock<Arc<Mirror<T>>>;
+pub(super) type Slot<T> = OnceLock<Arc<Reflector<T>>>;
 
 impl Index {
     pub(super) fn new(name: &str, client: Arc<Client>, resync: Duration) -> Arc<Self> {
@@ -41,18 +41,22 @@ impl Index {
 
     /// Whether the shard was last seen to have the logical cluster.
     pub(super) fn holds(&self, cluster: &str) -> bool {
-        let seen = self.logical_clusters.get().and_then(|mirror| mirror.state(cluster).contents);
+        let seen = self.logical_clusters.get().and_then(|reflector| reflector.state(cluster).contents);
         seen.is_some_and(|logical_clusters| logical_clusters.len() > 0)
     }
 
-    pub(super) fn part<T: Contents>(&self, slot: &Slot<T>, cluster: &str, path: &str) -> Part<T> {
-        Part::of(self.mirror(slot, path).clone(), cluster, format!("/clusters/{}{path}", escape(cluster)))
+    pub(super) fn part<T: Contents>(&self, slot: &Slot<T>, cluster: &str, path: &str) -> ClusterView<T> {
+        ClusterView::of(
+            self.reflector(slot, path).clone(),
+            cluster,
+            format!("/clusters/{}{path}", escape(cluster)),
+        )
     }
 
     /// Starts the type's watch, if it is not running.
-    pub(super) fn mirror<'a, T: Contents>(&self, slot: &'a Slot<T>, path: &str) -> &'a Arc<Mirror<T>> {
+    pub(super) fn reflector<'a, T: Contents>(&self, slot: &'a Slot<T>, path: &str) -> &'a Arc<Reflector<T>> {
         slot.get_or_init(|| {
-            Mirror::start(
+            Reflector::start(
                 self.client.clone(),
                 format!("/clusters/*{path}"),
                 Some(CLUSTER_ANNOTATION),

@@ -79,31 +79,32 @@ impl Router {
         Ok((backend, target.to_owned()))
     }
 
-    async fn home(&self, spelling: &str) -> Result<Home, Error> {
+    async fn home(&self, name_or_path: &str) -> Result<Home, Error> {
         let unknown = || Error::Refused {
             code: StatusCode::FORBIDDEN,
-            message: format!("workspace access not permitted: {:?}", format!("{spelling:.256}")),
+            message: format!("workspace access not permitted: {:?}", format!("{name_or_path:.256}")),
         };
-        if !is_workspace(spelling) {
+        if !is_workspace(name_or_path) {
             return Err(unknown());
         }
-        if let Some(home) = self.indexed(spelling) {
+        if let Some(home) = self.indexed(name_or_path) {
             return Ok(home);
         }
         let load = || async {
             let late = |_| Err(Error::Broken("a shard did not answer in time".into()));
-            (timeout(LOOKUP_TIMEOUT, self.walk(spelling)).await.unwrap_or_else(late), RECENT)
+            (timeout(LOOKUP_TIMEOUT, self.walk(name_or_path)).await.unwrap_or_else(late), RECENT)
         };
-        let found = self.recent.get_or_load(spelling.to_owned(), load).await;
-        let failed = |error| Error::Unreachable(format!("cannot tell which shard has {spelling}: {error}"));
+        let found = self.recent.get_or_load(name_or_path.to_owned(), load).await;
+        let failed =
+            |error| Error::Unreachable(format!("cannot tell which shard has {name_or_path}: {error}"));
         found.map_err(failed)?.ok_or_else(unknown)
     }
 
     /// With no I/O.
-    fn indexed(&self, spelling: &str) -> Option<Home> {
-        let name = match spelling.contains(':') {
-            true => self.known.get(spelling)?,
-            false => spelling.to_owned(),
+    fn indexed(&self, name_or_path: &str) -> Option<Home> {
+        let name = match name_or_path.contains(':') {
+            true => self.known.get(name_or_path)?,
+            false => name_or_path.to_owned(),
         };
         self.shards.seen_holding(&name).map(|shard| (name, shard))
     }

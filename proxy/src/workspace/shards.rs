@@ -236,7 +236,7 @@ impl Shards {
         }
         let index = Index::new(name, self.admin.as_ref().unwrap_or(&self.kcp).at(base_url)?.own, self.resync);
         if self.routes {
-            index.mirror(&index.logical_clusters, LOGICAL_CLUSTERS);
+            index.reflector(&index.logical_clusters, LOGICAL_CLUSTERS);
         }
         Ok(Arc::new(Shard {
             name: name.to_owned(),

@@ -10,14 +10,14 @@ use serde_json::{Value, json};
 use tokio::time::Instant;
 
 use super::{
-    Bindings, Follower, Index, LOGICAL_CLUSTERS, Loss, Shards, Workspace, bindings::Unbound,
+    Bindings, Follower, Index, LOGICAL_CLUSTERS, Shards, TrackerError, Workspace, bindings::Unbound,
     follower::Subscription, index::Slot,
 };
 use crate::{
     api::snapshot::Snapshot,
     config::Tracking,
     sync::lock,
-    upstream::mirror::{Contents, Part, State},
+    upstream::reflector::{ClusterView, Contents, State},
 };
 
 const NAMESPACES: &str = "/api/v1/namespaces";
@@ -36,9 +36,9 @@ pub(super) struct Tracker {
     index: Option<Arc<Index>>,
     resync: Duration,
     /// kcp answers an empty 200 for a cluster that it does not have; only the LogicalCluster tells.
-    pub existence: Option<Arc<Part<Snapshot>>>,
-    namespaces: OnceLock<Arc<Part<Snapshot>>>,
-    bindings: OnceLock<Arc<Part<Bindings>>>,
+    pub existence: Option<Arc<ClusterView<Snapshot>>>,
+    namespaces: OnceLock<Arc<ClusterView<Snapshot>>>,
+    bindings: OnceLock<Arc<ClusterView<Bindings>>>,
     unbound: Mutex<Unbound>,
     last_used: Mutex<Instant>,
 }
@@ -51,7 +51,11 @@ impl Trackers {
     }
 
     /// Follows the workspace's existence and, if asked, its namespaces. Waits for their first state.
-    pub async fn follow(&self, workspace: &Arc<Workspace>, with_namespaces: bool) -> Result<Follower, Loss> {
+    pub async fn follow(
+        &self,
+        workspace: &Arc<Workspace>,
+        with_namespaces: bool,
+    ) -> Result<Follower, TrackerError> {
         self.make_room_for(workspace);
         let tracker = self.tracker(workspace).await?;
         let namespaces = with_namespaces.then(|| {
@@ -61,7 +65,10 @@ impl Trackers {
         self.sync(tracker, namespaces).await
     }
 
-    pub async fn follow_bindings(&self, workspace: &Arc<Workspace>) -> Result<Follower<Bindings>, Loss> {
+    pub async fn follow_bindings(
+        &self,
+        workspace: &Arc<Workspace>,
+    ) -> Result<Follower<Bindings>, TrackerError> {
         let tracker = self.tracker(workspace).await?;
         let part = tracker.bindings.get_or_init(|| tracker.part(|index| &index.bindings, BINDINGS));
         let bindings = Subscription::new("apibindings", part);
@@ -105,7 +112,7 @@ impl Trackers {
 
     /// How long the watch that has been down the longest has been. A tenant can cause a 403, so that does not count.
     pub fn longest_outage(&self) -> Duration {
-        fn outage<T: Contents>(part: Option<&Arc<Part<T>>>) -> Option<Duration> {
+        fn outage<T: Contents>(part: Option<&Arc<ClusterView<T>>>) -> Option<Duration> {
             let (since, error) = part?.state().failure?;
             (error.code() != Some(403)).then(|| since.elapsed())
         }
@@ -127,7 +134,7 @@ impl Trackers {
         &self,
         tracker: Arc<Tracker>,
         collection: Option<Subscription<T>>,
-    ) -> Result<Follower<T>, Loss> {
+    ) -> Result<Follower<T>, TrackerError> {
         let synced = Follower::new(tracker.clone(), collection).sync().await;
         // The workspace or its shard may have moved, so the next request looks for it again.
         if synced.is_err() && tracker.index.is_some() {
@@ -136,7 +143,7 @@ impl Trackers {
         synced
     }
 
-    async fn tracker(&self, workspace: &Arc<Workspace>) -> Result<Arc<Tracker>, Loss> {
+    async fn tracker(&self, workspace: &Arc<Workspace>) -> Result<Arc<Tracker>, TrackerError> {
         if let Some(tracker) = self.by_name.get(&workspace.name) {
             return Ok(tracker.clone());
         }
@@ -144,10 +151,10 @@ impl Trackers {
             Some(shards) => Box::pin(shards.index_for(&workspace.name)).await,
             None => Ok(None),
         };
-        let index = index.map_err(|error| Loss::cannot_follow(workspace, &error))?;
+        let index = index.map_err(|error| TrackerError::cannot_follow(workspace, &error))?;
         let limit = self.limits.tracked_workspaces;
         if self.by_name.len() >= limit && !self.by_name.contains_key(&workspace.name) {
-            return Err(Loss::Unavailable(format!(
+            return Err(TrackerError::Unavailable(format!(
                 "vwproxy already tracks {limit} workspaces; raise limits.trackedWorkspaces"
             )));
         }
@@ -185,11 +192,11 @@ impl Tracker {
         tracker
     }
 
-    fn part<T: Contents>(&self, slot: fn(&Index) -> &Slot<T>, path: &str) -> Arc<Part<T>> {
+    fn part<T: Contents>(&self, slot: fn(&Index) -> &Slot<T>, path: &str) -> Arc<ClusterView<T>> {
         let workspace = &self.workspace;
         Arc::new(match &self.index {
             Some(index) => index.part(slot(index), &workspace.name, path),
-            None => Part::alone(workspace.backend.own.clone(), workspace.url(path), self.resync),
+            None => ClusterView::alone(workspace.backend.own.clone(), workspace.url(path), self.resync),
         })
     }
 
@@ -202,7 +209,7 @@ impl Tracker {
     }
 
     fn describe(&self) -> Value {
-        fn summary<T: Contents>(part: Option<&Arc<Part<T>>>) -> (Option<usize>, Option<String>) {
+        fn summary<T: Contents>(part: Option<&Arc<ClusterView<T>>>) -> (Option<usize>, Option<String>) {
             let Some(State { contents, failure, .. }) = part.map(|part| part.state()) else {
                 return (None, None);
             };

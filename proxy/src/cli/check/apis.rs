@@ -6,7 +6,7 @@ use super::Check;
 use crate::{
     api::{group_version_path, qualified_resource, query::escape},
     catalog::ResourceType,
-    config::{Classes, Config},
+    config::{ClassesSpec, Config},
     system_bindings::ExportedType,
     workspace::Workspace,
 };
@@ -47,7 +47,7 @@ impl Check<'_> {
     }
 
     /// Warns if the claim's schema, where one can be found, lacks the field that is filled in.
-    pub(super) async fn class_field(&mut self, places: &Places<'_>, key: &str, entry: &Classes) {
+    pub(super) async fn class_field(&mut self, places: &Places<'_>, key: &str, entry: &ClassesSpec) {
         let (group, resource) = (&entry.claim.group, &entry.claim.resource);
         let exported = places.exported.iter().find(|it| it.group == *group && it.resource == *resource);
         let mut schema = exported.and_then(|it| it.schemas.first().cloned());

@@ -6,7 +6,7 @@ use super::{Check, READ, apis::Places, on};
 use crate::{
     auth::Attributes,
     catalog::{Selected, Subject},
-    config::{Config, Consumers, ExportReference, is_literal},
+    config::{Config, ExportReference, WorkspaceSelector, is_literal},
     system_bindings::{ExportedType, Exports},
     workspace::LookupError,
 };
@@ -62,7 +62,7 @@ impl Check<'_> {
     async fn reach(
         &mut self,
         config: &Config,
-        selector: Option<&Consumers>,
+        selector: Option<&WorkspaceSelector>,
         key: &str,
         existing: &[String],
     ) -> Vec<String> {
@@ -84,7 +84,7 @@ impl Check<'_> {
     async fn selected(
         &mut self,
         config: &Config,
-        selector: &Consumers,
+        selector: &WorkspaceSelector,
         key: &str,
         existing: &[String],
     ) -> Vec<String> {

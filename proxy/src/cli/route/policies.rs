@@ -3,12 +3,12 @@
 use super::Lines;
 use crate::{
     api::request::Target,
-    config::{Consequence, Consumers, Loaded},
+    config::{Loaded, ValidationAction, WorkspaceSelector},
     route::Policies,
 };
 
 pub fn explain(Loaded { config, report }: &Loaded, target: &Target, policies: &Policies, lines: &mut Lines) {
-    let mut add = |key: String, selector: Option<&Consumers>, effect: &str| {
+    let mut add = |key: String, selector: Option<&WorkspaceSelector>, effect: &str| {
         let conditions =
             selector.map(|it| conditions(it, config.is_path(&policies.workspace))).unwrap_or_default();
         let when =
@@ -50,7 +50,7 @@ pub fn explain(Loaded { config, report }: &Loaded, target: &Target, policies: &P
     }
     for &index in &policies.judges.rules {
         let rule = &config.admission.rules[index];
-        let outcome = if rule.action == Consequence::Deny { "refuse with 422" } else { "warn" };
+        let outcome = if rule.action == ValidationAction::Deny { "refuse with 422" } else { "warn" };
         add(
             format!("admission.rules[{index}]"),
             rule.workspaces.as_ref(),
@@ -60,7 +60,7 @@ pub fn explain(Loaded { config, report }: &Loaded, target: &Target, policies: &P
 }
 
 /// What only the servers can settle of a selector.
-pub fn conditions(selector: &Consumers, is_path: bool) -> Vec<String> {
+pub fn conditions(selector: &WorkspaceSelector, is_path: bool) -> Vec<String> {
     let all = [
         (!is_path && (selector.paths.is_some() || !selector.except.is_empty()))
             .then(|| "the workspace's verified path is selected".into()),

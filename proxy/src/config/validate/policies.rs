@@ -3,7 +3,7 @@
 use super::{all_read, api_group, kcp_object, object_name, resource_name, selector};
 use crate::{
     api::names::{is_built_in, is_dns_label, is_label_value},
-    config::{ApiPolicy, Classes, Config, Consumers, Report, Rule, pattern},
+    config::{AdmissionRule, ApiPolicy, ClassesSpec, Config, Report, WorkspaceSelector, pattern},
     expression::Expression,
 };
 
@@ -25,7 +25,7 @@ pub fn validate(config: &Config, report: &mut Report) {
         let key = format!("admission.rules[{index}]");
         rule(config, it, &key, report);
         if let Some(earlier) = rules[..index].iter().position(|other| other.name == it.name) {
-            report.mistake(&format!("{key}.name"), format!("admission.rules[{earlier}] has the same name"));
+            report.error(&format!("{key}.name"), format!("admission.rules[{earlier}] has the same name"));
         }
     }
     for index in 0..config.classes.len() {
@@ -36,17 +36,17 @@ pub fn validate(config: &Config, report: &mut Report) {
 fn api_policy(config: &Config, policy: &ApiPolicy, key: &str, report: &mut Report) {
     selector(config, &policy.workspaces, &format!("{key}.workspaces"), report);
     if policy.hide.is_some() == policy.only.is_some() && all_read(key, &["hide", "only"], report) {
-        report.mistake(key, "needs either hide or only, and not both");
+        report.error(key, "needs either hide or only, and not both");
     }
     for (field, list) in [("hide", &policy.hide), ("only", &policy.only)] {
         if list.as_ref().is_some_and(Vec::is_empty) {
-            report.mistake(&format!("{key}.{field}"), "is empty; name an API");
+            report.error(&format!("{key}.{field}"), "is empty; name an API");
         }
         for (index, apis) in list.iter().flatten().enumerate() {
             let key = format!("{key}.{field}[{index}]");
             api_group(&apis.group, &format!("{key}.group"), report);
             if apis.resources.as_ref().is_some_and(Vec::is_empty) {
-                report.mistake(&format!("{key}.resources"), "is empty; remove the key for the whole group");
+                report.error(&format!("{key}.resources"), "is empty; remove the key for the whole group");
             }
             for (index, name) in apis.resources.iter().flatten().enumerate().filter(|(_, name)| *name != "*")
             {
@@ -56,7 +56,7 @@ fn api_policy(config: &Config, policy: &ApiPolicy, key: &str, report: &mut Repor
     }
 }
 
-fn rule(config: &Config, rule: &Rule, key: &str, report: &mut Report) {
+fn rule(config: &Config, rule: &AdmissionRule, key: &str, report: &mut Report) {
     object_name(&rule.name, &format!("{key}.name"), report);
     if let Some(workspaces) = &rule.workspaces {
         selector(config, workspaces, &format!("{key}.workspaces"), report);
@@ -71,7 +71,7 @@ fn rule(config: &Config, rule: &Rule, key: &str, report: &mut Report) {
             resource_name(name, &key, report);
         }
         if !SUBRESOURCES.contains(&subresource) {
-            report.mistake(
+            report.error(
                 &key,
                 format!("of subresources, only these can be matched: {}", SUBRESOURCES.join(", ")),
             );
@@ -83,14 +83,14 @@ fn rule(config: &Config, rule: &Rule, key: &str, report: &mut Report) {
         ("validations", rule.validations.is_empty()),
     ] {
         if is_empty {
-            report.mistake(&format!("{key}.{field}"), "is empty, so the rule would do nothing");
+            report.error(&format!("{key}.{field}"), "is empty, so the rule would do nothing");
         }
     }
 
     let names: Vec<&str> = rule.variables.iter().map(|variable| variable.name.as_str()).collect();
     let mut compile = |field: String, source: &str, variables: &[&str]| {
-        if let Err(mistake) = Expression::compile(source, variables) {
-            report.mistake(&format!("{key}.{field}"), mistake);
+        if let Err(error) = Expression::compile(source, variables) {
+            report.error(&format!("{key}.{field}"), error);
         }
     };
     for (index, condition) in rule.match_conditions.iter().enumerate() {
@@ -108,7 +108,7 @@ fn rule(config: &Config, rule: &Rule, key: &str, report: &mut Report) {
     for (index, name) in names.iter().enumerate() {
         if !is_identifier(name) || names[..index].contains(name) {
             let message = format!("{name:?} is not a new name of letters, digits and _");
-            report.mistake(&format!("{key}.variables[{index}].name"), message);
+            report.error(&format!("{key}.variables[{index}].name"), message);
         }
     }
 }
@@ -122,10 +122,8 @@ fn classes(config: &Config, index: usize, report: &mut Report) {
     let (entry, key) = (&config.classes[index], format!("classes[{index}]"));
     api_group(&entry.claim.group, &format!("{key}.claim.group"), report);
     if is_built_in(&entry.claim.group) {
-        report.mistake(
-            &format!("{key}.claim.group"),
-            "a claim is a custom resource, and this group is built in",
-        );
+        report
+            .error(&format!("{key}.claim.group"), "a claim is a custom resource, and this group is built in");
     }
     resource_name(&entry.claim.resource, &format!("{key}.claim.resource"), report);
     selector(config, &entry.workspaces, &format!("{key}.workspaces"), report);
@@ -134,14 +132,14 @@ fn classes(config: &Config, index: usize, report: &mut Report) {
         if !path.split('.').all(is_identifier)
             || matches!(path.split('.').next(), Some("metadata" | "status"))
         {
-            report.mistake(
+            report.error(
                 &format!("{key}.fields.{field}"),
                 format!("{path:?} is not a field such as spec.{field}"),
             );
         }
     }
     if class_ref == policy_ref {
-        report.mistake(&format!("{key}.fields"), "classRef and policyRef are the same field");
+        report.error(&format!("{key}.fields"), "classRef and policyRef are the same field");
     }
 
     let siblings = || config.classes.iter().filter(|other| other.claim == entry.claim);
@@ -152,40 +150,40 @@ fn classes(config: &Config, index: usize, report: &mut Report) {
     match &entry.default {
         _ if !choices_were_read => {}
         Some(name) if !is_choice(name) => {
-            report.mistake(&format!("{key}.default"), format!("{name:?} is not among the choices"))
+            report.error(&format!("{key}.default"), format!("{name:?} is not among the choices"))
         }
         None if entry.choices.is_empty()
             && !report.has_unread_below(&format!("{key}.choices"))
             && report.was_read(&format!("{key}.default")) =>
         {
-            report.mistake(&key, "needs choices or a default")
+            report.error(&key, "needs choices or a default")
         }
         _ => {}
     }
     for (name, choice) in &entry.choices {
         let key = format!("{key}.choices.{name}");
         if name.is_empty() || !is_label_value(name) {
-            report.mistake(&key, format!("{name:?} is not a name of at most 63 letters, digits, -, _ and ."));
+            report.error(&key, format!("{name:?} is not a name of at most 63 letters, digits, -, _ and ."));
         }
         if choice.name.is_empty() {
-            report.mistake(&format!("{key}.name"), "is empty");
+            report.error(&format!("{key}.name"), "is empty");
         }
         if choice.namespace.as_deref().is_some_and(|name| !is_dns_label(name)) {
-            report.mistake(&format!("{key}.namespace"), "is not a namespace name");
+            report.error(&format!("{key}.namespace"), "is not a namespace name");
         }
         if is_typed && choice.kind.as_ref().is_none_or(String::is_empty) {
-            report.mistake(&format!("{key}.kind"), "is missing, and other choices for this claim have one");
+            report.error(&format!("{key}.kind"), "is missing, and other choices for this claim have one");
         } else if !is_typed && choice.name != *name && is_choice(&choice.name) {
             let message =
                 format!("{:?} is also a choice, and with no kind the two cannot be told apart", choice.name);
-            report.mistake(&format!("{key}.name"), message);
+            report.error(&format!("{key}.name"), message);
         }
     }
     for (earlier, other) in
         config.classes[..index].iter().enumerate().filter(|(_, other)| other.claim == entry.claim)
     {
         if other.fields != entry.fields {
-            report.mistake(
+            report.error(
                 &format!("{key}.fields"),
                 format!("classes[{earlier}] has other fields for the same claim"),
             );
@@ -194,7 +192,7 @@ fn classes(config: &Config, index: usize, report: &mut Report) {
     }
 }
 
-fn ambiguity(entry: &Classes, key: &str, other: &Classes, other_key: &str, report: &mut Report) {
+fn ambiguity(entry: &ClassesSpec, key: &str, other: &ClassesSpec, other_key: &str, report: &mut Report) {
     let fields = ["workspaces.paths", "workspaces.types", "workspaces.boundTo", "workspaces.except"];
     let were_read = all_read(key, &fields, report) && all_read(other_key, &fields, report);
     let Some(path) = evident_overlap(&entry.workspaces, &other.workspaces).filter(|_| were_read) else {
@@ -204,13 +202,13 @@ fn ambiguity(entry: &Classes, key: &str, other: &Classes, other_key: &str, repor
     for (name, choice) in &entry.choices {
         if other.choices.get(name).is_some_and(|theirs| theirs != choice) {
             let message = format!("{other_key} gives it another meaning in {path}; {cure}");
-            report.mistake(&format!("{key}.choices.{name}"), message);
+            report.error(&format!("{key}.choices.{name}"), message);
         }
     }
     if let (Some(own), Some(theirs)) = (&entry.default, &other.default)
         && own != theirs
     {
-        report.mistake(
+        report.error(
             &format!("{key}.default"),
             format!("{other_key} has the default {theirs:?} in {path}; {cure}"),
         );
@@ -218,7 +216,7 @@ fn ambiguity(entry: &Classes, key: &str, other: &Classes, other_key: &str, repor
 }
 
 /// A workspace that both select. Which type or bindings a path has, only a server can say.
-fn evident_overlap(a: &Consumers, b: &Consumers) -> Option<String> {
+fn evident_overlap(a: &WorkspaceSelector, b: &WorkspaceSelector) -> Option<String> {
     let share_a_type = match (&a.types, &b.types) {
         (Some(a), Some(b)) => a.iter().any(|name| b.contains(name)),
         (a, b) => a == b,

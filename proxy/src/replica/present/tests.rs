@@ -12,7 +12,7 @@ use crate::{
 fn view() -> View {
     let mut namespaces = Snapshot::default();
     namespaces.insert("shown");
-    View { seal: 1, scope: Scope::AllNamespaces, namespaces }
+    View { config_digest: 1, scope: NamespaceScope::AllNamespaces, namespaces }
 }
 
 fn chunks<'a>(bytes: &'a [u8], sizes: &[usize]) -> Vec<&'a [u8]> {

@@ -14,7 +14,7 @@ use crate::{
     digest,
     replica::{
         Cursor, Replicas,
-        merge::{Scope, View},
+        merge::{NamespaceScope, View},
         options::{IncludeObject, Options, Start},
         present::{Presenter, Versions},
     },
@@ -51,11 +51,11 @@ impl Read {
         let source_state = trackers.follow(&source.workspace, false).await;
         let source_state =
             source_state.map_err(|loss| refused(SourceError::Unavailable(loss.to_string())))?;
-        let mut consumer_state = trackers.follow(&consumer, scope != Scope::Cluster).await?;
+        let mut consumer_state = trackers.follow(&consumer, scope != NamespaceScope::Cluster).await?;
 
         // Everything that decides what a client holds, other than the two histories.
         let config = &replica.config;
-        let sealed = [
+        let inputs = [
             consumer.name.as_str(),
             &source.workspace.name,
             &config.name,
@@ -66,10 +66,10 @@ impl Read {
             if source.served.namespaced { "namespaced" } else { "cluster" },
         ];
         let slice = config.source.endpoint_slice.as_ref().map(|slice| slice.name.as_str());
-        let seal = digest::short(sealed.into_iter().chain(slice));
+        let config_digest = digest::short(inputs.into_iter().chain(slice));
         let kind = source.served.version(&resource.version).map(|version| version.kind());
         Ok(Box::new(Self {
-            view: View { seal, scope, namespaces: consumer_state.current()? },
+            view: View { config_digest, scope, namespaces: consumer_state.current()? },
             presenter: Presenter {
                 cluster: consumer.name.clone(),
                 replica: Some(config.name.clone()),
@@ -77,7 +77,7 @@ impl Read {
                 omit_row_objects: options.include_object == IncludeObject::None,
             },
             events: event_writer(&resource, &options, kind),
-            versions: if keeps_history { Versions::Merged } else { Versions::Tallied },
+            versions: if keeps_history { Versions::Merged } else { Versions::Digested },
             rerouted: Some(Rerouted { replica, source, source_state }),
             consumer,
             origin,
@@ -97,14 +97,14 @@ impl Read {
     ) -> Result<Box<Self>, Status> {
         let scope = scope(confirmed.as_ref().map(|_| true), &resource)?;
         let mut consumer_state = replicas.catalog.workspaces.trackers.follow(&consumer, true).await?;
-        let (seal, kind) = confirmed.as_ref().map_or((0, None), |confirmed| {
+        let (config_digest, kind) = confirmed.as_ref().map_or((0, None), |confirmed| {
             let export = &confirmed.export;
-            let sealed =
+            let inputs =
                 [&consumer.name, &export.cluster, &export.name, &resource.resource, &confirmed.schema];
-            (digest::short(sealed), confirmed.served.version(&resource.version).map(|version| version.kind()))
+            (digest::short(inputs), confirmed.served.version(&resource.version).map(|version| version.kind()))
         });
         let mut read = Box::new(Self {
-            view: View { seal, scope, namespaces: consumer_state.current()? },
+            view: View { config_digest, scope, namespaces: consumer_state.current()? },
             presenter: Presenter {
                 cluster: consumer.name.clone(),
                 replica: None,
@@ -129,7 +129,7 @@ impl Read {
                 let fields = read.options.field_selector.as_deref();
                 match replicas.virtuals.keeps_history(confirmed, &read.origin, &read.resource, fields).await {
                     Ok(true) => Versions::Merged,
-                    Ok(false) => Versions::Tallied,
+                    Ok(false) => Versions::Digested,
                     Err(error) => return Err(read.status(error)),
                 }
             }
@@ -152,12 +152,12 @@ impl Read {
 }
 
 /// `namespaced` is unset where it is not known.
-fn scope(namespaced: Option<bool>, resource: &Resource) -> Result<Scope, Status> {
+fn scope(namespaced: Option<bool>, resource: &Resource) -> Result<NamespaceScope, Status> {
     match (namespaced, &resource.namespace) {
-        (Some(false), None) => Ok(Scope::Cluster),
-        (Some(true) | None, Some(namespace)) => Ok(Scope::Namespace(namespace.clone())),
-        (Some(true), None) if resource.name.is_none() => Ok(Scope::AllNamespaces),
-        (None, None) => Ok(Scope::Unknown),
+        (Some(false), None) => Ok(NamespaceScope::Cluster),
+        (Some(true) | None, Some(namespace)) => Ok(NamespaceScope::Namespace(namespace.clone())),
+        (Some(true), None) if resource.name.is_none() => Ok(NamespaceScope::AllNamespaces),
+        (None, None) => Ok(NamespaceScope::Unknown),
         _ => Err(Status::no_such_resource()),
     }
 }

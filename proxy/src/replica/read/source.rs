@@ -16,7 +16,7 @@ use crate::{
     log::warn_once,
     replica::{
         feed::{Change, Topic},
-        options::{IncludeObject, Mistake},
+        options::{IncludeObject, InvalidOptions},
         present::Versions,
     },
     rewrite::{ListSplitter, WatchSplitter},
@@ -126,7 +126,7 @@ impl Read {
     }
 
     /// Refuses wrong options as the source would, whose words differ by release.
-    pub async fn refuse(&self, Mistake { status, query }: Mistake) -> Response {
+    pub async fn refuse(&self, InvalidOptions { status, query }: InvalidOptions) -> Response {
         let verb = if self.resource.verb == Verb::Watch { Verb::Watch } else { Verb::List };
         match self.origin.refusal(&self.collection(), query, self.options.format.accept(verb)).await {
             Some((code, refusal)) => {

@@ -11,7 +11,7 @@ use crate::{
     metrics::METRICS,
     replica::{
         Replicas,
-        feed::{Audience, Change, Subscription},
+        feed::{Change, FeedGroup, Subscription},
         merge::{Batch, Emit, Merge},
         options::Start,
         present::{check_scope, namespace_of},
@@ -43,11 +43,11 @@ pub async fn open(replicas: &Replicas, read: &mut Read) -> Result<Opening, Statu
             view: read.view.clone(),
         },
         Start::At(version) => {
-            let (view, cursor) = read.recall(&version.clone()).await?;
+            let (view, cursor) = read.view_at(&version.clone()).await?;
             Merge { view, source: cursor.source }
         }
     };
-    let events = replicas.feeds.audience(read.topic()).subscribe(merge.source).await;
+    let events = replicas.feeds.group(read.topic()).subscribe(merge.source).await;
     Ok(Opening::Resumed(merge, events.map_err(|error| read.status(error))?))
 }
 
@@ -63,7 +63,7 @@ enum CatchUp {
 pub struct Driver<'w> {
     read: &'w mut Read,
     writer: &'w Writer,
-    audience: Arc<Audience>,
+    group: Arc<FeedGroup>,
     lists: &'w SmallLists,
     merge: Merge,
     /// And since when.
@@ -86,7 +86,7 @@ impl<'w> Driver<'w> {
     ) -> Self {
         Self {
             merge: Merge { view: read.view.clone(), source: 0 },
-            audience: replicas.feeds.audience(read.topic()),
+            group: replicas.feeds.group(read.topic()),
             lists: &replicas.small_lists,
             read,
             writer,
@@ -134,8 +134,8 @@ impl<'w> Driver<'w> {
         }
         let Some((events, opened)) = &mut self.source else {
             let events = match self.catch_up {
-                CatchUp::Until(_) => Box::pin(self.audience.subscribe_briefly(self.merge.source)).await?,
-                _ => Some(Box::pin(self.audience.subscribe(self.merge.source)).await?),
+                CatchUp::Until(_) => Box::pin(self.group.subscribe_briefly(self.merge.source)).await?,
+                _ => Some(Box::pin(self.group.subscribe(self.merge.source)).await?),
             };
             self.source = events.map(|events| (events, Instant::now()));
             return Ok(());
@@ -148,7 +148,7 @@ impl<'w> Driver<'w> {
             () = sleep_until(self.next_tick) => {
                 self.next_tick = Instant::now() + TICK;
                 self.outage = self.outage.filter(|_| opened.elapsed() < TICK);
-                if self.read.origin.nudge_is_due(&self.read.resource.version) {
+                if self.read.origin.should_advance_bookmark(&self.read.resource.version) {
                     tokio::spawn(self.read.source_revision());
                 }
                 return Ok(());

@@ -11,10 +11,10 @@ use crate::{
     metrics::METRICS,
     replica::{
         Cursor,
-        ledger::{Entry, Ledger},
         options::Start,
         present::{Versions, namespace_of},
         read::{Read, cannot_resume, resumable},
+        sent_objects::{Entry, SentObjects},
     },
     rewrite::{Edit, Event, EventType, Item, ListMeta, ListPart, ListSplitter, Malformed, WatchSplitter},
     upstream::{Error, Reader},
@@ -26,11 +26,11 @@ const MAX_HELD_BYTES: usize = 4 << 20;
 pub struct Opening {
     events: Reader<WatchSplitter>,
     /// Unset where the source's versions are left alone.
-    tallied: Option<(Reader<ListSplitter>, Tallied)>,
+    digested: Option<(Reader<ListSplitter>, Digested)>,
 }
 
-struct Tallied {
-    ledger: Ledger,
+struct Digested {
+    sent_objects: SentObjects,
     /// The replica's and the caller's.
     selectors: Vec<Selector>,
     resumed: Option<Cursor>,
@@ -40,7 +40,7 @@ pub async fn open(read: &mut Read) -> Result<Opening, Status> {
     if read.versions == Versions::Untouched {
         return Ok(Opening {
             events: read.watch_as_asked().await.map_err(|error| read.status(error))?,
-            tallied: None,
+            digested: None,
         });
     }
     let resumed = match &read.options.start {
@@ -58,7 +58,10 @@ pub async fn open(read: &mut Read) -> Result<Opening, Status> {
     let selectors = read.selector().cloned().into_iter().chain(asked).collect();
     Ok(Opening {
         events,
-        tallied: Some((list, Tallied { ledger: Ledger::new(read.view.seal), selectors, resumed })),
+        digested: Some((
+            list,
+            Digested { sent_objects: SentObjects::new(read.view.config_digest), selectors, resumed },
+        )),
     })
 }
 
@@ -68,11 +71,11 @@ pub async fn run(
     writer: &Writer,
     deadline: Option<Instant>,
 ) -> Result<(), Stop> {
-    let Opening { mut events, tallied } = opening;
-    let mut tallied = match tallied {
-        Some((list, mut tallied)) => {
-            tallied.catch_up(read, list, writer).await?;
-            Some(tallied)
+    let Opening { mut events, digested } = opening;
+    let mut digested = match digested {
+        Some((list, mut digested)) => {
+            digested.catch_up(read, list, writer).await?;
+            Some(digested)
         }
         None => None,
     };
@@ -88,7 +91,7 @@ pub async fn run(
         }
         let mut out = Vec::new();
         let outcome =
-            batch.iter().try_for_each(|raw: &Bytes| translate(read, tallied.as_mut(), raw, &mut out));
+            batch.iter().try_for_each(|raw: &Bytes| translate(read, digested.as_mut(), raw, &mut out));
         writer.send(out).await?;
         outcome?;
         next = tokio::select! {
@@ -103,7 +106,7 @@ pub async fn run(
 
 fn translate(
     read: &mut Read,
-    tallied: Option<&mut Tallied>,
+    digested: Option<&mut Digested>,
     raw: &[u8],
     out: &mut Vec<u8>,
 ) -> Result<(), Stop> {
@@ -113,7 +116,7 @@ fn translate(
     }
     let item = Item::parse(read.events.unwrap(object)?, read.events.is_table())?;
     if kind == EventType::Bookmark {
-        if tallied.is_none() {
+        if digested.is_none() {
             let ends_initial_events = item.annotation("k8s.io/initial-events-end")?.is_some();
             read.events.learn_kind(&item)?;
             read.events.bookmark(&item.resource_version()?.unwrap_or_default(), ends_initial_events, out);
@@ -123,8 +126,8 @@ fn translate(
     if !is_shown(read, &item)? {
         return Ok(());
     }
-    match tallied {
-        Some(tallied) => tallied.record(read, &item, kind, out),
+    match digested {
+        Some(digested) => digested.record(read, &item, kind, out),
         None => {
             Ok(read.write_event(kind, &item, &item.resource_version()?.unwrap_or_default(), false, out)?)
         }
@@ -137,7 +140,7 @@ fn is_shown(read: &Read, item: &Item<'_>) -> Result<bool, Malformed> {
     Ok(is_shown)
 }
 
-impl Tallied {
+impl Digested {
     /// Brings the client from where it stands to the list.
     async fn catch_up(
         &mut self,
@@ -170,7 +173,7 @@ impl Tallied {
                     newer_bytes += raw.len();
                     newer.push(raw.to_vec());
                 } else {
-                    self.ledger.record(entry, true);
+                    self.sent_objects.record(entry, true);
                 }
             }
             self.check_size()?;
@@ -181,7 +184,7 @@ impl Tallied {
         }
         ListMeta::whole(meta)?;
         read.source_exists()?;
-        if self.resumed.is_some_and(|cursor| !self.ledger.resume(cursor)) {
+        if self.resumed.is_some_and(|cursor| !self.sent_objects.resume(cursor)) {
             return Err(changed());
         }
         let mut out = Vec::new();
@@ -191,7 +194,7 @@ impl Tallied {
         }
         // No other bookmark follows, since only an event moves this cursor.
         if read.options.bookmarks && self.resumed.is_none() {
-            let version = self.ledger.cursor().to_string();
+            let version = self.sent_objects.cursor().to_string();
             read.events.bookmark(&version, read.options.start == Start::WatchList, &mut out);
         }
         Ok(writer.send(out).await?)
@@ -206,15 +209,16 @@ impl Tallied {
     ) -> Result<(), Stop> {
         let labels = item.labels()?;
         let selected = self.selectors.iter().all(|selector| selector.matches(|key| labels[key].as_str()));
-        if let Some(kind) = self.ledger.record(Entry::of(item)?, selected && kind != EventType::Deleted) {
+        if let Some(kind) = self.sent_objects.record(Entry::of(item)?, selected && kind != EventType::Deleted)
+        {
             // What an object has become outside the selector is not the client's to see.
-            read.write_event(kind, item, &self.ledger.cursor().to_string(), !selected, out)?;
+            read.write_event(kind, item, &self.sent_objects.cursor().to_string(), !selected, out)?;
         }
         self.check_size()
     }
 
     fn check_size(&self) -> Result<(), Stop> {
-        match self.ledger.is_full() {
+        match self.sent_objects.is_full() {
             true => Err(Stop::Tell(Status::unavailable(
                 "too many objects to watch from a source that keeps no history",
             ))),

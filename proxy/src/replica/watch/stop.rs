@@ -4,7 +4,7 @@ use crate::{
     api::{Status, body::Stalled},
     rewrite::Malformed,
     upstream::Error,
-    workspace::Loss,
+    workspace::TrackerError,
 };
 
 pub enum Stop {
@@ -43,11 +43,11 @@ impl From<Stalled> for Stop {
     }
 }
 
-impl From<Loss> for Stop {
-    fn from(loss: Loss) -> Self {
+impl From<TrackerError> for Stop {
+    fn from(loss: TrackerError) -> Self {
         Self::Tell(match loss {
-            Loss::Gone(_) => Status::expired(loss.to_string()),
-            Loss::Unavailable(_) => loss.into(),
+            TrackerError::Gone(_) => Status::expired(loss.to_string()),
+            TrackerError::Unavailable(_) => loss.into(),
         })
     }
 }

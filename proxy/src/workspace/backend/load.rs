@@ -83,7 +83,7 @@ impl Loader<'_> {
     }
 
     fn reported<T>(&mut self, key: &str, outcome: Result<T>) -> Option<T> {
-        outcome.map_err(|error| self.report.mistake(key, format!("{error:#}"))).ok()
+        outcome.map_err(|error| self.report.error(key, format!("{error:#}"))).ok()
     }
 
     async fn backend(

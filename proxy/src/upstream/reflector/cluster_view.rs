@@ -7,15 +7,15 @@ use std::sync::{
 
 use tokio::sync::{Mutex, watch};
 
-use super::{Contents, Mirror, State};
+use super::{Contents, Reflector, State};
 use crate::{
     api::query::Query,
     sync::lock,
     upstream::{Client, Error},
 };
 
-pub struct Part<T: Contents> {
-    mirror: Arc<Mirror<T>>,
+pub struct ClusterView<T: Contents> {
+    reflector: Arc<Reflector<T>>,
     key: String,
     /// Where this part alone is listed.
     path: String,
@@ -27,21 +27,21 @@ pub struct Part<T: Contents> {
     refreshing: Mutex<()>,
 }
 
-impl<T: Contents> Part<T> {
+impl<T: Contents> ClusterView<T> {
     /// All of the collection at `path`, with a watch of its own.
     pub fn alone(client: Arc<Client>, path: String, resync: std::time::Duration) -> Self {
-        Self::new(Mirror::start(client, path.clone(), None, resync), "", path, 0)
+        Self::new(Reflector::start(client, path.clone(), None, resync), "", path, 0)
     }
 
     /// The part `key` of a shared mirror. Its first read lists it, and so is as fresh as one of `alone`.
-    pub fn of(mirror: Arc<Mirror<T>>, key: &str, path: String) -> Self {
-        Self::new(mirror, key, path, 1)
+    pub fn of(reflector: Arc<Reflector<T>>, key: &str, path: String) -> Self {
+        Self::new(reflector, key, path, 1)
     }
 
-    fn new(mirror: Arc<Mirror<T>>, key: &str, path: String, reported: u64) -> Self {
-        let changes = lock(&mirror.shared.store).subscribe(key);
+    fn new(reflector: Arc<Reflector<T>>, key: &str, path: String, reported: u64) -> Self {
+        let changes = lock(&reflector.shared.store).subscribe(key);
         Self {
-            mirror,
+            reflector,
             key: key.to_owned(),
             path,
             changes: Some(changes),
@@ -52,7 +52,7 @@ impl<T: Contents> Part<T> {
     }
 
     pub fn state(&self) -> State<T> {
-        self.mirror.state(&self.key)
+        self.reflector.state(&self.key)
     }
 
     /// Signals whenever `state` may have a new answer, other than a later revision.
@@ -93,7 +93,7 @@ impl<T: Contents> Part<T> {
     }
 
     async fn overtake(&self) -> Result<(), Error> {
-        let shared = &self.mirror.shared;
+        let shared = &self.reflector.shared;
         let asked_at = lock(&shared.store).highest;
         let (contents, revision) = self.list(Query::default()).await?;
         if revision < asked_at {
@@ -105,14 +105,14 @@ impl<T: Contents> Part<T> {
     }
 
     async fn list(&self, query: Query) -> Result<(T, u64), Error> {
-        let mut listing = self.mirror.shared.list(&format!("{}{query}", self.path), None).await?;
+        let mut listing = self.reflector.shared.list(&format!("{}{query}", self.path), None).await?;
         Ok((listing.parts.remove("").unwrap_or_default(), listing.revision))
     }
 }
 
-impl<T: Contents> Drop for Part<T> {
+impl<T: Contents> Drop for ClusterView<T> {
     fn drop(&mut self) {
         self.changes = None;
-        lock(&self.mirror.shared.store).release(&self.key);
+        lock(&self.reflector.shared.store).release(&self.key);
     }
 }

@@ -3,7 +3,7 @@
 //!
 //! kube-runtime's watcher hides bookmarks and revisions, which cursors are made of.
 
-mod part;
+mod cluster_view;
 mod store;
 
 use std::{
@@ -12,8 +12,8 @@ use std::{
     time::Duration,
 };
 
+pub use cluster_view::ClusterView;
 use http::StatusCode;
-pub use part::Part;
 pub use store::State;
 use store::{Listing, Store};
 use tokio::{
@@ -74,7 +74,7 @@ impl Contents for Snapshot {
 }
 
 /// Stops watching when dropped.
-pub struct Mirror<T> {
+pub struct Reflector<T> {
     shared: Arc<Shared<T>>,
     _task: AbortOnDropHandle<()>,
 }
@@ -90,7 +90,7 @@ struct Shared<T> {
     wanted: Notify,
 }
 
-impl<T: Contents> Mirror<T> {
+impl<T: Contents> Reflector<T> {
     /// The server is asked again whenever the watch makes no progress for `resync`. That
     /// finds a stuck watch, and keeps the revision ahead of compaction on servers whose
     /// bookmarks stand still.
@@ -142,7 +142,7 @@ impl<T: Contents> Shared<T> {
         let listing = self.list(&self.path, self.parted_by).await?;
         let mut revision = listing.revision;
         lock(&self.store).replace(listing, asked_at);
-        let (mut due, mut nudged) = (Instant::now() + self.resync, false);
+        let (mut due, mut has_advanced) = (Instant::now() + self.resync, false);
         loop {
             let query = Query::default().with("watch", true).with("allowWatchBookmarks", true);
             let target = format!("{}{}", self.path, query.with("resourceVersion", revision));
@@ -156,13 +156,13 @@ impl<T: Contents> Shared<T> {
                     () = self.restart.notified() => return Ok(()),
                     next = events.wait() => next?,
                     () = sleep_until(due) => {
-                        if self.parted_by.is_none() || nudged {
+                        if self.parted_by.is_none() || has_advanced {
                             return Ok(());
                         }
                         // A whole shard is costly to list, so its watch first gets a nudge and a second chance.
                         match self.head().await? {
                             head if head < revision => return Ok(()),
-                            head => (due, nudged) = (Instant::now() + self.resync, head > revision),
+                            head => (due, has_advanced) = (Instant::now() + self.resync, head > revision),
                         }
                         continue;
                     }
@@ -171,7 +171,7 @@ impl<T: Contents> Shared<T> {
                 for event in batch {
                     let reached = self.apply(&event)?;
                     if reached > revision {
-                        (revision, due, nudged) = (reached, Instant::now() + self.resync, false);
+                        (revision, due, has_advanced) = (reached, Instant::now() + self.resync, false);
                     }
                 }
             }

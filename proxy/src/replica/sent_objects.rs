@@ -32,12 +32,17 @@ impl Entry {
 }
 
 /// The cursor of a set of objects.
-pub struct Tally(Cursor);
+pub struct ObjectSetDigest(Cursor);
 
-impl Tally {
-    pub fn new(seal: u64) -> Self {
+impl ObjectSetDigest {
+    pub fn new(config_digest: u64) -> Self {
         // Never the cursor of a source with a history, whose revisions mean something else.
-        Self(Cursor { source: 1, namespaces: 1, interim: false, digest: digest::short([seal.to_be_bytes()]) })
+        Self(Cursor {
+            source: 1,
+            namespaces: 1,
+            interim: false,
+            digest: digest::short([config_digest.to_be_bytes()]),
+        })
     }
 
     pub fn add(&mut self, entry: Entry) {
@@ -51,18 +56,18 @@ impl Tally {
 }
 
 /// What one client holds.
-pub struct Ledger {
-    tally: Tally,
+pub struct SentObjects {
+    digest_of_set: ObjectSetDigest,
     revisions: HashMap<u64, u64>,
 }
 
-impl Ledger {
-    pub fn new(seal: u64) -> Self {
-        Self { tally: Tally::new(seal), revisions: HashMap::new() }
+impl SentObjects {
+    pub fn new(config_digest: u64) -> Self {
+        Self { digest_of_set: ObjectSetDigest::new(config_digest), revisions: HashMap::new() }
     }
 
     pub fn cursor(&self) -> Cursor {
-        self.tally.cursor()
+        self.digest_of_set.cursor()
     }
 
     pub fn is_full(&self) -> bool {
@@ -73,7 +78,7 @@ impl Ledger {
     pub fn resume(&mut self, cursor: Cursor) -> bool {
         let is_same = !cursor.interim && cursor.digest == self.cursor().digest;
         if is_same {
-            self.tally = Tally(cursor);
+            self.digest_of_set = ObjectSetDigest(cursor);
         }
         is_same
     }
@@ -89,14 +94,15 @@ impl Ledger {
             _ => return None,
         };
         if let Some(revision) = self.revisions.remove(&entry.key) {
-            self.tally.0.digest = self.tally.0.digest.wrapping_sub(Entry { revision, ..entry }.hash());
+            self.digest_of_set.0.digest =
+                self.digest_of_set.0.digest.wrapping_sub(Entry { revision, ..entry }.hash());
         }
         if is_seen {
             self.revisions.insert(entry.key, entry.revision);
-            self.tally.add(entry);
+            self.digest_of_set.add(entry);
         }
         // Counts events, so that cursors grow where the source's versions do not.
-        self.tally.0.namespaces = self.tally.0.namespaces.saturating_add(1);
+        self.digest_of_set.0.namespaces = self.digest_of_set.0.namespaces.saturating_add(1);
         Some(kind)
     }
 }

@@ -26,9 +26,13 @@ pub const PATH_ANNOTATION: &str = "kcp.io/path";
 /// Only the proxy sets it, for a user whose certificate it has verified.
 pub const REMOTE_USER: http::HeaderName = http::HeaderName::from_static("x-remote-user");
 
-/// The word that a server takes for the token, however the rest of the header is spelled.
 pub fn bearer_token(headers: &http::HeaderMap) -> Option<&[u8]> {
-    let (scheme, rest) = headers.get(http::header::AUTHORIZATION)?.as_bytes().split_at_checked(7)?;
+    token_in(headers.get(http::header::AUTHORIZATION)?)
+}
+
+/// The part of an `Authorization` header that the API server takes for the bearer token.
+pub fn token_in(authorization: &http::HeaderValue) -> Option<&[u8]> {
+    let (scheme, rest) = authorization.as_bytes().split_at_checked(7)?;
     let token = &rest[..memchr::memchr(b' ', rest).unwrap_or(rest.len())];
     (scheme.eq_ignore_ascii_case(b"bearer ") && !token.is_empty()).then_some(token)
 }

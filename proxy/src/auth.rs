@@ -1,13 +1,13 @@
-//! Who a caller is, and what its own workspace lets it do.
+//! Who a caller is, and what its workspace allows it to do.
 
-mod caller;
+mod authenticator;
+mod authorizer;
 mod certificate;
-mod door;
-mod names;
-mod review;
+mod identity;
+mod users;
 
-pub use caller::{Caller, is_identity_header};
-pub use certificate::{ClientCa, Presented, VERDICT_LIFETIME};
-pub use door::Door;
-pub use names::{Names, user_info, who_is};
-pub use review::{Attributes, Review, Reviews, allowed};
+pub use authenticator::Authenticator;
+pub use authorizer::{AccessReview, Attributes, Authorizer, proxy_is_allowed};
+pub use certificate::{ClientCa, ClientCertificate, REVERIFY_INTERVAL};
+pub use identity::{Credential, Identity, is_identity_header};
+pub use users::{UserCache, user_info};

@@ -1,16 +1,19 @@
-//! Bounded caches for answers from upstream.
+//! Bounded caches for what the proxy has read from upstream.
 
 use std::{hash::Hash, time::Duration};
 
 use quick_cache::Equivalent;
 use tokio::time::Instant;
 
-/// Each value chooses how long it lives, and concurrent misses share one load.
+/// For a value that leaves the cache only when its place is needed.
+pub const FOREVER: Duration = Duration::from_secs(10 * 365 * 86_400);
+
+/// Each value has its own time to live, and concurrent misses of one key share one load.
 pub struct Cache<K, V>(quick_cache::sync::Cache<K, (V, Instant)>);
 
 impl<K: Hash + Eq + Clone, V: Clone> Cache<K, V> {
     pub fn new(capacity: u64) -> Self {
-        // A full cache keeps a little room free, which one of a few entries must not miss.
+        // quick_cache keeps a few places free, so a very small cache needs more than its capacity.
         Self(quick_cache::sync::Cache::new(capacity as usize + 4))
     }
 
@@ -18,7 +21,7 @@ impl<K: Hash + Eq + Clone, V: Clone> Cache<K, V> {
         self.0.get(key).filter(is_fresh).map(|(value, _)| value)
     }
 
-    /// A load is a large future, so it is made only on a miss, and on the heap.
+    /// `load` returns the value and its time to live. Its future is large, so it is boxed, and only on a miss.
     pub async fn get_or_load<F: Future<Output = (V, Duration)>>(
         &self,
         key: K,
@@ -31,16 +34,16 @@ impl<K: Hash + Eq + Clone, V: Clone> Cache<K, V> {
         match Box::pin(self.0.get_value_or_guard_async(&key)).await {
             Ok((value, _)) => value,
             Err(guard) => {
-                let (value, lifetime) = Box::pin(load()).await;
-                // Fails if the key was removed meanwhile, and those who wait get the value all the same.
-                drop(guard.insert((value.clone(), Instant::now() + lifetime)));
+                let (value, ttl) = Box::pin(load()).await;
+                // Fails if the key was removed meanwhile, and the waiting callers still get the value.
+                drop(guard.insert((value.clone(), Instant::now() + ttl)));
                 value
             }
         }
     }
 
-    pub fn insert(&self, key: K, value: V, lifetime: Duration) {
-        self.0.insert(key, (value, Instant::now() + lifetime));
+    pub fn insert(&self, key: K, value: V, ttl: Duration) {
+        self.0.insert(key, (value, Instant::now() + ttl));
     }
 
     pub fn remove<Q: Hash + Equivalent<K> + ?Sized>(&self, key: &Q) {
@@ -73,15 +76,15 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn loads_are_shared_and_values_expire() {
         let (cache, loads, second) = (Cache::new(1), Cell::new(0), Duration::from_secs(1));
-        let get = |lifetime| {
+        let get = |ttl| {
             let loads = &loads;
             cache.get_or_load("key", move || async move {
                 sleep(second).await;
-                (loads.replace(loads.get() + 1), lifetime)
+                (loads.replace(loads.get() + 1), ttl)
             })
         };
         assert_eq!(join_all([get(Duration::ZERO), get(Duration::ZERO)]).await, [0, 0]);
-        // A loader that is dropped hands over to one who waits.
+        // When the loading caller is dropped, a waiting caller takes over.
         let (dropped, value) = tokio::join!(biased; timeout(second / 2, get(second)), get(second));
         assert_eq!((dropped.ok(), value, get(second).await), (None, 1, 1));
         sleep(second).await;

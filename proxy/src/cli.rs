@@ -1,5 +1,6 @@
 //! The command line.
 
+mod admit;
 mod check;
 mod kubeconfig;
 mod route;
@@ -14,13 +15,13 @@ use tokio::runtime::{Builder, Runtime};
 use tracing::level_filters::LevelFilter;
 
 use crate::{
-    config::{self, Loaded, Mode, Overrides},
-    files::Files,
-    log,
-    server::{
+    app::{
         self,
         inputs::{ConfigFile, Inputs},
     },
+    config::{self, Loaded, Mode, Overrides},
+    files::Files,
+    log,
 };
 
 /// A virtual workspace proxy for kcp: routed, filtered replicas and stamped APIBindings.
@@ -35,7 +36,7 @@ struct Cli {
 enum Command {
     /// Run the proxy
     Serve(ConfigArgs),
-    /// Report every mistake in the config, then try each upstream, replica and permission
+    /// Report every error in the config, then try each upstream, replica and permission
     Check {
         #[command(flatten)]
         config: ConfigArgs,
@@ -48,23 +49,30 @@ enum Command {
         #[command(flatten)]
         config: ConfigArgs,
         #[command(flatten)]
-        wanted: kubeconfig::Wanted,
+        args: kubeconfig::KubeconfigArgs,
     },
-    /// Say where a request would go, which rule chose that, and what would be done to the answer
+    /// Say where a request would go, which rule chose that, and what would be done to the response
     Route {
         #[command(flatten)]
         config: ConfigArgs,
         #[command(flatten)]
-        wanted: route::Wanted,
+        args: route::RouteArgs,
     },
-    /// Show a running proxy's upstreams, replicas with their conditions, workspaces and watches
-    Status(status::Wanted),
+    /// Run the admission rules on a manifest, offline, and print each rule's verdict
+    Admit {
+        #[command(flatten)]
+        config: ConfigArgs,
+        #[command(flatten)]
+        args: admit::AdmitArgs,
+    },
+    /// Show a running proxy's upstreams, replicas with their conditions, policies, workspaces and watches
+    Status(status::StatusArgs),
     /// Print the configurations that make an API server call the admission webhook
     Webhook {
         #[command(flatten)]
         config: ConfigArgs,
         #[command(flatten)]
-        wanted: webhook::Wanted,
+        args: webhook::WebhookArgs,
     },
     /// Print the JSON Schema of the config file
     Schema,
@@ -125,20 +133,21 @@ fn runtime() -> std::io::Result<Runtime> {
 impl Command {
     async fn run(self) -> Result<()> {
         match self {
-            Self::Serve(args) => server::run(args.file()).await,
-            Self::Check { config: args, offline: true } => {
-                args.read()?;
+            Self::Serve(config) => app::run(config.file()).await,
+            Self::Check { config, offline: true } => {
+                config.read()?;
                 print("ok: the file has no mistakes; nothing else was checked\n")
             }
-            Self::Check { config: args, offline: false } => {
+            Self::Check { config, offline: false } => {
                 let mut files = Files::default();
-                let loaded = args.file().read(&mut files)?;
+                let loaded = config.file().read(&mut files)?;
                 check::run(Inputs::load(loaded, &Default::default(), &mut files).await?).await
             }
-            Self::Kubeconfig { config: args, wanted } => print(&wanted.render(&args.read()?.config).await?),
-            Self::Route { config: args, wanted } => print(&wanted.render(&args.read()?).await?),
-            Self::Status(wanted) => print(&wanted.render().await?),
-            Self::Webhook { config: args, wanted } => print(&wanted.render(&args.read()?.config)?),
+            Self::Kubeconfig { config, args } => print(&args.render(&config.read()?.config).await?),
+            Self::Route { config, args } => print(&args.render(&config.read()?).await?),
+            Self::Admit { config, args } => args.run(&config.read()?.config),
+            Self::Status(args) => print(&args.render().await?),
+            Self::Webhook { config, args } => print(&args.render(&config.read()?.config)?),
             Self::Schema => print(&format!("{:#}\n", config::schema())),
             Self::Completions { shell } => {
                 let mut script = Vec::new();
@@ -155,7 +164,7 @@ impl ConfigArgs {
         ConfigFile { path: config, overrides: Overrides { kubeconfig, context, listen, admin, mode } }
     }
 
-    /// The file alone, if it has no mistakes.
+    /// Reads the config file alone, and fails if it has errors.
     fn read(self) -> Result<Loaded> {
         let loaded = self.file().read(&mut Files::default())?;
         ensure!(loaded.report.is_clean(), "{}", loaded.report);

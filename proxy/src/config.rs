@@ -17,11 +17,14 @@ pub use file::{
 pub use pattern::{is_literal, matches};
 pub use policies::{
     AdmissionRule, ApiPolicy, ClassReference, ClassesSpec, ExportReference, NamedExpression, Operation,
-    Preset, Validation, ValidationAction,
+    Preset, SystemBinding, Validation, ValidationAction,
 };
 pub use report::Report;
-pub use tuning::{AccessLog, Limits, Log, LogFormat, Quota, Timeouts, Tracking};
+pub use tuning::{AccessLog, Limits, Log, LogFormat, Quota, Timeouts};
 pub use validate::why_unreachable;
+
+/// The `limits` in effect, for what outlives a reload.
+pub type LiveLimits = std::sync::Arc<arc_swap::ArcSwap<Limits>>;
 
 /// Flags that replace the file's values.
 #[derive(Clone, Debug, Default)]

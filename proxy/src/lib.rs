@@ -1,36 +1,36 @@
-//! A virtual workspace proxy for kcp. The command is the product; `docs/architecture.md` has the map.
+//! A virtual workspace proxy for kcp. `docs/architecture.md` describes the modules, and
+//! `pipeline/handle.rs` shows a whole request.
 
-mod admission;
 mod api;
-mod api_sets;
+mod app;
 mod auth;
 #[cfg(feature = "bench")]
 #[doc(hidden)]
 pub mod bench;
 mod cache;
-mod call;
-mod catalog;
+mod checker;
 mod cli;
 mod config;
 mod digest;
 mod discovery;
-mod endpoints;
+mod exchange;
 mod expression;
+mod fair_semaphore;
 mod files;
 #[cfg(any(test, feature = "fuzz"))]
 #[doc(hidden)]
 pub mod fuzz;
 mod log;
 mod metrics;
+mod pipeline;
+mod policy;
 mod rate;
 mod replica;
 mod rewrite;
-mod route;
 mod server;
 mod socket;
 mod stamp;
 mod sync;
-mod system_bindings;
 mod upstream;
 mod workspace;
 

@@ -1,9 +1,10 @@
 //! The log's format, and warnings that every retry of every client would otherwise repeat.
 
 use std::{
-    collections::HashSet,
+    collections::{HashMap, HashSet},
     fmt,
     io::IsTerminal,
+    panic::Location,
     sync::{
         Mutex,
         atomic::{AtomicBool, Ordering},
@@ -22,9 +23,12 @@ use crate::sync::lock;
 
 const WINDOW: Duration = Duration::from_secs(60);
 const MAX_PER_WINDOW: usize = 100;
-const MAX_BYTES: usize = 4 << 10;
+const MAX_MESSAGE_BYTES: usize = 4 << 10;
+const MAX_FIELD_BYTES: usize = 1 << 10;
 
-static SAID: Mutex<Option<(Instant, HashSet<String>)>> = Mutex::new(None);
+/// The messages that each call site has logged in the current window.
+type Logged = HashMap<&'static Location<'static>, HashSet<String>>;
+static LOGGED: Mutex<Option<(Instant, Logged)>> = Mutex::new(None);
 
 static IS_JSON: AtomicBool = AtomicBool::new(false);
 
@@ -32,17 +36,17 @@ static IS_JSON: AtomicBool = AtomicBool::new(false);
 pub fn start(level: LevelFilter) {
     let filter = EnvFilter::builder().with_default_directive(level.into()).from_env_lossy();
     let logs = tracing_subscriber::fmt().with_env_filter(filter).with_ansi(std::io::stderr().is_terminal());
-    logs.event_format(Chosen).with_writer(std::io::stderr).init();
+    logs.event_format(ConfiguredFormat).with_writer(std::io::stderr).init();
 }
 
 pub fn use_json(is_json: bool) {
     IS_JSON.store(is_json, Ordering::Relaxed);
 }
 
-/// The format that the config has chosen, which is read after the log starts and can be reloaded.
-struct Chosen;
+/// Looks up `log.format` for each event, since the config is read after the log starts and can be reloaded.
+struct ConfiguredFormat;
 
-impl<S, N> FormatEvent<S, N> for Chosen
+impl<S, N> FormatEvent<S, N> for ConfiguredFormat
 where
     S: Subscriber + for<'a> LookupSpan<'a>,
     N: for<'a> FormatFields<'a> + 'static,
@@ -61,13 +65,21 @@ where
     }
 }
 
-/// Logs `message` unless it was logged within the minute. Text from users and servers stays on one line.
+/// Logs `message` on one line, at most once a minute. Each call site has its own limit on
+/// distinct messages, so that a flood of one kind cannot hide the others.
+#[track_caller]
 pub fn warn_once(message: &str) {
-    let message = &message[..message.floor_char_boundary(MAX_BYTES)];
-    let mut said = lock(&SAID);
-    said.take_if(|(since, _)| since.elapsed() > WINDOW);
-    let (_, messages) = said.get_or_insert_with(|| (Instant::now(), HashSet::new()));
+    let message = &message[..message.floor_char_boundary(MAX_MESSAGE_BYTES)];
+    let mut logged = lock(&LOGGED);
+    logged.take_if(|(since, _)| since.elapsed() > WINDOW);
+    let (_, call_sites) = logged.get_or_insert_with(|| (Instant::now(), HashMap::new()));
+    let messages = call_sites.entry(Location::caller()).or_default();
     if messages.len() < MAX_PER_WINDOW && messages.insert(message.to_owned()) {
         tracing::warn!("{}", message.replace(char::is_control, " "));
     }
+}
+
+/// Bounds a caller's text before it becomes a field of a log line.
+pub fn truncate(text: &str) -> &str {
+    &text[..text.floor_char_boundary(MAX_FIELD_BYTES)]
 }

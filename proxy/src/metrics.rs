@@ -1,4 +1,4 @@
-//! Prometheus metrics. A label's values are constants or status codes, so no request can add a series.
+//! Prometheus metrics. A label's values are constants, status codes or names from the config, so no request can add a series.
 
 use std::{
     sync::{LazyLock, atomic::AtomicU64},
@@ -17,19 +17,19 @@ pub static METRICS: LazyLock<Metrics> = LazyLock::new(Metrics::new);
 const LATENCY_BUCKETS: [f64; 12] = [0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 60.0];
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, EncodeLabelSet)]
-struct Answer {
+struct RequestLabels {
     route: &'static str,
     code: u16,
 }
 
 type Labels<const N: usize> = [(&'static str, &'static str); N];
 
-/// Metrics by one label.
+/// A family of metrics with one label.
 pub struct By<M>(&'static str, Family<Labels<1>, M>);
 
 pub struct Metrics {
     registry: Registry,
-    requests: Family<Answer, Counter>,
+    requests: Family<RequestLabels, Counter>,
     latency: Family<Labels<2>, Histogram, fn() -> Histogram>,
     pub in_flight: Gauge,
     pub watches: By<Gauge>,
@@ -41,6 +41,7 @@ pub struct Metrics {
     pub synthetic: By<Counter>,
     pub relists: Counter,
     pub admissions: By<Counter>,
+    refusals: Family<[(&'static str, String); 3], Counter>,
     pub system_bindings: Counter,
     pub tracked: Gauge,
     pub index_age: Gauge<f64, AtomicU64>,
@@ -53,11 +54,11 @@ pub struct Metrics {
     pub certificate_expiry: Gauge,
 }
 
-/// Counts in a gauge until dropped.
+/// Adds one to a gauge until it is dropped.
 pub struct Counted(Gauge);
 
 pub const ROUTES: [&str; 5] = ["pass", "replica", "stamp", "endpoints", "discovery"];
-const LIMITS: [&str; 8] = [
+const LIMITS: [&str; 9] = [
     "perCaller.requestsPerSecond",
     "perCaller.inFlight",
     "perCaller.watches",
@@ -66,6 +67,7 @@ const LIMITS: [&str; 8] = [
     "perWorkspace.watches",
     "unprovenPerSecond",
     "sourceLists",
+    "bufferedBodies",
 ];
 
 impl Metrics {
@@ -88,11 +90,11 @@ impl Metrics {
         }
         let histogram: fn() -> Histogram = || Histogram::new(LATENCY_BUCKETS);
         Self {
-            requests: metric!("requests", "Requests answered"),
+            requests: metric!("requests", "Requests"),
             latency: add(
                 &mut registry,
                 "request_duration_seconds",
-                "Time until an answer's headers",
+                "Time until a response's headers",
                 Family::new_with_constructor(histogram),
             ),
             in_flight: metric!("requests_in_flight", "Open requests other than watches and tunnels"),
@@ -107,7 +109,8 @@ impl Metrics {
             stamped: metric!("objects_stamped", "APIBindings sent", "path": ["verified", "unknown"]),
             synthetic: metric!("synthetic_events", "Events that the proxy made", "type": ["ADDED", "MODIFIED", "DELETED"]),
             relists: metric!("relists", "Watches that were told to list again"),
-            admissions: metric!("admissions", "Writes that admission judged", "outcome": ["allowed", "warned", "denied"]),
+            admissions: metric!("admissions", "Writes that admission evaluated", "outcome": ["allowed", "warned", "denied"]),
+            refusals: metric!("policy_refusals", "Requests that a rule denied or warned about"),
             system_bindings: metric!("system_bindings", "APIBindings made at a first create"),
             tracked: metric!("tracked_workspaces", "Workspaces that the proxy watches"),
             index_age: metric!(
@@ -121,7 +124,7 @@ impl Metrics {
             reloads: metric!("reloads", "Reloads of the config and its files", "outcome": ["ok", "failed"]),
             reload_errors: metric!(
                 "reload_errors",
-                "Mistakes for which a last good config or file stands in"
+                "Errors because of which the last good config or file is still in use"
             ),
             certificate_expiry: metric!(
                 "serving_certificate_expiry_timestamp_seconds",
@@ -131,9 +134,17 @@ impl Metrics {
         }
     }
 
-    pub fn answered(&self, route: &'static str, verb: &'static str, code: StatusCode, after: Duration) {
-        self.requests.get_or_create(&Answer { route, code: code.as_u16() }).inc();
+    pub fn count_response(&self, route: &'static str, verb: &'static str, code: StatusCode, after: Duration) {
+        self.requests.get_or_create(&RequestLabels { route, code: code.as_u16() }).inc();
         self.latency.get_or_create(&[("route", route), ("verb", verb)]).observe(after.as_secs_f64());
+    }
+
+    pub fn count_refusal(&self, policy: &str, rule: &str, action: &str) {
+        self.refusals.get_or_create(&refusal_labels(policy, rule, action)).inc();
+    }
+
+    pub fn refusals(&self, policy: &str, rule: &str, action: &str) -> u64 {
+        self.refusals.get(&refusal_labels(policy, rule, action)).map_or(0, |counter| counter.get())
     }
 
     pub fn open_watches(&self) -> i64 {
@@ -145,6 +156,10 @@ impl Metrics {
         encode(&mut text, &self.registry).expect("writing to a String cannot fail");
         text
     }
+}
+
+fn refusal_labels(policy: &str, rule: &str, action: &str) -> [(&'static str, String); 3] {
+    [("policy", policy), ("rule", rule), ("action", action)].map(|(label, value)| (label, value.to_owned()))
 }
 
 impl<M: Clone + Default> By<M> {

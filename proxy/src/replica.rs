@@ -1,21 +1,26 @@
-//! Serves a provider's objects in a consumer: rerouted to a replica's source, or filtered in place.
+//! Serves a provider's objects in a consumer: read from a replica's source, or filtered in place.
 
+mod consumers;
 mod cursor;
-mod feed;
+mod discovery;
 mod in_place;
 mod merge;
 mod options;
 mod present;
 mod read;
 mod relists;
+mod rule;
 mod sent_objects;
-mod small_lists;
+mod source;
+mod status;
+mod virtuals;
 mod watch;
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
+pub use consumers::ReplicaMatch;
+use consumers::{MatchedReplica, Matches, OwnTypes};
 pub use cursor::Cursor;
-use feed::Feeds;
 use futures_util::future::select_all;
 use http::StatusCode;
 use options::Options;
@@ -25,7 +30,10 @@ pub use present::filter_list;
 pub use present::filter_list_for;
 use read::Read;
 use relists::Relists;
-use small_lists::SmallLists;
+pub use rule::{Candidates, Replica, ReplicaSet};
+use source::{Feeds, SmallLists, Sources};
+pub use source::{Freshness, SourceError, SourceInfo};
+use virtuals::Virtuals;
 
 use crate::{
     api::{
@@ -34,107 +42,111 @@ use crate::{
         request::{Resource, Verb},
         trace::Trace,
     },
-    auth::{Attributes, Review},
-    call::Call,
-    catalog::{Bond, Catalog, Freshness, Grant, Granted, Replica, Virtuals},
+    auth::AccessReview,
+    exchange::{Exchange, Services},
+    workspace::BindingWatch,
 };
 
+/// The caches and shared watches behind all replicas. Their keys come from a replica's spec and
+/// never from its place in the config, so they stay valid when the config is reloaded.
 pub struct Replicas {
-    pub catalog: Arc<Catalog>,
-    pub virtuals: Virtuals,
+    pub sources: Sources,
     pub relists: Relists,
+    services: Arc<Services>,
+    own_types: OwnTypes,
+    virtuals: Virtuals,
+    openapi: discovery::OpenApiCache,
     feeds: Feeds,
     small_lists: SmallLists,
 }
 
 impl Replicas {
-    pub fn new(catalog: Arc<Catalog>, relist_spread: Duration) -> Self {
-        Self {
-            virtuals: Virtuals::new(catalog.workspaces.clone()),
-            catalog,
-            relists: Relists::new(relist_spread),
-            feeds: Feeds::default(),
+    /// Takes over the shared watches of `previous`, which stay valid when a server is added or removed.
+    pub fn new(services: Arc<Services>, previous: Option<&Self>) -> Arc<Self> {
+        Arc::new(Self {
+            sources: Sources::new(services.workspaces.clone(), services.limits.clone()),
+            relists: Relists::new(services.limits.clone()),
+            own_types: OwnTypes::default(),
+            virtuals: Virtuals::new(services.workspaces.clone()),
+            openapi: discovery::openapi_cache(),
+            feeds: previous.map(|previous| previous.feeds.clone()).unwrap_or_default(),
             small_lists: SmallLists::new(),
-        }
+            services,
+        })
     }
 
-    /// Answers from the candidate that `workspace` has, or leaves the request to the workspace.
+    /// Serves the candidate that the workspace has, or forwards the request if it has none.
     pub async fn serve(
         self: &Arc<Self>,
-        call: Box<Call>,
-        workspace: &str,
-        resource: Resource,
-        candidates: &[usize],
+        exchange: Box<Exchange>,
+        candidates: Candidates,
     ) -> Result<Response, Status> {
+        let resource = exchange.resource()?.clone();
         let freshness = if resource.verb.is_read() { Freshness::Cached } else { Freshness::Now };
-        let mut review = call.review(workspace, Attributes::of(&resource, &call.info.query));
-        let found = match self.catalog.replicas_of(&mut review, candidates, freshness).await.transpose() {
-            None => return Box::pin(call.forward()).await,
-            Some(Ok(granted)) if granted.is_empty() => {
-                return Box::pin(self.leave(call, workspace, resource, granted.awaited)).await;
+        let mut review = exchange.review(exchange.attributes()?)?;
+        let found = match self.find_matches(&mut review, candidates, freshness).await.transpose() {
+            None => return Box::pin(exchange.forward()).await,
+            Some(Ok(matches)) if matches.is_empty() => {
+                return Box::pin(self.forward_until_bound(exchange, matches.not_bound)).await;
             }
             Some(found) => found,
         };
-        if let Ok(Granted { replicas, .. }) = &found
-            && let [grant] = &replicas[..]
-        {
-            call.trace.replica.get_or_init(|| grant.replica.config.name.clone());
+        if let Ok([only]) = found.as_ref().map(|matches| &matches.replicas[..]) {
+            exchange.trace.replica.get_or_init(|| only.replica.spec.name.clone());
         }
-        // Nothing about the replica, not even that it is in trouble, reaches a caller who is refused.
-        self.catalog.reviews.authorize(&review).await?;
-        let Granted { consumer, replicas, mut unchecked, .. } = found?;
-        if let Some(status) = unchecked.pop() {
+        // Authorization comes before any error, so that a refused caller learns nothing about the replica.
+        self.services.authorizer.authorize(&review).await?;
+        let Matches { consumer, replicas, mut errors, .. } = found?;
+        if let Some(status) = errors.pop() {
             return Err(status);
         }
-        let Ok([grant]) = <[Grant; 1]>::try_from(replicas) else {
+        let Ok([matched]) = <[MatchedReplica; 1]>::try_from(replicas) else {
             let message =
                 format!("several replicas claim this request in {consumer}; separate their consumers");
             return Err(Status::new(StatusCode::INTERNAL_SERVER_ERROR, message));
         };
-        let about = || {
-            format!("{} is the read-only replica {:?}", grant.replica.resource(), grant.replica.config.name)
-        };
-        refuse_all_but_reads(about, &resource, call.is_upgrade())?;
+        let replica = &matched.replica;
+        let about = || format!("{} is the read-only replica {:?}", replica.resource(), replica.spec.name);
+        refuse_all_but_reads(about, &resource, exchange.is_upgrade())?;
 
-        let options = Options::parse(&resource, &call.info.query, call.request.headers())?;
+        let options = Options::parse(&resource, &exchange.info.query, &exchange.head.headers)?;
         let verb = resource.verb;
-        let read = Read::of_replica(&self.catalog, grant, consumer, resource, options).await;
-        self.answer(verb, read, review, call.trace).await
+        let read = Read::of_replica(&self.sources, matched, consumer, resource, options).await;
+        self.respond(verb, read, review, exchange.trace).await
     }
 
-    /// Leaves a request to the workspace. A watch is ended when a binding gives the type to a
-    /// replica, so that its client comes back for that.
-    async fn leave(
+    /// Lets the workspace itself respond. A watch gets a 410 when a new APIBinding gives the type
+    /// to a replica, so that its client lists the replica.
+    async fn forward_until_bound(
         self: &Arc<Self>,
-        call: Box<Call>,
-        workspace: &str,
-        resource: Resource,
-        awaited: Vec<(Arc<Replica>, Bond)>,
+        exchange: Box<Exchange>,
+        not_bound: Vec<(Arc<Replica>, BindingWatch)>,
     ) -> Result<Response, Status> {
-        let is_watch = resource.verb == Verb::Watch;
-        let response = match call.backend.is_kcp() && resource.may_be_virtual() {
-            true => self.serve_in_place(call, workspace, resource).await?,
-            false => call.forward().await?,
+        let is_watch = exchange.info.verb() == Some(Verb::Watch);
+        let response = match exchange.to.is_kcp && exchange.resource()?.may_be_virtual() {
+            true => self.serve_in_place(exchange).await?,
+            false => exchange.forward().await?,
         };
-        if !is_watch || awaited.is_empty() || response.status() != StatusCode::OK {
+        if !is_watch || not_bound.is_empty() || response.status() != StatusCode::OK {
             return Ok(response);
         }
-        let taken = select_all(awaited.into_iter().map(|(replica, bond)| Box::pin(bond.takes_over(replica))));
+        let bound =
+            select_all(not_bound.into_iter().map(|(replica, it)| Box::pin(consumers::bound(replica, it))));
         Ok(end_on(response, async {
-            taken.await;
+            bound.await;
             let relist = Status::expired("an APIBinding has given this type to a replica; list again");
             Ending { status: Some(relist), ..Ending::default() }
         }))
     }
 
-    async fn answer(
+    async fn respond(
         self: &Arc<Self>,
         verb: Verb,
         read: Result<Box<Read>, Status>,
-        review: Box<Review>,
+        review: Box<AccessReview>,
         trace: Arc<Trace>,
     ) -> Result<Response, Status> {
-        let answer = async {
+        let responding = async {
             let mut read = read?;
             read.origin.trace = trace.headers();
             if let Some(invalid) = read.options.invalid.take() {
@@ -146,16 +158,17 @@ impl Replicas {
                 _ => read.get().await,
             }
         };
-        match answer.await {
+        match responding.await {
             Err(status) if verb == Verb::Watch && status.code == StatusCode::GONE => {
                 Box::pin(self.relists.wait()).await;
                 Ok(status.into_watch_response())
             }
-            answer => answer,
+            outcome => outcome,
         }
     }
 }
 
+/// `about` says what the type is, for the error message.
 pub fn refuse_all_but_reads(
     about: impl Fn() -> String,
     resource: &Resource,

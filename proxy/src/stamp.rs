@@ -1,5 +1,6 @@
-//! Puts each APIBinding's verified workspace path on it.
+//! Rewrites kcp's own objects: sets `kcp.io/path` on APIBindings, and points endpoint URLs at the proxy.
 
+pub mod endpoints;
 mod paths;
 mod watch;
 
@@ -11,33 +12,31 @@ use crate::{
     api::{
         PATH_ANNOTATION, Response, Status, api_version,
         body::{self, BoxError, Writer},
-        request::{Resource, Verb},
+        request::Verb,
     },
-    call::{Call, Rewritable},
+    exchange::{Exchange, Reply, Rewritable},
     metrics::METRICS,
     rewrite::{
         Edit, EventWriter, Fields, Item, ListPart, ListSplitter, ListWriter, Malformed, Table, TypeMeta,
     },
     upstream::{Error, Reader},
-    workspace::Workspaces,
+    workspace::{Tracked, Workspaces},
 };
 
-/// `workspace` is unset where the URL names no single one.
-pub async fn serve(
-    workspaces: Arc<Workspaces>,
-    call: Box<Call>,
-    workspace: Option<String>,
-    resource: Resource,
-) -> Result<Response, Status> {
-    let bookmarks = call.info.query.flag("allowWatchBookmarks") == Some(true);
-    // Paths are looked up only for what the caller's own credentials have read.
+/// Serves a request for APIBindings. Paths are looked up only for objects that the caller could read.
+pub async fn serve(workspaces: &Arc<Workspaces>, exchange: Box<Exchange>) -> Result<Response, Status> {
+    let (resource, workspace) = (exchange.resource()?.clone(), exchange.to.workspace().map(str::to_owned));
+    let bookmarks = exchange.info.query.flag("allowWatchBookmarks") == Some(true);
     let Rewritable { head, chunks, format } =
-        match call.forward_for_rewriting(resource.verb, "APIBindings").await? {
-            Ok(answer) => answer,
-            Err(refusal) => return Ok(refusal),
+        match exchange.forward_for_rewriting(resource.verb, "APIBindings").await? {
+            Reply::Success(rewritable) => rewritable,
+            Reply::Other(response) => return Ok(response),
         };
-    let paths = Paths::new(workspaces, workspace);
-    let content = match resource.verb {
+    if let Some(workspace) = workspace.as_ref().filter(|_| !resource.verb.is_read()) {
+        workspaces.note_write(workspace, Tracked::Bindings).await;
+    }
+    let paths = Paths::new(workspaces.clone(), workspace);
+    let body = match resource.verb {
         Verb::List | Verb::DeleteCollection => {
             body::streamed(|writer| list(Reader::new(chunks), paths, writer))
         }
@@ -51,7 +50,7 @@ pub async fn serve(
         }
         _ => body::full(single(&chunks.collect().await?, paths).await.map_err(Error::from)?),
     };
-    Ok(Response::from_parts(head, content))
+    Ok(Response::from_parts(head, body))
 }
 
 async fn single(raw: &[u8], mut paths: Paths) -> Result<Vec<u8>, Malformed> {
@@ -109,7 +108,7 @@ pub fn write_parts<'p>(
     Ok(list.take())
 }
 
-/// With no verified path the annotation goes, whatever was stored.
+/// Without a verified path the annotation is removed, even if kcp has stored one.
 fn write_stamped(item: &Item<'_>, path: Option<&str>, out: &mut Vec<u8>) -> Result<(), Malformed> {
     METRICS.stamped.of(if path.is_some() { "verified" } else { "unknown" }).inc();
     item.write(&Edit { annotations: &[(PATH_ANNOTATION, path)], ..Edit::default() }, out)

@@ -1,31 +1,40 @@
-//! Workspaces: where they live, what they are called, and what is in them.
+//! Workspaces: which server has them, what they are called, and what is in them.
 
 mod backend;
+mod binding_watch;
 mod bindings;
+mod destination;
 mod directory;
 mod follower;
 mod index;
+mod resource_type;
 mod router;
+mod selector;
 mod shards;
 mod tracker;
 
 use std::sync::Arc;
 
 pub use backend::{Backend, Backends};
+pub use binding_watch::BindingWatch;
 pub use bindings::{Binding, Bindings, BoundResource, Export};
+pub use destination::{Destination, Scope, Via, no_server, no_workspace};
 pub use directory::{LookupError, Workspaces};
 pub use follower::{Follower, TrackerError};
 use index::Index;
+pub use resource_type::{ResourceType, Version};
+pub use selector::Match;
 pub use shards::Shards;
+pub use tracker::Tracked;
 
 const LOGICAL_CLUSTERS: &str = "/apis/core.kcp.io/v1alpha1/logicalclusters";
 
 /// One logical cluster of kcp, or one plain cluster.
 pub struct Workspace {
     pub backend: Arc<Backend>,
-    /// The logical cluster name. A plain cluster goes by its path.
+    /// The logical cluster name. A plain cluster or a mount has none, and has its path here.
     pub name: String,
-    /// The verified path, or why the claimed one is refuted.
+    /// The verified path, or the reason why the path that the workspace claims is refuted.
     pub path: Result<String, String>,
 }
 

@@ -31,7 +31,7 @@ pub fn full(bytes: impl Into<Bytes>) -> Body {
 /// A body written by its own task, which is dropped when the client leaves.
 ///
 /// Only `Ok` ends the body cleanly. An error or a panic aborts the response, so a
-/// short answer never looks whole.
+/// truncated body never looks whole.
 pub fn streamed<F, E>(write: impl FnOnce(Writer) -> F) -> Body
 where
     F: Future<Output = Result<(), E>> + Send + 'static,
@@ -100,19 +100,19 @@ impl http_body::Body for Streamed {
     }
 }
 
-/// Aborts `body` if it keeps its reader waiting for `limit`, and tells `on_silence`.
+/// Aborts `body`, and calls `on_timeout`, when a frame takes longer than `limit`.
 pub fn with_idle_timeout(
     body: Body,
     limit: Duration,
-    on_silence: impl Fn() + Send + Unpin + 'static,
+    on_timeout: impl Fn() + Send + Unpin + 'static,
 ) -> Body {
-    IdleTimeoutBody { body, limit, on_silence, waiting: None }.boxed_unsync()
+    IdleTimeoutBody { body, limit, on_timeout, waiting: None }.boxed_unsync()
 }
 
 struct IdleTimeoutBody<F> {
     body: Body,
     limit: Duration,
-    on_silence: F,
+    on_timeout: F,
     waiting: Option<Pin<Box<Sleep>>>,
 }
 
@@ -121,13 +121,13 @@ impl<F: Fn() + Unpin> http_body::Body for IdleTimeoutBody<F> {
     type Error = BoxError;
 
     fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled {
-        let Self { body, limit, on_silence, waiting } = &mut *self;
+        let Self { body, limit, on_timeout, waiting } = &mut *self;
         if let Poll::Ready(frame) = Pin::new(body).poll_frame(cx) {
             *waiting = None;
             return Poll::Ready(frame);
         }
         ready!(waiting.get_or_insert_with(|| Box::pin(sleep(*limit))).as_mut().poll(cx));
-        on_silence();
+        on_timeout();
         Poll::Ready(Some(Err(format!("the body was silent for {limit:?}").into())))
     }
 
@@ -141,14 +141,19 @@ impl<F: Fn() + Unpin> http_body::Body for IdleTimeoutBody<F> {
 }
 
 /// Keeps `guard` alive for as long as `body` is.
-pub fn guarded<B, G>(body: B, guard: G) -> Body
-where
-    B: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
-    G: Send + 'static,
-{
+pub fn guarded(
+    body: impl http_body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
+    guard: impl Send + 'static,
+) -> Body {
+    guarded_unboxed(body, guard).boxed_unsync()
+}
+
+pub fn guarded_unboxed(
+    body: impl http_body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
+    guard: impl Send + 'static,
+) -> impl http_body::Body<Data = Bytes, Error = BoxError> + Send + 'static {
     body.map_err(move |error| {
         let _held = &guard;
         error.into()
     })
-    .boxed_unsync()
 }

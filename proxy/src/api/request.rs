@@ -1,11 +1,11 @@
-//! A request's meaning, worked out once and the way kcp and the API server do it.
+//! Parses a request's method and URL once, the way kcp and the API server do.
 
 use http::{Method, StatusCode, Uri};
 use smallvec::SmallVec;
 
 use super::{
     Status, collection_path,
-    names::is_built_in,
+    names::{is_built_in, is_workspace},
     query::{Query, selected_name, unescape},
 };
 
@@ -15,10 +15,10 @@ pub struct RequestInfo {
     pub workspace: Option<String>,
     /// The `<x>` of a leading `/shards/<x>`, which rewritten endpoint URLs have.
     pub shard: Option<String>,
-    /// Where the rest begins in the raw path.
+    /// The length of `/clusters/<x>` or `/shards/<x>` in the raw path.
     pub prefix_len: usize,
     /// Set under `/services/`.
-    pub service: Option<Service>,
+    pub service: Option<Box<Service>>,
     pub target: Target,
     pub query: Query,
 }
@@ -27,6 +27,8 @@ pub struct RequestInfo {
 pub struct Service {
     /// The logical cluster, or `*`, that the virtual workspace is asked about.
     pub cluster: Option<String>,
+    /// The workspace of the APIExport or WorkspaceType that the virtual workspace belongs to.
+    pub owner: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -48,7 +50,7 @@ pub struct Resource {
     pub resource: String,
     pub name: Option<String>,
     pub subresource: Option<String>,
-    /// An empty or dot segment, which servers treat in different ways.
+    /// Whether the path has an empty or dot segment, which servers treat in different ways.
     pub ambiguous: bool,
 }
 
@@ -135,7 +137,7 @@ impl RequestInfo {
         self.resource().map(|resource| resource.verb)
     }
 
-    /// Whether the answer may go on, or be silent, for any time.
+    /// Whether the response may last, or be idle, for any length of time.
     pub fn is_long_running(&self) -> bool {
         match self.resource() {
             Some(resource) => {
@@ -148,7 +150,7 @@ impl RequestInfo {
         }
     }
 
-    /// Whether a pod, a service or a node answers, whose pace nobody knows.
+    /// Whether a pod, a service or a node sends the response, which may take any time.
     pub fn is_proxied(&self) -> bool {
         self.resource().is_some_and(|resource| resource.subresource.as_deref() == Some("proxy"))
     }
@@ -159,29 +161,35 @@ pub fn is_export_service(path: &str) -> bool {
     path.starts_with("/services/apiexport/") && !path.split('/').any(|segment| matches!(segment, "." | ".."))
 }
 
-/// The server decodes before it splits, so `%2F` counts.
+/// The offset of the third slash. The server decodes a path before it splits it, so `%2F` counts.
 fn third_slash(raw: &str) -> usize {
     let bytes = raw.as_bytes();
     let is_slash = |&at: &usize| matches!(bytes[at..], [b'/', ..] | [b'%', b'2', b'f' | b'F', ..]);
     (0..bytes.len()).filter(is_slash).nth(2).unwrap_or(bytes.len())
 }
 
-fn split_service<'a>(segments: &'a [&'a str]) -> (Option<Service>, &'a [&'a str]) {
+fn split_service<'a>(segments: &'a [&'a str]) -> (Option<Box<Service>>, &'a [&'a str]) {
     let ["services", rest @ ..] = segments else {
         return (None, segments);
     };
+    let owner = match rest {
+        ["apiexport" | "replication", cluster, ..] => Some(*cluster),
+        [_, workspace_type, ..] => workspace_type.rsplit_once(':').map(|(cluster, _)| cluster),
+        _ => None,
+    };
+    let owner = owner.filter(|owner| is_workspace(owner) && *owner != "system").map(str::to_owned);
     // An export may itself be named "clusters".
     let skip = if rest.first() == Some(&"apiexport") { 3 } else { 1 };
     for start in skip..rest.len() {
         if let ["clusters", cluster, api @ ..] = &rest[start..] {
-            return (Some(Service { cluster: Some((*cluster).to_owned()) }), api);
+            return (Some(Box::new(Service { cluster: Some((*cluster).to_owned()), owner })), api);
         }
     }
-    (Some(Service { cluster: None }), &[])
+    (Some(Box::new(Service { cluster: None, owner })), &[])
 }
 
 impl Document {
-    /// `None` for one that is about all groups.
+    /// `None` for a document that covers all groups.
     pub fn group(&self) -> Option<&str> {
         match self {
             Self::Core => Some(""),
@@ -372,7 +380,10 @@ mod tests {
     fn services_name_their_own_cluster() {
         let tail = "services/apiexport/p/clusters/clusters/%2A/apis/g/v1/widgets";
         for line in [format!("GET /{tail}"), format!("GET /clusters/root/{tail}")] {
-            assert_eq!(parse(&line).service, Some(Service { cluster: Some("*".into()) }));
+            assert_eq!(
+                parse(&line).service,
+                Some(Box::new(Service { cluster: Some("*".into()), owner: Some("p".into()) }))
+            );
             assert_eq!(summary(&line), "list - widgets - -");
         }
     }

@@ -1,4 +1,4 @@
-//! Every error that the proxy answers with.
+//! The Kubernetes `Status` in which the proxy reports every error of its own.
 
 use http::{StatusCode, header};
 use serde_json::{Value, json};
@@ -62,12 +62,12 @@ impl Status {
         Self::new(StatusCode::GONE, message)
     }
 
-    /// Nothing was done, so clients may retry.
+    /// For a request that had no effect, so that clients may retry it.
     pub fn unavailable(message: impl Into<String>) -> Self {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, message).retry_after(1)
     }
 
-    /// Clients that were refused together come back apart.
+    /// The random `Retry-After` keeps clients that were refused together from retrying together.
     pub fn too_many(message: impl Into<String>) -> Self {
         Self::new(StatusCode::TOO_MANY_REQUESTS, message).retry_after(fastrand::u8(1..=3))
     }

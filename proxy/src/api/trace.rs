@@ -1,4 +1,4 @@
-//! What ties one request to its lines in the proxy's log and in the servers' audit logs.
+//! The IDs that link a request to its lines in the proxy's log and in the servers' audit logs.
 
 use std::sync::OnceLock;
 
@@ -7,7 +7,7 @@ use http::{HeaderMap, HeaderName, HeaderValue};
 pub const AUDIT_ID: HeaderName = HeaderName::from_static("audit-id");
 const TRACEPARENT: HeaderName = HeaderName::from_static("traceparent");
 
-/// A source is read as the proxy, so it gets a caller's IDs only if they are nothing but IDs.
+/// A caller's IDs are kept only if they are well-formed, since they are sent to a source with the proxy's rights.
 pub struct Trace {
     audit_id: OnceLock<HeaderValue>,
     pub parent: Option<HeaderValue>,
@@ -28,7 +28,7 @@ impl Trace {
         }
     }
 
-    /// The caller's, or a new one.
+    /// The caller's `Audit-ID`, or a random UUID.
     pub fn audit_id(&self) -> &HeaderValue {
         self.audit_id.get_or_init(|| {
             let (mut uuid, mut bits) = (*b"xxxxxxxx-xxxx-4xxx-8xxx-xxxxxxxxxxxx", fastrand::u128(..));
@@ -40,7 +40,7 @@ impl Trace {
     }
 
     pub fn headers(&self) -> HeaderMap {
-        // With room for what a read adds.
+        // The capacity leaves room for the headers that a read adds.
         let mut headers = HeaderMap::with_capacity(6);
         headers.entry(AUDIT_ID).or_insert(self.audit_id().clone()).set_sensitive(true);
         self.parent.as_ref().map(|parent| headers.insert(TRACEPARENT, parent.clone()));

@@ -1,4 +1,4 @@
-//! Client certificates: from a TLS handshake to the user whom upstream is told of.
+//! Verifies client certificates, and reads the user and the groups from them.
 
 use std::{
     sync::{Arc, Mutex},
@@ -25,8 +25,8 @@ use crate::{
     sync::lock,
 };
 
-/// How long a certificate can outlive its expiry on an open connection.
-pub const VERDICT_LIFETIME: Duration = Duration::from_secs(10);
+/// How often an open connection's certificate is verified again.
+pub const REVERIFY_INTERVAL: Duration = Duration::from_secs(10);
 
 /// `listen.clientCAFile`.
 #[derive(Debug)]
@@ -35,13 +35,13 @@ pub struct ClientCa {
     digest: Digest,
 }
 
-/// The chain that a connection has shown, and whose key it has.
-pub struct Presented {
+/// The chain that a client has shown. The handshake has proved only that the client has its key.
+pub struct ClientCertificate {
     chain: Vec<CertificateDer<'static>>,
-    verdict: Mutex<Option<(Digest, Instant, Verdict)>>,
+    verified: Mutex<Option<(Digest, Instant, Verified)>>,
 }
 
-type Verdict = Result<Arc<User>, String>;
+type Verified = Result<Arc<User>, String>;
 
 pub struct User {
     name: HeaderValue,
@@ -60,19 +60,19 @@ impl ClientCa {
     }
 }
 
-impl Presented {
+impl ClientCertificate {
     pub fn new(chain: &[CertificateDer<'static>]) -> Self {
-        Self { chain: chain.to_vec(), verdict: Mutex::default() }
+        Self { chain: chain.to_vec(), verified: Mutex::default() }
     }
 
-    /// Judged for each request, since a connection can outlive a certificate and a CA.
-    pub fn user(&self, ca: &ClientCa) -> Verdict {
-        let mut verdict = lock(&self.verdict);
-        verdict.take_if(|(by, since, _)| *by != ca.digest || since.elapsed() >= VERDICT_LIFETIME);
-        verdict.get_or_insert_with(|| (ca.digest, Instant::now(), self.verify(ca))).2.clone()
+    /// Called for each request, since a connection can outlive a certificate and a CA.
+    pub fn user(&self, ca: &ClientCa) -> Verified {
+        let mut verified = lock(&self.verified);
+        verified.take_if(|(by, since, _)| *by != ca.digest || since.elapsed() >= REVERIFY_INTERVAL);
+        verified.get_or_insert_with(|| (ca.digest, Instant::now(), self.verify(ca))).2.clone()
     }
 
-    fn verify(&self, ca: &ClientCa) -> Verdict {
+    fn verify(&self, ca: &ClientCa) -> Verified {
         let (own, intermediates) = self.chain.split_first().ok_or("there is none")?;
         ca.verifier
             .verify_client_cert(own, intermediates, UnixTime::now())
@@ -136,7 +136,7 @@ impl ClientCertVerifier for ClientCa {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        unless_useless(certificate, || self.verifier.verify_tls12_signature(message, certificate, signature))
+        if_parsable(certificate, || self.verifier.verify_tls12_signature(message, certificate, signature))
     }
 
     fn verify_tls13_signature(
@@ -145,7 +145,7 @@ impl ClientCertVerifier for ClientCa {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        unless_useless(certificate, || self.verifier.verify_tls13_signature(message, certificate, signature))
+        if_parsable(certificate, || self.verifier.verify_tls13_signature(message, certificate, signature))
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
@@ -153,8 +153,9 @@ impl ClientCertVerifier for ClientCa {
     }
 }
 
-/// A certificate that rustls cannot parse, such as one of X.509 version 1, never verifies as a user's.
-fn unless_useless(
+/// Skips the signature of a certificate that rustls cannot parse, such as one of X.509 version 1.
+/// `verify` refuses that certificate later, so the client can only use a token.
+fn if_parsable(
     certificate: &CertificateDer<'_>,
     verify: impl FnOnce() -> Result<HandshakeSignatureValid, rustls::Error>,
 ) -> Result<HandshakeSignatureValid, rustls::Error> {

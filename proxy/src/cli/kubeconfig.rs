@@ -14,7 +14,7 @@ use crate::{
 };
 
 #[derive(clap::Args)]
-pub struct Wanted {
+pub struct KubeconfigArgs {
     /// The workspace that the kubeconfig starts in, such as root:team
     #[arg(long, value_name = "PATH")]
     workspace: String,
@@ -26,7 +26,7 @@ pub struct Wanted {
     server: Option<String>,
 }
 
-impl Wanted {
+impl KubeconfigArgs {
     pub async fn render(&self, config: &Config) -> Result<String> {
         let workspace = &self.workspace;
         ensure!(is_workspace(workspace), "--workspace: {workspace:?} is not a path such as root:team");
@@ -45,7 +45,7 @@ impl Wanted {
                 json!({})
             }
         };
-        state::serving_identity(config)?.kubeconfig(&server, Some(&self.workspace), user)
+        state::serving_certificate(config)?.kubeconfig(&server, Some(&self.workspace), user)
     }
 }
 

@@ -1,6 +1,6 @@
-//! `vwproxy route`: the plan for one request, in words. It dials nothing.
+//! `vwproxy route`: the plan for one request, in words. It opens no connection.
 
-mod policies;
+use std::collections::HashMap;
 
 use anyhow::{Context, Result};
 use http::{Method, Uri};
@@ -11,14 +11,16 @@ use crate::{
         request::{RequestInfo, Resource, Target},
     },
     config::{Config, Loaded, Namespaced, ReplicaSpec},
+    exchange::PolicyRule,
     files::Files,
+    pipeline::{Handler, Plan, RuleSet},
     replica::refuse_all_but_reads,
-    route::{self, Action, Plan},
     upstream::kubeconfig,
+    workspace::{Destination, Scope, Via, no_server},
 };
 
 #[derive(clap::Args)]
-pub struct Wanted {
+pub struct RouteArgs {
     /// Such as GET or POST
     method: String,
     /// A path and query, such as /clusters/root:team/api/v1/configmaps?watch=true, or a whole URL
@@ -27,7 +29,7 @@ pub struct Wanted {
 
 type Lines = Vec<(&'static str, String)>;
 
-impl Wanted {
+impl RouteArgs {
     pub async fn render(&self, loaded: &Loaded) -> Result<String> {
         let Self { method, url } = self;
         let method = Method::from_bytes(method.to_uppercase().as_bytes()).ok();
@@ -49,7 +51,9 @@ impl Wanted {
             uri.with_context(|| format!("{url:?} is not a URL or a path such as /clusters/root/api"))?;
 
         let mut lines = Lines::new();
-        if let Err(status) = explain(loaded, &method, &uri, &mut lines).await {
+        if let Err(status) =
+            explain(loaded, &RuleSet::compile(&loaded.config, None)?, &method, &uri, &mut lines).await
+        {
             lines.push(("Answer", refusal(&status)));
         }
         let line = |(label, text): (&str, String)| {
@@ -60,56 +64,60 @@ impl Wanted {
 }
 
 async fn explain(
-    loaded @ Loaded { config, report }: &Loaded,
+    Loaded { config, report }: &Loaded,
+    rules: &RuleSet,
     method: &Method,
     uri: &Uri,
     lines: &mut Lines,
 ) -> Result<(), Status> {
     let info = RequestInfo::parse(method, uri)?;
     lines.push(("Request", request(method, &info)));
-    let Plan { workspace, action, policies } = route::plan(config, &info, None)?;
+    let to = Destination::of(config, &info, None)?;
+    let Plan { handler, has_policies, .. } = rules.plan(&info, &to)?;
+    let named = to.scope.as_str().unwrap_or("none");
     lines.push((
         "Workspace",
-        match (&info.workspace, &workspace, &info.service) {
-            (_, _, Some(service)) => {
-                format!("{}, in a virtual workspace", service.cluster.as_deref().unwrap_or("none"))
+        match to.via {
+            Via::Clusters => named.to_owned(),
+            Via::Service => format!("{named}, in a virtual workspace"),
+            Via::Implied if to.scope == Scope::None => {
+                "none, unless a service-account token names one".into()
             }
-            (Some(named), ..) => named.clone(),
-            (None, default, _) => {
-                let default =
-                    default.as_ref().map_or("none".into(), |default| format!("{default} (defaultWorkspace)"));
-                format!("{default}, unless a service-account token names one")
-            }
+            Via::Implied => format!("{named} (defaultWorkspace), unless a service-account token names one"),
         },
     ));
-    if let Some(found) = &policies {
-        policies::explain(loaded, &info.target, found, lines);
+    let mut sure_refusal = None;
+    for rule in
+        rules.policies.iter().filter(|_| has_policies).flat_map(|policy| policy.explain(Some((&info, &to))))
+    {
+        let PolicyRule { key, workspaces, effect, refusal, .. } = rule;
+        let conditions =
+            workspaces.map(|it| it.open_conditions(matches!(to.scope, Scope::Path(_)))).unwrap_or_default();
+        let when =
+            if conditions.is_empty() { String::new() } else { format!("if {}: ", conditions.join(", and ")) };
+        lines.push(("Policy", report.describe(&key, format!("{when}{effect}"))));
+        sure_refusal = sure_refusal.or(refusal.filter(|_| conditions.is_empty()));
     }
-    let hiding = policies.iter().flat_map(|found| {
-        found.api_sets.iter().map(|&index| (&config.api_policies[index].workspaces, &found.workspace))
-    });
-    let is_surely_hidden = hiding
-        .into_iter()
-        .any(|(selector, workspace)| policies::conditions(selector, config.is_path(workspace)).is_empty());
-    if is_surely_hidden && info.resource().is_some() {
-        return Err(Status::no_such_resource());
-    }
+    sure_refusal.map_or(Ok(()), Err)?;
     if info.target == Target::Classes {
         lines.push(("Answer", "the workspace's classes, from vwproxy, for a caller who may enter it".into()));
         return Ok(());
     }
     let own = match &info.shard {
         Some(shard) => format!("the virtual workspaces of the shard {shard}, as the caller"),
-        None => format!("{}, as the caller", server(config, workspace.as_deref()).await?),
+        None => format!("{}, as the caller", server(config, to.prefix(&info)).await?),
     };
-    let rule = |index: usize| report.describe(&format!("replicas[{index}]"), &config.replicas[index].name);
+    let indexes: HashMap<&str, usize> = config.replicas.iter().map(|it| it.name.as_str()).zip(0..).collect();
+    let rule = |ReplicaSpec { name, .. }: &ReplicaSpec| {
+        report.describe(&format!("replicas[{}]", indexes[&**name]), name)
+    };
 
-    let (chosen_by, answer) = match &action {
-        Action::Replica { resource, candidates, .. } => {
-            for &index in candidates {
-                let replica = &config.replicas[index];
-                lines.push(("Rule", rule(index)));
-                lines.push(("If", conditions(replica, workspace.as_deref().unwrap_or_default())));
+    let (chosen_by, response) = match &handler {
+        Handler::Replica(candidates) => {
+            let resource = info.resource().ok_or_else(Status::no_such_resource)?;
+            for replica in candidates.iter().map(|replica| &replica.spec) {
+                lines.push(("Rule", rule(replica)));
+                lines.push(("If", conditions(replica, named)));
                 let about = || format!("it is the read-only replica {:?}", replica.name);
                 match refuse_all_but_reads(about, resource, false) {
                     Ok(()) => {
@@ -129,38 +137,35 @@ async fn explain(
             lines.push(("Else", format!("{own}, as if there were no replica")));
             return Ok(());
         }
-        Action::Discovery { candidates, .. } => {
-            lines.extend(candidates.iter().map(|&index| ("Rule", rule(index))));
+        Handler::Discovery(_, candidates) => {
+            lines.extend(candidates.iter().map(|replica| ("Rule", rule(&replica.spec))));
             (None, "gains the types of those replicas that the workspace has")
         }
-        Action::Stamp { .. } => {
+        Handler::Stamp => {
             (Some("built in: APIBindings"), "each APIBinding gets its workspace's verified kcp.io/path")
         }
-        Action::Endpoints { .. } => {
+        Handler::Endpoints => {
             (Some("built in: APIExports and their slices"), "endpoint URLs are pointed at vwproxy")
         }
-        Action::InPlace { .. } => (
+        Handler::InPlace => (
             Some("built in: virtual resources"),
             "unchanged, unless kcp serves the type as a namespaced virtual resource; then filtered by namespace",
         ),
-        Action::NamespaceWrite { .. } => {
+        Handler::NamespaceWrite => {
             (Some("none"), "unchanged; the workspace's next replica read sees the write")
         }
-        Action::Pass if policies.is_some() => (None, "unchanged, apart from the policies"),
-        Action::Pass => (Some("none"), "unchanged"),
+        Handler::Forward if has_policies => (None, "unchanged, apart from the policies"),
+        Handler::Forward => (Some("none"), "unchanged"),
     };
     lines.extend(chosen_by.map(|rule| ("Rule", rule.to_owned())));
     if let Some(resource) = info.resource() {
-        let others = config
-            .replicas
-            .iter()
-            .enumerate()
-            .filter(|(_, replica)| resource.is(&replica.group, &replica.resource));
-        lines.extend(others.map(|(index, replica)| {
-            ("Not", format!("{}, {}", rule(index), why_not(replica, &info, resource)))
-        }));
+        let others = config.replicas.iter().filter(|replica| resource.is(&replica.group, &replica.resource));
+        lines.extend(
+            others
+                .map(|replica| ("Not", format!("{}, {}", rule(replica), why_not(replica, &info, resource)))),
+        );
     }
-    lines.extend([("Goes to", own), ("Answer", answer.to_owned())]);
+    lines.extend([("Goes to", own), ("Answer", response.to_owned())]);
     Ok(())
 }
 
@@ -176,7 +181,7 @@ fn request(method: &Method, info: &RequestInfo) -> String {
     format!("{} {} ({version}){rest}", verb.as_str(), qualified_resource(group, resource))
 }
 
-/// With its URL, if its kubeconfig can be read.
+/// Names the workspace's server, with its address if its kubeconfig can be read.
 async fn server(config: &Config, workspace: Option<&str>) -> Result<String, Status> {
     let plain = config.clusters.iter().find(|cluster| Some(&*cluster.path) == workspace);
     let (name, path, context) = match (plain, &config.upstream) {
@@ -185,7 +190,7 @@ async fn server(config: &Config, workspace: Option<&str>) -> Result<String, Stat
             return Ok("the shard that has it (upstream.shards.route; 403 if none has)".into());
         }
         (None, Some(upstream)) => ("upstream".into(), &upstream.kubeconfig, &upstream.context),
-        (None, None) => return Err(route::no_server(workspace)),
+        (None, None) => return Err(no_server(workspace)),
     };
     let read = kubeconfig::read(path, context.as_deref(), &mut Files::default()).await.ok();
     let host =
@@ -193,7 +198,7 @@ async fn server(config: &Config, workspace: Option<&str>) -> Result<String, Stat
     Ok(host.map_or(name.clone(), |host| format!("{name} ({host})")))
 }
 
-/// What only the servers can settle.
+/// The conditions for getting the replica that only the servers can check.
 fn conditions(replica: &ReplicaSpec, workspace: &str) -> String {
     let path = match replica.has_consumer(workspace) && workspace.contains(':') {
         true => "the workspace's path verifies".to_owned(),
@@ -202,7 +207,7 @@ fn conditions(replica: &ReplicaSpec, workspace: &str) -> String {
     let own_type = replica.yields().then(|| "it has no such type of its own".to_owned());
     [path]
         .into_iter()
-        .chain(policies::conditions(&replica.consumers, true))
+        .chain(replica.consumers.open_conditions(true))
         .chain(own_type)
         .collect::<Vec<_>>()
         .join(", and ")

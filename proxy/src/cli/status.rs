@@ -11,17 +11,17 @@ use hyper_util::rt::TokioIo;
 use serde_json::Value;
 use tokio::net::TcpStream;
 
-use crate::server::DEFAULT_ADMIN;
+use crate::server::admin::DEFAULT_ADDRESS;
 
-/// The proxy itself waits 10 s for each of several answers.
+/// The proxy itself waits 10 s for each of several responses.
 const TIMEOUT: Duration = Duration::from_secs(45);
 const MAX_BYTES: usize = 256 << 20;
 const MAX_ROWS: usize = 20;
 
 #[derive(Args)]
-pub struct Wanted {
+pub struct StatusArgs {
     /// The proxy's admin port
-    #[arg(long, value_name = "URL", default_value_t = format!("http://{DEFAULT_ADMIN}"))]
+    #[arg(long, value_name = "URL", default_value_t = format!("http://{DEFAULT_ADDRESS}"))]
     admin: String,
     #[arg(short, long, value_enum, default_value_t = Output::Table)]
     output: Output,
@@ -33,13 +33,13 @@ enum Output {
     Json,
 }
 
-impl Wanted {
+impl StatusArgs {
     pub async fn render(&self) -> Result<String> {
         let admin = &self.admin;
         let written = if admin.contains("://") { admin.clone() } else { format!("http://{admin}") };
         let url = written.parse::<Uri>().ok().filter(|url| url.scheme_str() == Some("http"));
         let url = url.with_context(|| {
-            format!("--admin: {admin:?} is not a URL of plain HTTP, such as http://{DEFAULT_ADMIN}")
+            format!("--admin: {admin:?} is not a URL of plain HTTP, such as http://{DEFAULT_ADDRESS}")
         })?;
         let status = tokio::time::timeout(TIMEOUT, fetch(&url)).await.unwrap_or_else(|late| Err(late.into()));
         let status = status.with_context(|| {
@@ -74,7 +74,7 @@ fn tables(status: &Value) -> String {
     let server =
         |entry: &Value| cells([&entry["name"], &entry["server"], &entry["reachable"], &entry["message"]]);
     let (mut tracked, mut unverified) = (entries("trackedWorkspaces"), entries("unverifiedWorkspaces"));
-    // Those in trouble first, since not all may be shown.
+    // Disconnected workspaces come first, since the table may be cut short.
     tracked.sort_by_key(|entry| (entry["disconnected"].is_null(), text(&entry["path"])));
     unverified.sort_by_key(|entry| text(&entry["name"]));
     let errors = status["config"]["errors"].as_array().cloned().unwrap_or_default();
@@ -94,6 +94,13 @@ fn tables(status: &Value) -> String {
                     &["name", "resource", "source"],
                     &["Ready", "SourceReachable", "TypeFound", "Valid"],
                 )
+            }),
+            usize::MAX,
+        ),
+        table(
+            "POLICY NAME WORKSPACES DENIED WARNED EFFECT",
+            entries("policies").iter().map(|entry| {
+                cells(["key", "name", "workspaces", "denied", "warned", "effect"].map(|key| &entry[key]))
             }),
             usize::MAX,
         ),

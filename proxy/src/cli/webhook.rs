@@ -3,10 +3,10 @@
 use anyhow::{Context, Result, bail, ensure};
 
 use super::kubeconfig::proxy_url;
-use crate::{admission::webhook::configurations, config::Config, server::state};
+use crate::{config::Config, policy::admission::webhook::configurations, server::state};
 
 #[derive(clap::Args)]
-pub struct Wanted {
+pub struct WebhookArgs {
     /// The webhook's URL as API servers reach it [default: from admission.webhook.address]
     #[arg(long, value_name = "URL")]
     server: Option<String>,
@@ -15,7 +15,7 @@ pub struct Wanted {
     cluster: Option<String>,
 }
 
-impl Wanted {
+impl WebhookArgs {
     pub fn render(&self, config: &Config) -> Result<String> {
         let webhook = config
             .admission
@@ -41,7 +41,7 @@ impl Wanted {
             }
             None => bail!("there is no upstream; name one of clusters with --cluster"),
         }
-        let all = configurations(config, &url, state::serving_identity(config)?.ca());
+        let all = configurations(config, &url, state::serving_certificate(config)?.ca());
         ensure!(!all.is_empty(), "the config has no classes, admission.rules or admission.presets");
         Ok(all.iter().map(state::yaml).collect::<Result<Vec<_>>>()?.join("---\n"))
     }

@@ -2,10 +2,10 @@
 
 use serde_json::{Value, json};
 
-use super::{Offer, Verbs, array_at, object_at};
+use super::{AddedType, Verbs, array_at, object_at};
 use crate::{
     api::{api_version, group_version_path, request::Document},
-    catalog::Version,
+    workspace::Version,
 };
 
 impl Verbs {
@@ -22,24 +22,24 @@ impl Verbs {
     }
 }
 
-pub fn merge(own: &mut Value, document: &Document, offer: &Offer<'_>) {
-    let group = offer.group;
+pub fn merge(own: &mut Value, document: &Document, added: &AddedType<'_>) {
+    let group = added.group;
     match document {
-        Document::Core | Document::Groups if own["kind"] == "APIGroupDiscoveryList" => aggregated(own, offer),
+        Document::Core | Document::Groups if own["kind"] == "APIGroupDiscoveryList" => aggregated(own, added),
         Document::Groups => {
             let entry =
                 find_or_add(array_at(own, "groups"), |entry| entry["name"] == group, json!({"name": group}));
-            group_versions(entry, offer);
+            group_versions(entry, added);
         }
         Document::Group { .. } => {
             if own.is_null() {
                 *own = json!({"kind": "APIGroup", "apiVersion": "v1", "name": group});
             }
-            group_versions(own, offer);
+            group_versions(own, added);
         }
-        Document::Resources { version, .. } => resources(own, version, offer),
+        Document::Resources { version, .. } => resources(own, version, added),
         Document::OpenApiIndex => {
-            for version in &offer.served.versions {
+            for version in &added.served.versions {
                 // With no hash, clients revalidate the merged document instead of keeping it for ever.
                 let path = group_version_path(group, &version.name);
                 object_at(own, "paths")
@@ -50,10 +50,10 @@ pub fn merge(own: &mut Value, document: &Document, offer: &Offer<'_>) {
     }
 }
 
-fn group_versions(entry: &mut Value, offer: &Offer<'_>) {
+fn group_versions(entry: &mut Value, added: &AddedType<'_>) {
     let versions = array_at(entry, "versions");
-    for Version { name, .. } in &offer.served.versions {
-        let version = json!({"groupVersion": api_version(offer.group, name), "version": name});
+    for Version { name, .. } in &added.served.versions {
+        let version = json!({"groupVersion": api_version(added.group, name), "version": name});
         find_or_add(versions, |version| version["version"] == *name, version);
     }
     if entry["preferredVersion"].is_null() {
@@ -61,22 +61,22 @@ fn group_versions(entry: &mut Value, offer: &Offer<'_>) {
     }
 }
 
-fn resources(own: &mut Value, version: &str, offer: &Offer<'_>) {
-    let served = offer.served.version(version);
+fn resources(own: &mut Value, version: &str, added: &AddedType<'_>) {
+    let served = added.served.version(version);
     if own.is_null() {
         if served.is_none() {
             return;
         }
-        *own = json!({"kind": "APIResourceList", "apiVersion": "v1", "groupVersion": api_version(offer.group, version)});
+        *own = json!({"kind": "APIResourceList", "apiVersion": "v1", "groupVersion": api_version(added.group, version)});
     }
     let entries = array_at(own, "resources");
     let is_same = |entry: &Value| {
-        entry["name"].as_str().and_then(|name| name.split('/').next()) == Some(offer.resource)
+        entry["name"].as_str().and_then(|name| name.split('/').next()) == Some(added.resource)
     };
-    if make_room(entries, is_same, offer)
+    if make_room(entries, is_same, added)
         && let Some(served) = served
     {
-        let [verbs, status_verbs] = offer.verbs.lists();
+        let [verbs, status_verbs] = added.verbs.lists();
         entries.push(with_verbs(&served.resource, verbs));
         entries.extend(served.status.iter().map(|status| with_verbs(status, status_verbs)));
     }
@@ -90,11 +90,11 @@ fn with_verbs(entry: &Value, verbs: &[&str]) -> Value {
     entry.into()
 }
 
-fn aggregated(own: &mut Value, offer: &Offer<'_>) {
-    let is_group = |item: &Value| item["metadata"]["name"].as_str().unwrap_or_default() == offer.group;
-    let group = find_or_add(array_at(own, "items"), is_group, json!({"metadata": {"name": offer.group}}));
+fn aggregated(own: &mut Value, added: &AddedType<'_>) {
+    let is_group = |item: &Value| item["metadata"]["name"].as_str().unwrap_or_default() == added.group;
+    let group = find_or_add(array_at(own, "items"), is_group, json!({"metadata": {"name": added.group}}));
     let versions = array_at(group, "versions");
-    for Version { name, .. } in &offer.served.versions {
+    for Version { name, .. } in &added.served.versions {
         find_or_add(
             versions,
             |version| version["version"] == *name,
@@ -102,42 +102,42 @@ fn aggregated(own: &mut Value, offer: &Offer<'_>) {
         );
     }
     for version in versions.iter_mut().filter(|version| version.is_object()) {
-        let served = offer.served.version(version["version"].as_str().unwrap_or_default());
+        let served = added.served.version(version["version"].as_str().unwrap_or_default());
         let entries = array_at(version, "resources");
-        if make_room(entries, |entry| entry["resource"] == offer.resource, offer)
+        if make_room(entries, |entry| entry["resource"] == added.resource, added)
             && let Some(served) = served
         {
-            entries.push(aggregated_resource(served, offer));
+            entries.push(aggregated_resource(served, added));
             // Clients drop a stale version whole, so one working resource keeps it current.
-            if offer.available {
+            if added.is_available {
                 version["freshness"] = "Current".into();
             }
         }
     }
 }
 
-fn aggregated_resource(served: &Version, offer: &Offer<'_>) -> Value {
-    let kind = json!({"group": offer.group, "version": served.name, "kind": served.kind()});
+fn aggregated_resource(served: &Version, added: &AddedType<'_>) -> Value {
+    let kind = json!({"group": added.group, "version": served.name, "kind": served.kind()});
     let mut entry = json!({
-        "resource": offer.resource,
+        "resource": added.resource,
         "responseKind": kind,
-        "scope": if offer.served.namespaced { "Namespaced" } else { "Cluster" },
+        "scope": if added.served.namespaced { "Namespaced" } else { "Cluster" },
         "singularResource": served.resource["singularName"].as_str().unwrap_or_default(),
-        "verbs": offer.verbs.lists()[0],
+        "verbs": added.verbs.lists()[0],
     });
     for key in ["shortNames", "categories"].into_iter().filter(|key| served.resource[key].is_array()) {
         entry[key] = served.resource[key].clone();
     }
     if served.status.is_some() {
         entry["subresources"] =
-            json!([{"subresource": "status", "responseKind": kind, "verbs": offer.verbs.lists()[1]}]);
+            json!([{"subresource": "status", "responseKind": kind, "verbs": added.verbs.lists()[1]}]);
     }
     entry
 }
 
-/// Whether the offer's entry may go in. The workspace's own stays, unless the offer replaces it.
-fn make_room(entries: &mut Vec<Value>, is_same: impl Fn(&Value) -> bool, offer: &Offer<'_>) -> bool {
-    if offer.replaces {
+/// Whether the added's entry may go in. The workspace's own stays, unless the added replaces it.
+fn make_room(entries: &mut Vec<Value>, is_same: impl Fn(&Value) -> bool, added: &AddedType<'_>) -> bool {
+    if added.replaces {
         entries.retain(|entry| !is_same(entry));
     }
     !entries.iter().any(is_same)

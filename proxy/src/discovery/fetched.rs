@@ -1,15 +1,15 @@
-//! A workspace's own discovery or OpenAPI document, on its way to being edited.
+//! A workspace's own discovery or OpenAPI document, read so that it can be edited.
 
 use bytes::Bytes;
-use http::{HeaderValue, StatusCode, header, response::Parts};
+use http::{HeaderValue, Method, StatusCode, header, response::Parts};
 use serde_json::Value;
 
 use crate::{
     api::{Response, Status, accept, body, json_response, request::Document, warn},
-    call::{Call, forget_representation},
     digest,
+    exchange::{Exchange, Reply, open},
     rewrite::Malformed,
-    upstream::{Chunks, Error},
+    upstream::Error,
 };
 
 pub struct Fetched {
@@ -22,29 +22,29 @@ pub struct Fetched {
 }
 
 impl Fetched {
-    /// The caller's own request is its authorization: a server authorizes before it says 404.
-    /// The inner `Err` is any other answer, which passes.
-    pub async fn by<F: Future<Output = Result<Response, Status>>>(
-        mut call: Box<Call>,
+    /// Requests the document as the caller, through `send`. That also authorizes the caller, since
+    /// a server authorizes a request before it sends a 404.
+    pub async fn with<F: Future<Output = Result<Response, Status>>>(
+        mut exchange: Box<Exchange>,
         document: &Document,
-        send: impl FnOnce(Box<Call>) -> F,
-    ) -> Result<Result<Self, Response>, Status> {
-        let known_etag = call.request.headers().get(header::IF_NONE_MATCH).cloned();
-        call.expect_json(accept::json_only(call.request.headers())?);
+        send: impl FnOnce(Box<Exchange>) -> F,
+    ) -> Result<Reply<Self>, Status> {
+        let known_etag = exchange.head.headers.get(header::IF_NONE_MATCH).cloned();
         if matches!(document, Document::OpenApi { .. } | Document::OpenApiGroup { .. }) {
-            // A hash would draw a redirect, or a promise that the document never changes.
-            call.target.truncate(call.target.find('?').unwrap_or(call.target.len()));
+            // With `?hash=`, the server would redirect, or mark the document as immutable.
+            let path = exchange.head.uri.path().to_owned();
+            exchange = exchange.at(Method::GET, &path)?;
         }
-        let response = send(call).await?;
+        let accept = accept::json_only(&exchange.head.headers)?;
+        let response = send(exchange.accepting(accept)).await?;
         let may_be_absent = *document != Document::Core && document.group().is_some();
         let not_found = may_be_absent && response.status() == StatusCode::NOT_FOUND;
         if response.status() != StatusCode::OK && !not_found {
-            return Ok(Err(response));
+            return Ok(Reply::Other(response));
         }
-        let (mut head, content) = response.into_parts();
-        let own = Chunks::new(&head.headers, content).collect().await?;
-        forget_representation(&mut head.headers);
-        // kcp 0.32 answers an empty 200 for the OpenAPI of a group that the workspace lacks.
+        let (head, chunks) = open(response);
+        let own = chunks.collect().await?;
+        // kcp 0.32 sends an empty 200 for the OpenAPI of a group that the workspace lacks.
         let is_absent = not_found || may_be_absent && own.is_empty();
         let document = match is_absent {
             true => Value::Null,
@@ -52,23 +52,23 @@ impl Fetched {
                 serde_json::from_slice(&own).map_err(|error| Error::from(Malformed::from(error)))?,
             ),
         };
-        Ok(Ok(Self { document, head, own, is_absent, known_etag }))
+        Ok(Reply::Success(Self { document, head, own, is_absent, known_etag }))
     }
 
-    /// With a warning for each of `outages`.
-    pub fn answer(self, outages: &[Status]) -> Response {
+    /// The edited document, with a warning for each of `outages`.
+    pub fn into_response(self, outages: &[Status]) -> Response {
         let Self { document, mut head, own, is_absent, known_etag } = self;
         if document.is_null() {
             return Response::from_parts(head, body::full(own));
         }
-        let content = document.to_string() + "\n";
+        let text = document.to_string() + "\n";
         let etag =
-            HeaderValue::try_from(format!("\"{:016x}\"", digest::short([&content]))).expect("hex is ASCII");
-        let mut response = json_response(body::full(content));
+            HeaderValue::try_from(format!("\"{:016x}\"", digest::short([&text]))).expect("hex is ASCII");
+        let mut response = json_response(body::full(text));
         if known_etag.as_ref() == Some(&etag) {
             (*response.status_mut(), *response.body_mut()) = (StatusCode::NOT_MODIFIED, body::empty());
         }
-        // The aggregated form is told by its Content-Type.
+        // Clients recognize aggregated discovery by its Content-Type.
         if let Some(content_type) = head.headers.remove(header::CONTENT_TYPE).filter(|_| !is_absent) {
             response.headers_mut().insert(header::CONTENT_TYPE, content_type);
         }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde_json::{Map, Value, json};
 
-use super::{Offer, object_at};
+use super::{AddedType, object_at};
 use crate::{api::group_version_path, config::ReplicaSpec};
 
 /// The resource's read operations and the components that they use. The source's other
@@ -50,14 +50,14 @@ pub fn references<'a>(document: &'a Value, roots: impl Iterator<Item = &'a Value
     found
 }
 
-pub fn merge(own: &mut Value, extract: &Value, offer: &Offer<'_>, version: &str) {
+pub fn merge(own: &mut Value, extract: &Value, added: &AddedType<'_>, version: &str) {
     if own.is_null() {
         *own = extract.clone();
         return;
     }
     let paths = object_at(own, "paths");
-    let is_same = |path: &String| below_resource(path, offer.group, version, offer.resource).is_some();
-    if !offer.replaces && paths.keys().any(is_same) {
+    let is_same = |path: &String| below_resource(path, added.group, version, added.resource).is_some();
+    if !added.replaces && paths.keys().any(is_same) {
         return;
     }
     paths.retain(|path, _| !is_same(path));
@@ -68,7 +68,7 @@ pub fn merge(own: &mut Value, extract: &Value, offer: &Offer<'_>, version: &str)
         let own = object_at(&mut own["components"], section);
         for (name, component) in components.as_object().into_iter().flatten() {
             // Shared components, such as ObjectMeta, stay the consumer's.
-            let is_resource = component["x-kubernetes-group-version-kind"][0]["group"] == offer.group;
+            let is_resource = component["x-kubernetes-group-version-kind"][0]["group"] == added.group;
             if is_resource || !own.contains_key(name) {
                 own.insert(name.clone(), component.clone());
             }

@@ -1,104 +1,92 @@
-//! Reads of types that kcp may serve virtually. Nearly all of them pass untouched.
+//! Reads of types that kcp may serve as virtual resources. Nearly all of them are forwarded unchanged.
 
 use std::sync::Arc;
 
 use http::StatusCode;
 
-use super::{Options, Read, Replicas, refuse_all_but_reads};
+use super::{Options, Read, Replicas, refuse_all_but_reads, virtuals::Serving};
 use crate::{
-    api::{
-        Response, Status, qualified_resource,
-        request::{Resource, Verb},
-    },
-    auth::{Attributes, Review},
-    call::Call,
-    catalog::{Serving, VirtualResource},
+    api::{Response, Status, qualified_resource, request::Verb},
+    exchange::Exchange,
 };
 
 impl Replicas {
-    pub async fn serve_in_place(
-        self: &Arc<Self>,
-        call: Box<Call>,
-        workspace: &str,
-        resource: Resource,
-    ) -> Result<Response, Status> {
-        let (group, name) = (&resource.group, &resource.resource);
-        if let Some((consumer, mut follower)) = self.virtuals.followed(workspace)
+    pub async fn serve_in_place(self: &Arc<Self>, exchange: Box<Exchange>) -> Result<Response, Status> {
+        let resource = exchange.resource()?;
+        if let Some((consumer, mut follower)) = self.virtuals.followed(exchange.workspace()?)
             && let Ok(bindings) = follower.current()
         {
-            match bindings.serving(group, name).map(|(_, bound)| bound.is_stored) {
-                Some(true) => return call.forward().await,
+            match bindings.serving(&resource.group, &resource.resource).map(|(_, bound)| bound.is_stored) {
+                Some(true) => return exchange.forward().await,
                 Some(false) => {
-                    let judged =
-                        Box::pin(self.virtuals.judge(&consumer, follower, &bindings, &resource)).await;
-                    return Box::pin(self.act(call, workspace, resource, Ok(judged), None)).await;
+                    let serving =
+                        Box::pin(self.virtuals.classify(&consumer, follower, &bindings, resource)).await;
+                    return Box::pin(self.serve_as(exchange, Ok(serving), None)).await;
                 }
-                None if follower.is_unbound(&bindings, group, name) => {
-                    let response = call.forward().await?;
-                    // The type is gone, and may come back from a binding.
-                    if response.status() == StatusCode::NOT_FOUND && resource.verb != Verb::Get {
-                        follower.set_unbound(&bindings, group, name, false);
+                None if follower.is_unbound(&bindings, &resource.group, &resource.resource) => {
+                    let listed = (resource.verb != Verb::Get)
+                        .then(|| (resource.group.clone(), resource.resource.clone()));
+                    let response = exchange.forward().await?;
+                    // The workspace has lost the type, and may get it back from an APIBinding.
+                    if let Some((group, name)) = listed.filter(|_| response.status() == StatusCode::NOT_FOUND)
+                    {
+                        follower.set_unbound(&bindings, &group, &name, false);
                     }
                     return Ok(response);
                 }
                 None => {}
             }
         }
-        Box::pin(self.ask_first(call, workspace, resource)).await
+        Box::pin(self.forward_and_hold(exchange)).await
     }
 
-    /// A binding can be newer than its event. So the workspace answers first, and the answer
-    /// is held back until bindings that are newer still have cleared it.
-    async fn ask_first(
-        self: &Arc<Self>,
-        call: Box<Call>,
-        workspace: &str,
-        resource: Resource,
-    ) -> Result<Response, Status> {
-        let again = call.repeat();
-        let response = call.forward().await?;
+    /// The watch on APIBindings can lag. So the first read of an unknown type is forwarded, and its
+    /// response is held until a fresh list of APIBindings shows whether the type is virtual.
+    async fn forward_and_hold(self: &Arc<Self>, exchange: Box<Exchange>) -> Result<Response, Status> {
+        let again = exchange.without_body();
+        let response = exchange.forward().await?;
         let code = response.status();
         let was_served = code.is_success() || code == StatusCode::SWITCHING_PROTOCOLS;
-        let review = review(&again, workspace, &resource);
-        // These say the same of a hidden object as of a missing one. Others may come before
-        // authorization, and no tracker starts without that.
-        let tells_nothing =
+        // These responses are the same for a hidden object as for a missing one. Other errors may
+        // come before authorization, and only an authorized caller starts a tracker.
+        let reveals_nothing =
             code.is_redirection() || matches!(code.as_u16(), 401 | 403 | 404 | 429 | 502 | 503);
-        if tells_nothing || !was_served && self.catalog.reviews.authorize(&review).await.is_err() {
+        if reveals_nothing
+            || !was_served && again.authorize(&self.services, again.attributes()?).await.is_err()
+        {
             return Ok(response);
         }
-        let found =
-            self.virtuals.find(&again.backend, workspace, &resource, &review.caller, was_served).await;
-        self.act(again, workspace, resource, found, Some(response)).await
+        let (workspace, resource) = (again.workspace()?, again.resource()?);
+        let serving =
+            self.virtuals.find(&again.backend, workspace, resource, &again.identity, was_served).await;
+        self.serve_as(again, serving, Some(response)).await
     }
 
-    async fn act(
+    /// `unfiltered` is the workspace's response, if the request was already forwarded.
+    async fn serve_as(
         self: &Arc<Self>,
-        call: Box<Call>,
-        workspace: &str,
-        resource: Resource,
+        exchange: Box<Exchange>,
         serving: Result<Serving, Status>,
         unfiltered: Option<Response>,
     ) -> Result<Response, Status> {
-        let found: Result<Box<VirtualResource>, Status> = match (serving, unfiltered) {
-            (Ok(Serving::AsItIs), Some(response)) => return Ok(response),
-            (Ok(Serving::AsItIs), None) => return call.forward().await,
+        let found = match (serving, unfiltered) {
+            (Ok(Serving::Unfiltered), Some(response)) => return Ok(response),
+            (Ok(Serving::Unfiltered), None) => return exchange.forward().await,
             (Ok(Serving::Virtual(found)), _) => Ok(found),
             (Err(status), _) => Err(status),
         };
-        let review = review(&call, found.as_ref().map_or(workspace, |found| &found.consumer.name), &resource);
-        self.catalog.reviews.authorize(&review).await?;
+        let mut review = exchange.review(exchange.attributes()?)?;
+        if let Ok(found) = &found {
+            review.workspace.clone_from(&found.consumer.name);
+        }
+        self.services.authorizer.authorize(&review).await?;
+        let (found, resource) = (found?, exchange.resource()?.clone());
         let about =
             || format!("{} is a virtual resource", qualified_resource(&resource.group, &resource.resource));
-        let found = found?;
-        refuse_all_but_reads(about, &resource, call.is_upgrade())?;
-        let options = Options::parse(&resource, &call.info.query, call.request.headers())?;
+        refuse_all_but_reads(about, &resource, exchange.is_upgrade())?;
+        let options = Options::parse(&resource, &exchange.info.query, &exchange.head.headers)?;
         let verb = resource.verb;
-        let read = Read::in_place(self, *found, review.caller.clone(), resource, options).await;
-        self.answer(verb, read, review, call.trace).await
+        let read = Read::in_place(&self.virtuals, *found, review.identity.clone(), resource, options).await;
+        self.respond(verb, read, review, exchange.trace).await
     }
-}
-
-fn review(call: &Call, workspace: &str, resource: &Resource) -> Box<Review> {
-    call.review(workspace, Attributes::of(resource, &call.info.query))
 }

@@ -1,4 +1,4 @@
-//! One authorized read, and the answers to gets and lists.
+//! One authorized read of a replica or a virtual resource, and the responses to gets and lists.
 
 mod open;
 mod source;
@@ -8,10 +8,11 @@ use std::sync::Arc;
 use futures_util::future::OptionFuture;
 
 use super::{
-    Cursor,
+    Cursor, Replica,
     merge::View,
     options::{Options, Start},
     present::{ListFilter, Presenter, Versions},
+    source::{Origin, SourceInfo},
 };
 use crate::{
     api::{
@@ -22,14 +23,13 @@ use crate::{
         request::Resource,
         snapshot::Snapshot,
     },
-    catalog::{Bond, Origin, Replica, Source},
     rewrite::{Edit, EventWriter, Item},
     upstream::Error,
-    workspace::{Follower, TrackerError, Workspace},
+    workspace::{BindingWatch, Follower, TrackerError, Workspace},
 };
 
 pub struct Read {
-    /// Unset for a virtual resource that is read in place.
+    /// `None` for a virtual resource that is read in place.
     pub rerouted: Option<Rerouted>,
     pub consumer: Arc<Workspace>,
     pub origin: Origin,
@@ -41,25 +41,29 @@ pub struct Read {
     /// What the caller may see as the request arrives.
     pub view: View,
     consumer_state: Follower,
-    bond: Option<Bond>,
+    binding: Option<BindingWatch>,
 }
 
 pub struct Rerouted {
     pub replica: Arc<Replica>,
-    pub source: Source,
+    pub source: Arc<SourceInfo>,
     source_state: Follower,
 }
 
 impl Read {
     pub async fn get(mut self: Box<Self>) -> Result<Response, Status> {
         let found = match self.view.shows(self.resource.namespace.as_deref()) {
-            true => self.get_source().await.and_then(|raw| raw.map_or(Ok(None), |raw| self.present(&raw))),
+            true => self
+                .origin
+                .get(self.params())
+                .await
+                .and_then(|raw| raw.map_or(Ok(None), |raw| self.present(&raw))),
             false => Ok(None),
         };
         let Resource { group, resource, name, .. } = &self.resource;
         match found {
             Ok(Some(object)) => Ok(json_response(body::full(object))),
-            // Missing, hidden and unselected objects all get this very answer.
+            // Missing, hidden and unselected objects all get the same response.
             Ok(None) => Err(Status::object_not_found(group, resource, name.as_deref().unwrap_or_default())),
             Err(error) => Err(self.status(error)),
         }
@@ -96,7 +100,7 @@ impl Read {
             (Start::At(_), Versions::Digested) => return Err(cannot_resume("the source keeps no history")),
             _ => (self.view.clone(), None),
         };
-        let reader = self.list_source(self.resource.namespace.as_deref(), exact).await;
+        let reader = self.list_source(exact).await;
         let mut reader = reader.map_err(|error| self.status(error))?;
         let mut filter = ListFilter::new(self.presenter.clone(), view, self.versions, exact);
         Ok(json_response(body::streamed(async move |writer| {
@@ -136,7 +140,7 @@ impl Read {
         self.rerouted.as_ref()?.replica.selector.as_ref()
     }
 
-    /// A source that was deleted lists as empty.
+    /// Fails if the source's workspace was deleted, for which kcp would send an empty list.
     pub fn source_exists(&mut self) -> Result<(), TrackerError> {
         self.rerouted.as_mut().map_or(Ok(()), |rerouted| rerouted.source_state.current().map(drop))
     }
@@ -148,17 +152,17 @@ impl Read {
 
     /// Whether the consumer still has the binding that gave it this type, if one did.
     pub fn is_bound(&mut self) -> Result<bool, TrackerError> {
-        self.bond.as_mut().map_or(Ok(true), Bond::holds)
+        self.binding.as_mut().map_or(Ok(true), BindingWatch::is_bound)
     }
 
-    /// Returns when `namespaces` or `is_bound` may have a new answer.
+    /// Returns when `namespaces` or `is_bound` may have a new result.
     pub async fn changed(&mut self) {
-        let Self { consumer_state, rerouted, bond, .. } = self;
+        let Self { consumer_state, rerouted, binding, .. } = self;
         tokio::select! {
             biased;
             () = consumer_state.changed() => {}
             Some(()) = OptionFuture::from(rerouted.as_mut().map(|rerouted| rerouted.source_state.changed())) => {}
-            Some(()) = OptionFuture::from(bond.as_mut().map(Bond::changed)) => {}
+            Some(()) = OptionFuture::from(binding.as_mut().map(|watch| watch.bindings.changed())) => {}
         }
     }
 }

@@ -2,19 +2,19 @@
 
 use std::time::Duration;
 
-use crate::{metrics::METRICS, rate::Bucket};
+use crate::{config::LiveLimits, metrics::METRICS, rate::Bucket};
 
 /// A lone 410 need not wait.
 const PROMPT_PER_SECOND: u32 = 10;
 
 pub struct Relists {
     prompt: Bucket,
-    spread: Duration,
+    limits: LiveLimits,
 }
 
 impl Relists {
-    pub fn new(spread: Duration) -> Self {
-        Self { prompt: Bucket::default(), spread }
+    pub fn new(limits: LiveLimits) -> Self {
+        Self { prompt: Bucket::default(), limits }
     }
 
     /// How long to hold back one watch's 410.
@@ -23,7 +23,7 @@ impl Relists {
         if self.prompt.take(PROMPT_PER_SECOND) {
             Duration::ZERO
         } else {
-            self.spread.mul_f64(fastrand::f64())
+            Duration::from_secs(self.limits.load().relist_spread_seconds).mul_f64(fastrand::f64())
         }
     }
 

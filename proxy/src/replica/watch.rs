@@ -11,15 +11,14 @@ use http::StatusCode;
 use stop::Stop;
 use tokio::time::{Instant, sleep, sleep_until};
 
-use super::{Replicas, present::Versions, read::Read};
+use super::{Freshness, Replica, ReplicaMatch, Replicas, SourceError, present::Versions, read::Read};
 use crate::{
     api::{
         Response, Status,
         body::{self, BoxError, Stalled},
         json_response,
     },
-    auth::Review,
-    catalog::{Catalog, Freshness, Replica, SourceError, Standing},
+    auth::AccessReview,
     workspace::Workspace,
 };
 
@@ -27,7 +26,7 @@ use crate::{
 const GRACE: Duration = Duration::from_secs(3);
 const TICK: Duration = Duration::from_secs(10);
 
-/// What the source was asked before the client got its 200.
+/// The source's response, which is requested before the client gets its 200.
 enum Opening {
     Merged(driver::Opening),
     Relayed(Box<relay::Opening>),
@@ -36,7 +35,7 @@ enum Opening {
 pub async fn serve(
     replicas: Arc<Replicas>,
     mut read: Box<Read>,
-    review: Box<Review>,
+    review: Box<AccessReview>,
 ) -> Result<Response, Status> {
     // The source is asked before the 200, so that a bad selector is an HTTP error.
     let opening = match read.versions {
@@ -52,7 +51,7 @@ pub async fn serve(
             .map(|rerouted| (rerouted.replica.clone(), rerouted.source.served.namespaced));
         let superseded = async {
             let (replica, namespaced) = rerouted.as_ref()?;
-            Some(superseded(&replicas.catalog, replica, *namespaced, &consumer).await)
+            Some(superseded(&replicas, replica, *namespaced, &consumer).await)
         };
         let streaming = async {
             match opening {
@@ -68,13 +67,13 @@ pub async fn serve(
         let outcome = tokio::select! {
             biased;
             () = until(deadline.map(|deadline| deadline + GRACE)) => Ok(()),
-            status = replicas.catalog.reviews.revoked(&review) => Err(Stop::Tell(status)),
+            status = replicas.services.authorizer.revoked(&review) => Err(Stop::Error(status)),
             Some(why) = superseded => Err(Stop::relist(&why)),
             outcome = streaming => outcome,
         };
         match outcome {
             Ok(()) => Ok(()),
-            Err(Stop::Tell(status)) => {
+            Err(Stop::Error(status)) => {
                 if status.code == StatusCode::GONE {
                     replicas.relists.wait().await;
                 }
@@ -86,20 +85,20 @@ pub async fn serve(
     })))
 }
 
-/// Returns once a new request would be answered from somewhere else. A type that is removed
+/// Returns once a new request would be served from somewhere else. A type that is removed
 /// or unbound is left to the stream, which still has deletions to send.
 async fn superseded(
-    catalog: &Catalog,
+    replicas: &Replicas,
     replica: &Replica,
     namespaced: bool,
     consumer: &Arc<Workspace>,
 ) -> String {
     loop {
         sleep(TICK).await;
-        if let Ok(Standing::Conflict) = Box::pin(catalog.standing(replica, consumer)).await {
+        if let Ok(ReplicaMatch::Conflict) = Box::pin(replicas.match_in(replica, consumer)).await {
             return format!("the workspace now serves {} itself", replica.resource());
         }
-        match Box::pin(catalog.source(replica, Freshness::Cached)).await {
+        match Box::pin(replicas.sources.info(replica, Freshness::Cached)).await {
             Ok(now) if now.served.namespaced == namespaced => {}
             Err(SourceError::Unavailable(_) | SourceError::TypeNotFound(_)) => {}
             _ => return format!("{} has changed its scope", replica.resource()),

@@ -1,10 +1,10 @@
 //! The TLS listener for HTTP/1.1 and HTTP/2.
 
 use std::{
+    any::Any,
     convert::Infallible,
     future::poll_fn,
     net::SocketAddr,
-    panic::AssertUnwindSafe,
     pin::Pin,
     sync::Arc,
     task::{Context, Poll},
@@ -12,6 +12,7 @@ use std::{
 };
 
 use arc_swap::ArcSwap;
+use bytes::Bytes;
 use futures_util::{FutureExt, future::BoxFuture};
 use http::{StatusCode, header};
 use hyper::{
@@ -26,18 +27,20 @@ use tokio::{
     time::{sleep, timeout},
 };
 use tokio_rustls::{TlsAcceptor, server::TlsStream};
+use tower::{Service, ServiceBuilder};
+use tower_http::{catch_panic::CatchPanicLayer, sensitive_headers::SetSensitiveRequestHeadersLayer};
 
 use super::{
-    App,
-    handle::{MAX_HEADER_BYTES, Peer, handle},
-    patience::{Activity, Busy, until_unread},
+    timeouts::{Activity, Busy},
     webhook,
 };
 use crate::{
     api::{Response, Status, body},
-    auth::Presented,
+    auth::ClientCertificate,
     config::Timeouts,
+    exchange::headers::MAX_HEADER_BYTES,
     log::warn_once,
+    pipeline::{Peer, Pipeline, handle, unread},
     socket::corked,
     upstream::tune,
 };
@@ -45,10 +48,10 @@ use crate::{
 const MAX_CONNECTIONS: usize = 65_536;
 const MAX_STREAMS: u32 = 250;
 const MAX_HTTP1_HEADERS: usize = 2_000;
-/// Past the limit that is answered with a Status, hyper refuses by itself.
+/// Twice the proxy's own limit, so that the refusal is usually a Status and not hyper's bare 431.
 const HEADER_BUFFER: usize = 2 * MAX_HEADER_BYTES;
 const TLS_HANDSHAKE_RECORD: u8 = 0x16;
-/// How long an idle connection has to close in good order.
+/// How long an idle connection has to close cleanly.
 const LINGER: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy)]
@@ -58,20 +61,22 @@ pub enum Port {
 }
 
 pub async fn serve(
-    app: Arc<App>,
+    pipeline: Arc<Pipeline>,
     listener: TcpListener,
     port: Port,
     tls: Arc<ArcSwap<rustls::ServerConfig>>,
 ) {
     let slots = Arc::new(Semaphore::new(MAX_CONNECTIONS));
-    while let Some((tcp, peer, slot)) = app.shutdown.run_until_cancelled(accept(&listener, &slots)).await {
-        let (tasks, app, acceptor) = (&app.tasks, app.clone(), TlsAcceptor::from(tls.load_full()));
+    while let Some((tcp, peer, slot)) = pipeline.shutdown.run_until_cancelled(accept(&listener, &slots)).await
+    {
+        let (tasks, pipeline, acceptor) =
+            (&pipeline.tasks, pipeline.clone(), TlsAcceptor::from(tls.load_full()));
         tasks.spawn(async move {
-            let timeouts = app.current().config.timeouts;
+            let timeouts = pipeline.current().config.timeouts;
             let handshake =
                 timeout(Duration::from_secs(timeouts.header_seconds), Box::pin(handshake(tcp, &acceptor)));
             match handshake.await {
-                Ok(Ok(stream)) => connection(app, port, stream, peer, timeouts).await,
+                Ok(Ok(stream)) => connection(pipeline, port, stream, peer, timeouts).await,
                 Ok(Err(error)) => tracing::debug!(%peer, "no TLS handshake: {error}"),
                 Err(_) => tracing::debug!(%peer, "no TLS handshake in time"),
             }
@@ -108,7 +113,7 @@ async fn handshake(mut tcp: TcpStream, acceptor: &TlsAcceptor) -> std::io::Resul
     let head = "HTTP/1.1 400 Bad Request\r\nContent-Type: application/json\r\nConnection: close";
     tcp.write_all(format!("{head}\r\nContent-Length: {}\r\n\r\n{status}", status.len()).as_bytes()).await?;
     tcp.shutdown().await?;
-    // Closing with the request unread would reset the connection under the answer.
+    // Closing with the request unread would reset the connection before the client reads the response.
     tokio::io::copy(&mut tcp.take(1 << 20), &mut tokio::io::sink()).await?;
     Err(std::io::Error::other("the client spoke plain HTTP"))
 }
@@ -122,13 +127,13 @@ struct Streams {
 impl<F: Future<Output = ()> + Send + 'static> hyper::rt::Executor<F> for Streams {
     fn execute(&self, stream: F) {
         // Boxed, or each of the futures around it would hold a copy.
-        tokio::spawn(until_unread(self.unread, Box::pin(stream)));
+        tokio::spawn(unread::with_timeout(self.unread, Box::pin(stream)));
     }
 }
 
 /// Not an `async fn`: rustc cannot prove hyper's connection `Send` across an `await`.
 fn connection(
-    app: Arc<App>,
+    pipeline: Arc<Pipeline>,
     port: Port,
     stream: TlsStream<TcpStream>,
     address: SocketAddr,
@@ -136,9 +141,10 @@ fn connection(
 ) -> BoxFuture<'static, ()> {
     let [header, idle, unread] =
         [timeouts.header_seconds, timeouts.idle_seconds, timeouts.unread_seconds].map(Duration::from_secs);
-    let certificate = stream.get_ref().1.peer_certificates().map(|chain| Arc::new(Presented::new(chain)));
+    let certificate =
+        stream.get_ref().1.peer_certificates().map(|chain| Arc::new(ClientCertificate::new(chain)));
     let (peer, activity) = (Arc::new(Peer::new(address.ip(), certificate)), Arc::new(Activity::default()));
-    let closing = app.shutdown.child_token();
+    let closing = pipeline.shutdown.child_token();
     let mut is_closing = Box::pin(closing.clone().cancelled_owned().fuse());
     let mut has_idled = Box::pin({
         let activity = activity.clone();
@@ -151,10 +157,15 @@ fn connection(
         }
     });
 
-    let service = hyper::service::service_fn(move |request| {
-        // Boxed, so that an open watch does not keep the room that its request took.
-        Box::pin(answer(app.clone(), port, request, peer.clone(), activity.begin()))
-    });
+    let stack = ServiceBuilder::new()
+        .layer(SetSensitiveRequestHeadersLayer::new([header::AUTHORIZATION, header::SEC_WEBSOCKET_PROTOCOL]))
+        .layer(CatchPanicLayer::custom(panic_response))
+        // Boxed, so that an open watch does not keep the memory that its request took.
+        .service_fn(move |request| {
+            respond(pipeline.clone(), port, request, peer.clone(), activity.begin()).boxed()
+        });
+    // These layers are always ready, so the stack needs no `poll_ready`.
+    let service = hyper::service::service_fn(move |request| stack.clone().call(request));
     let mut step: Step = if stream.get_ref().1.alpn_protocol() == Some(b"h2") {
         let (stream, cork) = corked(stream);
         let mut serving = http2::Builder::new(Streams { unread })
@@ -189,32 +200,29 @@ fn connection(
             outcome.unwrap_or_else(|error| tracing::debug!(peer = %address, "connection ended: {error}"));
         })
     });
-    Box::pin(until_unread(unread, serving))
+    Box::pin(unread::with_timeout(unread, serving))
 }
 
 /// Polls a connection, and first tells it to close if the flag is set.
 type Step = Box<dyn FnMut(&mut Context<'_>, bool) -> Poll<Result<(), body::BoxError>> + Send>;
 
-async fn answer(
-    app: Arc<App>,
+/// Leaves the response's body unboxed, since `CatchPanic` boxes it.
+async fn respond(
+    pipeline: Arc<Pipeline>,
     port: Port,
-    mut request: http::Request<Incoming>,
+    request: http::Request<Incoming>,
     peer: Arc<Peer>,
     busy: Busy,
-) -> Result<Response, Infallible> {
-    for (name, value) in request.headers_mut().iter_mut() {
-        if name == header::AUTHORIZATION || name == header::SEC_WEBSOCKET_PROTOCOL {
-            value.set_sensitive(true);
-        }
-    }
-    let request = request.map(|content| body::guarded(content, ()));
+) -> Result<http::Response<impl http_body::Body<Data = Bytes, Error = body::BoxError>>, Infallible> {
+    let request = request.map(|incoming| body::guarded(incoming, ()));
     let handling = match port {
-        Port::Api => handle(&app, request, &peer).left_future(),
-        Port::Webhook => Box::pin(webhook::handle(&app, request)).right_future(),
+        Port::Api => handle(&pipeline, request, &peer).left_future(),
+        Port::Webhook => Box::pin(webhook::handle(&pipeline, request)).right_future(),
     };
-    let response = AssertUnwindSafe(handling).catch_unwind().await.unwrap_or_else(|_| {
-        Status::new(StatusCode::INTERNAL_SERVER_ERROR, "vwproxy has a bug; its log has the details")
-            .into_response()
-    });
-    Ok(response.map(|content| body::guarded(content, busy)))
+    Ok(handling.await.map(|response| body::guarded_unboxed(response, busy)))
+}
+
+fn panic_response(_: Box<dyn Any + Send>) -> Response {
+    Status::new(StatusCode::INTERNAL_SERVER_ERROR, "vwproxy has a bug; its log has the details")
+        .into_response()
 }

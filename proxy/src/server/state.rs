@@ -41,21 +41,21 @@ const RENEW_WITHIN: Duration = Duration::days(365);
 
 /// The serving pair, and the CA that clients should trust. All PEM.
 #[derive(Clone)]
-pub struct Identity {
+pub struct ServingCertificate {
     chain: String,
     key: String,
     ca: String,
 }
 
 /// The configured pair, or the one in `stateDir`, which is made or renewed as needed.
-pub fn serving_identity(config: &Config) -> Result<Identity> {
+pub fn serving_certificate(config: &Config) -> Result<ServingCertificate> {
     match &config.listen.tls {
-        Some(tls) => Identity::configured(tls, &mut Files::default()),
-        None => generated_identity(config),
+        Some(tls) => ServingCertificate::configured(tls, &mut Files::default()),
+        None => generated_certificate(config),
     }
 }
 
-pub fn generated_identity(config: &Config) -> Result<Identity> {
+pub fn generated_certificate(config: &Config) -> Result<ServingCertificate> {
     let dir = StateDir::lock(&config.state_dir)?;
     let (ca, ca_key) = match (dir.read("ca.crt")?, dir.read("ca.key")?) {
         (Some(ca), Some(key)) => (ca, KeyPair::from_pem(&key).with_context(|| dir.damaged("ca.key"))?),
@@ -71,7 +71,7 @@ pub fn generated_identity(config: &Config) -> Result<Identity> {
 
     let hosts = generated_hosts(config);
     if let (Some(chain), Some(key)) = (dir.read("tls.crt")?, dir.read("tls.key")?) {
-        let kept = Identity { chain, key, ca: ca.clone() };
+        let kept = ServingCertificate { chain, key, ca: ca.clone() };
         if kept.verify(&hosts, RENEW_WITHIN).is_ok() {
             return Ok(kept);
         }
@@ -80,7 +80,7 @@ pub fn generated_identity(config: &Config) -> Result<Identity> {
     let mut params = certificate_params("vwproxy", CERTIFICATE_LIFETIME);
     params.subject_alt_names = CertificateParams::new(hosts.clone())?.subject_alt_names;
     params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
-    let issued = Identity {
+    let issued = ServingCertificate {
         chain: params.signed_by(&key, &Issuer::new(ca_params(), ca_key))?.pem(),
         key: key.serialize_pem(),
         ca,
@@ -107,7 +107,7 @@ pub fn generated_hosts(config: &Config) -> Vec<String> {
     hosts
 }
 
-impl Identity {
+impl ServingCertificate {
     pub fn configured(tls: &TlsFiles, files: &mut Files) -> Result<Self> {
         files.watch(&tls.key_file);
         let chain = files.read_text(&tls.cert_file)?;
@@ -118,9 +118,9 @@ impl Identity {
         });
         let last = last.with_context(|| format!("{} holds no PEM certificate", tls.cert_file.display()))?;
         let ca = tls.ca_file.as_deref().map_or(Ok(last), |path| files.read_text(path))?;
-        let identity = Self { chain, key: files.read_text(&tls.key_file)?, ca };
-        identity.server_config(None).with_context(|| tls.cert_file.display().to_string())?;
-        Ok(identity)
+        let certificate = Self { chain, key: files.read_text(&tls.key_file)?, ca };
+        certificate.server_config(None).with_context(|| tls.cert_file.display().to_string())?;
+        Ok(certificate)
     }
 
     pub fn server_config(&self, client_ca: Option<Arc<ClientCa>>) -> Result<ServerConfig> {
@@ -222,13 +222,13 @@ pub fn sidecar_token(config: &Config) -> Result<String> {
 
 pub fn write_sidecar_kubeconfig(
     config: &Config,
-    identity: &Identity,
+    certificate: &ServingCertificate,
     address: SocketAddr,
     workspace: Option<&str>,
     token: &str,
 ) -> Result<()> {
     let kubeconfig =
-        identity.kubeconfig(&format!("https://{address}"), workspace, json!({"token": token}))?;
+        certificate.kubeconfig(&format!("https://{address}"), workspace, json!({"token": token}))?;
     let dir = StateDir::lock(&config.state_dir)?;
     if dir.read("kubeconfig").ok().flatten().as_ref() != Some(&kubeconfig) {
         dir.write("kubeconfig", &kubeconfig, 0o600)?;
@@ -289,11 +289,11 @@ impl<'a> StateDir<'a> {
     }
 
     /// Readers see the old file or the new one, never a part.
-    fn write(&self, name: &str, content: &str, mode: u32) -> Result<()> {
+    fn write(&self, name: &str, text: &str, mode: u32) -> Result<()> {
         let (draft, path) = (self.path.join(format!(".{name}.new")), self.path.join(name));
         let write = || {
             let mut file = File::options().write(true).create(true).truncate(true).mode(mode).open(&draft)?;
-            file.write_all(content.as_bytes())?;
+            file.write_all(text.as_bytes())?;
             file.sync_all()?;
             fs::rename(&draft, &path)
         };

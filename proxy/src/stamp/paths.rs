@@ -1,4 +1,4 @@
-//! The paths that one response needs.
+//! Looks up the workspace paths for the APIBindings in one response.
 
 use std::{
     borrow::Cow,
@@ -15,22 +15,22 @@ use crate::{
     workspace::Workspaces,
 };
 
-const PATIENCE: Duration = Duration::from_secs(2);
-/// After this many waits have run out, a response stops waiting for `IMPATIENCE`. Else a long
-/// list would wait once per chunk, until the server gave up on it.
-const MAX_LATE_WAITS: u32 = 3;
-const IMPATIENCE: Duration = Duration::from_secs(60);
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(2);
+/// After this many lookups have timed out, a response stops waiting for `NO_WAIT_PERIOD`. Otherwise
+/// a long list would wait once for each chunk, until the server closed it.
+const MAX_TIMEOUTS: u32 = 3;
+const NO_WAIT_PERIOD: Duration = Duration::from_secs(60);
 
 pub struct Paths {
     workspaces: Arc<Workspaces>,
-    /// The URL's workspace. It beats an object's own word, which a dry run echoes from the client.
+    /// The URL's workspace. It takes precedence over an object's annotation, which a dry run copies from the client.
     single: Option<String>,
-    /// The verified paths for the objects at hand.
+    /// The verified paths for the objects that are being written.
     found: HashMap<String, String>,
-    /// Workspaces that have used up their wait.
+    /// The workspaces whose lookup has timed out.
     slow: HashSet<String>,
-    late_waits: u32,
-    last_late: Instant,
+    timeouts: u32,
+    last_timeout: Instant,
 }
 
 impl Paths {
@@ -40,8 +40,8 @@ impl Paths {
             single,
             found: HashMap::new(),
             slow: HashSet::new(),
-            late_waits: 0,
-            last_late: Instant::now(),
+            timeouts: 0,
+            last_timeout: Instant::now(),
         }
     }
 
@@ -60,7 +60,7 @@ impl Paths {
         self.found.contains_key(workspace)
     }
 
-    /// Makes `of` answer for these objects.
+    /// Looks up the paths of these objects, so that `of` returns them.
     pub async fn look_up<'a>(
         &mut self,
         items: impl IntoIterator<Item = &'a Item<'a>>,
@@ -82,36 +82,37 @@ impl Paths {
             }
             if name_or_path == "root" || name_or_path.starts_with("system:") {
                 self.found.insert(name_or_path.clone(), name_or_path);
-            } else if let Some(workspace) = self.workspaces.once_verified(&name_or_path) {
+            } else if let Some(workspace) = self.workspaces.last_verified(&name_or_path) {
                 self.found.extend(workspace.path.clone().map(|path| (name_or_path, path)));
             } else if let Some(lookup) = self.workspaces.resolve_in_bulk(&name_or_path) {
                 lookups.push((name_or_path, lookup));
             } else {
-                self.workspaces.explain(&name_or_path, "too many other lookups were waiting".into());
+                self.workspaces.note_unverified(&name_or_path, "too many other lookups were waiting".into());
             }
         }
 
-        if self.last_late.elapsed() > IMPATIENCE {
-            (self.late_waits, self.slow) = (0, HashSet::new());
+        if self.last_timeout.elapsed() > NO_WAIT_PERIOD {
+            (self.timeouts, self.slow) = (0, HashSet::new());
         }
-        lookups.retain(|(name_or_path, _)| {
-            self.late_waits < MAX_LATE_WAITS && !self.slow.contains(name_or_path)
-        });
-        let (deadline, slow_before) = (Instant::now() + PATIENCE, self.slow.len());
+        lookups.retain(|(name_or_path, _)| self.timeouts < MAX_TIMEOUTS && !self.slow.contains(name_or_path));
+        let (deadline, slow_before) = (Instant::now() + LOOKUP_TIMEOUT, self.slow.len());
         for (name_or_path, lookup) in lookups {
             match timeout_at(deadline, lookup).await {
                 Ok(Ok(Some(workspace))) => {
                     self.found.extend(workspace.path.clone().map(|path| (name_or_path, path)))
                 }
-                Ok(_explained_by_the_lookup) => {}
+                Ok(_recorded_by_the_lookup) => {}
                 Err(_) => {
-                    self.workspaces.explain(&name_or_path, format!("its lookup took more than {PATIENCE:?}"));
+                    self.workspaces.note_unverified(
+                        &name_or_path,
+                        format!("its lookup took more than {LOOKUP_TIMEOUT:?}"),
+                    );
                     self.slow.insert(name_or_path);
                 }
             }
         }
         if self.slow.len() > slow_before {
-            (self.late_waits, self.last_late) = (self.late_waits + 1, Instant::now());
+            (self.timeouts, self.last_timeout) = (self.timeouts + 1, Instant::now());
         }
     }
 }

@@ -31,9 +31,9 @@ pub struct Stamper {
     /// The objects that the client holds unstamped, by workspace and name.
     unstamped: BTreeMap<(String, String), Vec<u8>>,
     held_bytes: usize,
-    /// Workspaces whose objects did not fit, which only a relist can repair.
+    /// The workspaces whose objects did not fit in `unstamped`. Only a relist can repair those.
     overflowed: HashSet<String>,
-    /// Where the client would resume.
+    /// The resourceVersion from which the client would resume.
     position: Option<String>,
 }
 

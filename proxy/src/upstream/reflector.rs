@@ -29,6 +29,9 @@ use crate::{
     sync::lock,
 };
 
+/// Gives `limits.resyncSeconds`, which a reload can change.
+pub type Resync = Arc<dyn Fn() -> Duration + Send + Sync>;
+
 const MAX_OBJECTS: usize = 1_000_000;
 const FIRST_BACKOFF: Duration = Duration::from_millis(100);
 const MAX_BACKOFF: Duration = Duration::from_secs(2);
@@ -84,7 +87,7 @@ struct Shared<T> {
     path: String,
     /// The annotation that names an object's part.
     parted_by: Option<&'static str>,
-    resync: Duration,
+    resync: Resync,
     store: Mutex<Store<T>>,
     restart: Notify,
     wanted: Notify,
@@ -98,7 +101,7 @@ impl<T: Contents> Reflector<T> {
         client: Arc<Client>,
         path: String,
         parted_by: Option<&'static str>,
-        resync: Duration,
+        resync: Resync,
     ) -> Arc<Self> {
         let (store, restart, wanted) = Default::default();
         let shared = Arc::new(Shared { client, path, parted_by, resync, store, restart, wanted });
@@ -142,7 +145,7 @@ impl<T: Contents> Shared<T> {
         let listing = self.list(&self.path, self.parted_by).await?;
         let mut revision = listing.revision;
         lock(&self.store).replace(listing, asked_at);
-        let (mut due, mut has_advanced) = (Instant::now() + self.resync, false);
+        let (mut due, mut has_advanced) = (Instant::now() + (self.resync)(), false);
         loop {
             let query = Query::default().with("watch", true).with("allowWatchBookmarks", true);
             let target = format!("{}{}", self.path, query.with("resourceVersion", revision));
@@ -162,7 +165,7 @@ impl<T: Contents> Shared<T> {
                         // A whole shard is costly to list, so its watch first gets a nudge and a second chance.
                         match self.head().await? {
                             head if head < revision => return Ok(()),
-                            head => (due, has_advanced) = (Instant::now() + self.resync, head > revision),
+                            head => (due, has_advanced) = (Instant::now() + (self.resync)(), head > revision),
                         }
                         continue;
                     }
@@ -171,7 +174,7 @@ impl<T: Contents> Shared<T> {
                 for event in batch {
                     let reached = self.apply(&event)?;
                     if reached > revision {
-                        (revision, due, has_advanced) = (reached, Instant::now() + self.resync, false);
+                        (revision, due, has_advanced) = (reached, Instant::now() + (self.resync)(), false);
                     }
                 }
             }

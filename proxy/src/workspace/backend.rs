@@ -5,10 +5,9 @@ mod load;
 use std::{borrow::Cow, sync::Arc};
 
 use anyhow::Context;
-use http::HeaderMap;
 
 use crate::{
-    api::{REMOTE_USER, query::escape},
+    api::query::escape,
     config::Config,
     upstream::{Client, Error},
 };
@@ -18,10 +17,10 @@ pub struct Backend {
     pub cluster: Option<String>,
     /// The proxy's own identity.
     pub own: Arc<Client>,
-    /// A gateway's has no credentials at all; a sidecar's has its user's.
+    /// For callers' requests. In a gateway it adds no credential, and in a sidecar that of the sidecar's user.
     pub callers: Arc<Client>,
-    /// Shows the certificate of `upstream.requestHeader`.
-    pub(super) relay: Arc<Client>,
+    /// For certificate users. It shows the certificate of `upstream.requestHeader`.
+    pub relay: Arc<Client>,
 }
 
 #[derive(Clone, Default)]
@@ -40,21 +39,21 @@ impl Backends {
     }
 
     /// Whether a reload has kept every server.
-    pub fn are(&self, other: &Self) -> bool {
+    pub fn is_same_as(&self, other: &Self) -> bool {
         let all = |backends: &Self| {
             backends.iter().chain(&backends.shard_admin).map(Arc::as_ptr).collect::<Vec<_>>()
         };
         all(self) == all(other)
     }
 
-    /// Where a sidecar's kubeconfig starts.
+    /// The workspace in the server URL of a sidecar's kubeconfig.
     pub fn sidecar_workspace<'a>(&'a self, config: &'a Config) -> Result<&'a str, &'static str> {
         config.default_workspace.as_deref().or(self.context_workspace.as_deref()).ok_or(
             "the sidecar's kubeconfig names no workspace; set defaultWorkspace, unless the application adds /clusters/ itself",
         )
     }
 
-    /// The server that answers for `workspace`.
+    /// The server that has `workspace`.
     pub fn of(&self, workspace: Option<&str>) -> Option<&Arc<Backend>> {
         self.plain.iter().find(|backend| backend.cluster.as_deref() == workspace).or(self.kcp.as_ref())
     }
@@ -76,11 +75,6 @@ impl Backends {
 }
 
 impl Backend {
-    /// The client for a caller whose identity is in `headers`.
-    pub fn client_for(&self, headers: &HeaderMap) -> &Client {
-        if headers.contains_key(REMOTE_USER) { &self.relay } else { &self.callers }
-    }
-
     /// The same identities at another of kcp's URLs.
     pub(super) fn at(&self, url: &str) -> anyhow::Result<Self> {
         let url: http::Uri = url.parse().with_context(|| format!("{url:?} is not a URL"))?;
@@ -88,7 +82,7 @@ impl Backend {
         Ok(Self { cluster: None, own: at(&self.own)?, callers: at(&self.callers)?, relay: at(&self.relay)? })
     }
 
-    /// Whether the server answers and knows the proxy. A 403 is an answer: rights are per workspace.
+    /// Checks that the server responds and accepts the proxy's credential. A 403 passes, since rights are per workspace.
     pub async fn probe(&self) -> Result<(), Error> {
         match self.own.get_json::<serde::de::IgnoredAny>(&self.url("root", "/api")).await {
             Err(error) if !matches!(error.code(), Some(403 | 404)) => Err(error),

@@ -32,33 +32,33 @@ pub struct Export {
 pub struct BoundResource {
     group: String,
     resource: String,
-    /// kcp stores it in the consumer. If not, it may be virtual; only the export tells.
+    /// Whether kcp stores its objects in the consumer. If not, the APIExport says whether it is virtual.
     pub is_stored: bool,
     pub schema: String,
     pub identity_hash: String,
 }
 
 impl Bindings {
-    /// The finished binding to `export`.
-    pub fn to(&self, export: &Export) -> Option<&Arc<Binding>> {
+    /// The binding to `export`, if its phase is `Bound`.
+    pub fn bound_to(&self, export: &Export) -> Option<&Arc<Binding>> {
         self.0.values().find(|binding| binding.is_bound && binding.export == *export)
     }
 
-    /// In any phase.
-    pub fn is_binding(&self, export: &Export) -> bool {
+    /// Whether there is a binding to `export`, in any phase.
+    pub fn has_export(&self, export: &Export) -> bool {
         self.0.values().any(|binding| binding.export == *export)
     }
 
-    pub fn any_to(&self, export_name: &str) -> bool {
+    pub fn has_export_named(&self, export_name: &str) -> bool {
         self.0.values().any(|binding| binding.export.name == export_name)
     }
 
-    /// Differs after any change to any binding.
+    /// A digest that changes whenever any binding does.
     pub fn version(&self) -> u64 {
         self.0.values().fold(0, |sum, binding| sum.wrapping_add(binding.version))
     }
 
-    /// The binding from which the workspace has this type. kcp goes by the list alone, whatever the phase.
+    /// The binding from which the workspace has this type. kcp serves `boundResources` in every phase.
     pub fn serving(&self, group: &str, resource: &str) -> Option<(&Binding, &BoundResource)> {
         let found =
             self.0.values().filter_map(|binding| Some((&**binding, binding.resource(group, resource)?)));
@@ -113,10 +113,10 @@ impl Contents for Bindings {
     }
 }
 
-/// The groups and resources that a workspace serves from no binding.
+/// The types that a workspace was found to serve without an APIBinding, such as from its own CRDs.
 #[derive(Default)]
 pub(super) struct Unbound {
-    /// Of the bindings that this was found under.
+    /// `Bindings::version` at the time when the types were found.
     version: u64,
     types: Vec<(String, String)>,
 }

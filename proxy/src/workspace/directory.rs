@@ -1,38 +1,42 @@
-//! From what a URL or an annotation calls a workspace to its name, verified path and type.
+//! Looks up a workspace's logical cluster name, verified path and type, and caches them.
 
 use std::{borrow::Cow, sync::Arc, time::Duration};
 
-use tokio::{sync::Semaphore, task::JoinHandle};
+use tokio::{sync::Semaphore, task::JoinHandle, time::timeout};
 
-use super::{Backend, Backends, LOGICAL_CLUSTERS, Shards, Workspace, router, tracker::Trackers};
+use super::{
+    Backend, Backends, Export, LOGICAL_CLUSTERS, Shards, Tracked, Workspace, router, tracker::Trackers,
+};
 use crate::{
     api::{
         CLUSTER_ANNOTATION, PATH_ANNOTATION, Status,
-        names::{is_rooted, is_workspace},
+        names::{is_dns_label, is_rooted, is_workspace},
     },
-    cache::Cache,
-    config::Config,
-    upstream::Error,
+    cache::{Cache, FOREVER},
+    config::{BoundTo, LiveLimits},
+    upstream::{Error, reflector::Resync},
 };
 
-const MAX_KNOWN: u64 = 100_000;
+const MAX_VERIFIED: u64 = 100_000;
 const MAX_RECENT: u64 = 10_000;
-const MAX_EXPLAINED: u64 = 1_000;
+const MAX_UNVERIFIED: u64 = 1_000;
 const CONCURRENT_LOOKUPS: usize = 64;
-/// Half, so that a stream of unknown clusters cannot keep other requests waiting.
+/// Half of all lookups, so that a long list of unknown clusters cannot keep other requests waiting.
 const CONCURRENT_BULK_LOOKUPS: usize = CONCURRENT_LOOKUPS / 2;
 const MAX_QUEUED_BULK_LOOKUPS: usize = 4_096;
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(10);
-/// A workspace can be re-created at the same path, and a refuted one can be mended.
-const RECENT: Duration = Duration::from_secs(2);
-const FOR_LIFE: Duration = Duration::from_secs(10 * 365 * 86_400);
-const EXPLAINED: Duration = Duration::from_secs(600);
+/// Shorter, so that a provider that does not respond cannot hold up other workspaces for long.
+const EXPORT_TIMEOUT: Duration = Duration::from_secs(5);
+const EXPORT_TTL: Duration = Duration::from_millis(500);
+/// Short, since a workspace can be created again at the same path, and a false path can be corrected.
+const RECENT_TTL: Duration = Duration::from_secs(2);
+const UNVERIFIED_TTL: Duration = Duration::from_secs(600);
 
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum LookupError {
     #[error("workspace {0} does not exist")]
     NotFound(String),
-    /// Old kcp releases and the front proxy say the same of a workspace that does not exist.
+    /// kcp 0.26 and kcp-front-proxy also send 403 for a workspace that does not exist.
     #[error(
         "workspace {0} does not exist, or vwproxy lacks `access` on / or `get` on logicalclusters.core.kcp.io there"
     )]
@@ -47,147 +51,180 @@ impl From<LookupError> for Status {
     }
 }
 
+/// A workspace's type, as `<workspace of the WorkspaceType>:<name>`.
+#[derive(Clone)]
+pub struct WorkspaceType {
+    /// As the Workspace object has it. kcp accepts a logical cluster name in place of the path.
+    written: String,
+    /// With the verified path of the type's workspace. `None` if that workspace is refuted or gone.
+    pub verified: Option<String>,
+}
+
+impl WorkspaceType {
+    pub fn is_among(&self, types: &[String]) -> bool {
+        types.iter().any(|name| *name == self.written || Some(name) == self.verified.as_ref())
+    }
+}
+
 pub struct Workspaces {
     pub backends: Backends,
-    /// Set if there is a kcp.
+    /// `None` if there are only plain clusters.
     pub shards: Option<Arc<Shards>>,
     pub trackers: Arc<Trackers>,
     plain: Vec<Arc<Workspace>>,
-    /// Verified workspaces, by name and by each path that has led to them.
-    known: Cache<String, Arc<Workspace>>,
+    /// By name, and by each path that has led to the workspace.
+    verified: Cache<String, Arc<Workspace>>,
     recent: Cache<String, Result<Arc<Workspace>, LookupError>>,
     /// Why a workspace has no verified path, for `/status`.
     unverified: Cache<String, String>,
     /// By logical cluster name.
-    types: Cache<String, Result<String, Status>>,
+    types: Cache<String, Result<Arc<WorkspaceType>, Status>>,
+    /// The logical cluster name of each `boundTo.workspace`.
+    export_clusters: Cache<String, Result<String, LookupError>>,
     lookups: Semaphore,
     bulk_lookups: Semaphore,
     bulk_queue: Arc<Semaphore>,
 }
 
 impl Workspaces {
-    pub fn new(mut backends: Backends, config: &Config) -> Self {
-        let (limits, routes) = (config.limits.tracking(), config.routes_to_shards());
+    pub fn new(mut backends: Backends, limits: &LiveLimits, routes_to_shards: bool) -> Self {
         let plain = backends.plain.iter().map(|backend| {
             let name = backend.name().to_owned();
             Arc::new(Workspace { backend: backend.clone(), path: Ok(name.clone()), name })
         });
-        let plain = plain.collect();
-        let resync = Duration::from_secs(limits.resync_seconds);
-        let shards =
-            backends.kcp.clone().map(|kcp| Shards::new(kcp, backends.shard_admin.clone(), resync, routes));
-        if let Some(shards) = shards.clone().filter(|_| routes) {
+        let (plain, live) = (plain.collect(), limits.clone());
+        let resync: Resync = Arc::new(move || Duration::from_secs(live.load().tracking().resync_seconds));
+        let shards = (backends.kcp.clone())
+            .map(|kcp| Shards::new(kcp, backends.shard_admin.clone(), resync.clone(), routes_to_shards));
+        if let Some(shards) = shards.clone().filter(|_| routes_to_shards) {
             backends.kcp = backends.kcp.map(|kcp| Arc::new(router::routed(kcp, shards)));
         }
         Self {
             plain,
             backends,
-            trackers: Trackers::start(shards.clone(), limits),
+            trackers: Trackers::start(shards.clone(), limits.clone(), resync),
             shards,
-            known: Cache::new(MAX_KNOWN),
+            verified: Cache::new(MAX_VERIFIED),
             recent: Cache::new(MAX_RECENT),
-            unverified: Cache::new(MAX_EXPLAINED),
-            types: Cache::new(MAX_KNOWN),
+            unverified: Cache::new(MAX_UNVERIFIED),
+            types: Cache::new(MAX_VERIFIED),
+            export_clusters: Cache::new(MAX_RECENT),
             lookups: Semaphore::new(CONCURRENT_LOOKUPS),
             bulk_lookups: Semaphore::new(CONCURRENT_BULK_LOOKUPS),
             bulk_queue: Arc::new(Semaphore::new(MAX_QUEUED_BULK_LOOKUPS)),
         }
     }
 
-    /// The workspace that `name_or_path`, a name or a path, leads to now.
+    /// The workspace that a logical cluster name or a path leads to now.
     pub async fn resolve(&self, name_or_path: &str) -> Result<Arc<Workspace>, LookupError> {
-        // A path leads to the same cluster for as long as that cluster is seen to exist.
-        let current = |known: &Arc<Workspace>| known.name == name_or_path || self.trackers.sees(&known.name);
-        if let Some(workspace) = self.once_verified(name_or_path).filter(current) {
+        // A path leads to the same cluster for as long as a watch shows that the cluster exists.
+        let is_current =
+            |known: &Arc<Workspace>| known.name == name_or_path || self.trackers.sees(&known.name);
+        if let Some(workspace) = self.last_verified(name_or_path).filter(is_current) {
             return Ok(workspace);
         }
         let Some(kcp) = self.backends.kcp.as_ref().filter(|_| is_workspace(name_or_path)) else {
             return Err(LookupError::NotFound(name_or_path.to_owned()));
         };
         let load = || async {
-            let late = || {
-                Err(LookupError::Failed(
-                    name_or_path.to_owned(),
-                    Error::Broken("kcp did not answer in time".into()),
-                ))
-            };
-            let found = tokio::time::timeout(LOOKUP_TIMEOUT, self.look_up(kcp, name_or_path))
-                .await
-                .unwrap_or_else(|_| late());
+            let found = timeout(LOOKUP_TIMEOUT, self.look_up(kcp, name_or_path)).await;
+            let found = found.unwrap_or_else(|_| Err(timed_out(name_or_path)));
             self.record(name_or_path, &found);
-            (found, RECENT)
+            (found, RECENT_TTL)
         };
         self.recent.get_or_load(name_or_path.to_owned(), load).await
     }
 
-    /// `resolve` for one of many, in a task that finishes for the next response if not for this one.
-    /// `None` if too many are waiting already.
+    /// Runs `resolve` in a task with lower priority, which fills the cache even if nobody waits for it.
+    /// Returns `None` if too many such tasks are queued.
     pub fn resolve_in_bulk(
         self: &Arc<Self>,
         name_or_path: &str,
     ) -> Option<JoinHandle<Option<Arc<Workspace>>>> {
-        let place = self.bulk_queue.clone().try_acquire_owned().ok()?;
+        let queued = self.bulk_queue.clone().try_acquire_owned().ok()?;
         let (workspaces, name_or_path) = (self.clone(), name_or_path.to_owned());
         Some(tokio::spawn(async move {
-            let _place = place;
-            let _turn = tokio::time::timeout(LOOKUP_TIMEOUT, workspaces.bulk_lookups.acquire()).await.ok()?;
+            let _queued = queued;
+            let _permit = timeout(LOOKUP_TIMEOUT, workspaces.bulk_lookups.acquire()).await.ok()?;
             workspaces.resolve(&name_or_path).await.ok()
         }))
     }
 
-    /// The type of a kcp workspace with a verified path. A tenant can edit the one on its
-    /// LogicalCluster, but not the one on its parent's Workspace object.
-    pub async fn type_of(&self, workspace: &Workspace) -> Result<Option<String>, Status> {
+    /// The type of a kcp workspace with a verified path, and `None` for any other workspace.
+    pub async fn type_of(&self, workspace: &Workspace) -> Result<Option<Arc<WorkspaceType>>, Status> {
         let Some(path) = workspace.path.as_ref().ok().filter(|_| workspace.backend.is_kcp()) else {
             return Ok(None);
         };
-        let (parent, child) = match path.rsplit_once(':') {
-            None => return Ok(Some("root:root".into())),
-            Some(("user", _)) => return Ok(Some("root:home".into())),
-            Some(split) => split,
-        };
         let load = || async {
-            let kcp = &workspace.backend;
-            let url = kcp.url(parent, &format!("/apis/tenancy.kcp.io/v1alpha1/workspaces/{child}"));
-            let why = match kcp.own.get_object(&url).await {
-                Ok(object) if object["spec"]["cluster"] != workspace.name => {
-                    "it has been replaced".to_owned()
+            match self.look_up_type(workspace, path).await {
+                Ok(found) => {
+                    let ttl = if found.verified.is_some() { FOREVER } else { RECENT_TTL };
+                    (Ok(Arc::new(found)), ttl)
                 }
-                Ok(object) => {
-                    let part = |key: &str| object["spec"]["type"][key].as_str().unwrap_or_default();
-                    return (Ok(format!("{}:{}", part("path"), part("name"))), FOR_LIFE);
+                Err(why) => {
+                    let message = format!("the type of workspace {path} cannot be checked: {why}");
+                    (Err(Status::unavailable(message)), RECENT_TTL)
                 }
-                Err(error) if error.code() == Some(403) => {
-                    format!("vwproxy needs get on workspaces.tenancy.kcp.io in {parent}")
-                }
-                Err(error) => error.to_string(),
-            };
-            (
-                Err(Status::unavailable(format!("the type of workspace {path} cannot be checked: {why}"))),
-                RECENT,
-            )
+            }
         };
         self.types.get_or_load(workspace.name.clone(), load).await.map(Some)
     }
 
-    /// With no I/O. The path is right for `name_or_path` even if the cluster behind it was replaced.
-    pub fn once_verified(&self, name_or_path: &str) -> Option<Arc<Workspace>> {
+    /// The export that `boundTo` names. While its workspace cannot be looked up, the last result is used.
+    pub async fn export(&self, BoundTo { workspace, export }: &BoundTo) -> Result<Export, LookupError> {
+        let load = || async {
+            let last = self.last_verified(workspace);
+            let found = timeout(EXPORT_TIMEOUT, self.resolve(workspace)).await;
+            match (found.unwrap_or_else(|_| Err(timed_out(workspace))), last) {
+                (Err(LookupError::Forbidden(_) | LookupError::Failed(..)), Some(last)) => {
+                    (Ok(last.name.clone()), EXPORT_TIMEOUT)
+                }
+                (found, _) => (found.map(|found| found.name.clone()), EXPORT_TTL),
+            }
+        };
+        let cluster = self.export_clusters.get_or_load(workspace.clone(), load).await?;
+        Ok(Export { cluster, name: export.clone() })
+    }
+
+    /// Makes this instance's next read of the collection see a write that has just succeeded.
+    pub async fn note_write(&self, name_or_path: &str, collection: Tracked) {
+        if self.trackers.count() == 0 {
+            return;
+        }
+        let written = match self.resolve(name_or_path).await {
+            Ok(workspace) => Some(workspace),
+            Err(LookupError::Failed(..)) => self.last_verified(name_or_path),
+            // The proxy does not track a workspace that it may not read.
+            Err(_) => return,
+        };
+        self.trackers.mark_behind(written.as_ref().map(|written| written.name.as_str()), collection);
+    }
+
+    /// The cached workspace, with no I/O. Its path is right even if another cluster has taken that path since.
+    pub fn last_verified(&self, name_or_path: &str) -> Option<Arc<Workspace>> {
         match self.plain.iter().find(|plain| plain.name == name_or_path) {
             Some(plain) => Some(plain.clone()),
-            None => self.known.get(name_or_path),
+            None => self.verified.get(name_or_path),
         }
     }
 
-    /// The one spelling of a workspace that is known with no I/O.
-    pub fn path_of<'a>(&self, name_or_path: &'a str) -> Option<Cow<'a, str>> {
+    /// The workspace's path if that is known with no I/O, and otherwise `name_or_path` itself.
+    pub fn known_path<'a>(&self, name_or_path: &'a str) -> Cow<'a, str> {
+        let cached = (!is_rooted(name_or_path)).then(|| self.last_verified(name_or_path)?.path.clone().ok());
+        cached.flatten().map_or(name_or_path.into(), Cow::Owned)
+    }
+
+    /// One string for all spellings of a workspace, so that a tenant cannot take several shares of a limit.
+    pub async fn canonical(&self, name_or_path: &str) -> String {
         match is_rooted(name_or_path) {
-            true => Some(name_or_path.into()),
-            false => self.once_verified(name_or_path)?.path.clone().ok().map(Cow::Owned),
+            true => name_or_path.to_owned(),
+            false => self.resolve(name_or_path).await.map_or(name_or_path.to_owned(), |it| it.to_string()),
         }
     }
 
-    pub fn explain(&self, name_or_path: &str, reason: String) {
-        self.unverified.insert(name_or_path.to_owned(), reason, EXPLAINED);
+    /// Records for `/status` why a workspace has no verified path.
+    pub fn note_unverified(&self, name_or_path: &str, reason: String) {
+        self.unverified.insert(name_or_path.to_owned(), reason, UNVERIFIED_TTL);
     }
 
     pub fn unverified(&self) -> Vec<(String, String)> {
@@ -197,59 +234,108 @@ impl Workspaces {
     fn record(&self, name_or_path: &str, found: &Result<Arc<Workspace>, LookupError>) {
         match found.as_ref().map(|workspace| (workspace, &workspace.path)) {
             Ok((workspace, Ok(_))) => {
-                for key in [&workspace.name, &name_or_path.to_owned()] {
-                    self.known.insert(key.clone(), workspace.clone(), FOR_LIFE);
+                for key in [&workspace.name, name_or_path] {
+                    self.verified.insert(key.to_owned(), workspace.clone(), FOREVER);
                     self.unverified.remove(key);
                 }
             }
-            Ok((_, Err(refutation))) => {
-                self.known.remove(name_or_path);
-                self.explain(name_or_path, refutation.clone());
+            Ok((_, Err(reason))) => {
+                self.verified.remove(name_or_path);
+                self.note_unverified(name_or_path, reason.clone());
             }
-            Err(error) => self.explain(name_or_path, error.to_string()),
+            Err(error) => self.note_unverified(name_or_path, error.to_string()),
         }
     }
 
     async fn look_up(&self, kcp: &Arc<Backend>, name_or_path: &str) -> Result<Arc<Workspace>, LookupError> {
-        let _turn = self.lookups.acquire().await;
+        let _permit = self.lookups.acquire().await;
         let failed = |error: Error| match error.code() {
             Some(404) => LookupError::NotFound(name_or_path.to_owned()),
             Some(403) => LookupError::Forbidden(name_or_path.to_owned()),
             _ => LookupError::Failed(name_or_path.to_owned(), error),
         };
-        let (name, claimed) = logical_cluster(kcp, name_or_path).await.map_err(failed)?;
-        if let Some(known) = self.known.get(&name) {
-            return Ok(known);
-        }
-        // Tenants can edit the claim, so it counts only if kcp resolves it back to this cluster.
-        let claimed = if name == "root" { name.clone() } else { claimed };
-        let verified = is_rooted(&claimed)
-            && is_workspace(&claimed)
-            && (claimed == name_or_path || {
-                match logical_cluster(kcp, &claimed).await {
-                    Ok((reached, _)) => reached == name,
-                    Err(error) if matches!(error.code(), Some(403 | 404)) => false,
-                    Err(error) => return Err(failed(error)),
-                }
-            });
-        let path = match verified {
-            true => Ok(claimed),
-            false => Err(format!(
-                "its LogicalCluster claims the path {:?}, which does not lead to it",
-                format!("{claimed:.256}")
-            )),
+        let read_if_any = async |at: &str| match read_logical_cluster(kcp, at).await {
+            Err(error) if matches!(error.code(), Some(403 | 404)) => Ok(None),
+            read => read.map(Some).map_err(failed),
         };
-        Ok(Arc::new(Workspace { backend: kcp.clone(), name, path }))
+        let workspace =
+            |name: &str, path| Arc::new(Workspace { backend: kcp.clone(), name: name.into(), path });
+        let mount =
+            || workspace(name_or_path, Err("it is a mount, and reports another cluster's name".into()));
+
+        // kcp sends a path's requests to a mount's server, which can report any name and path. It never
+        // does so for a name, so only a LogicalCluster that was read by name is believed.
+        let (name, mut claimed) = read_logical_cluster(kcp, name_or_path).await.map_err(failed)?;
+        let is_name = is_dns_label(&name) || name.starts_with("system:");
+        let found = match self.verified.get(&name) {
+            _ if !is_name => return Ok(mount()),
+            Some(known) => known,
+            None => {
+                if name != name_or_path {
+                    let Some(own) = read_if_any(&name).await?.filter(|(own, _)| *own == name) else {
+                        return Ok(mount());
+                    };
+                    claimed = own.1;
+                }
+                // Tenants can edit the claimed path, so it counts only if kcp resolves it to this cluster.
+                let is_verified = is_rooted(&claimed)
+                    && is_workspace(&claimed)
+                    && (claimed == name_or_path
+                        || read_if_any(&claimed).await?.is_some_and(|(reached, _)| reached == name));
+                let shown = format!("{claimed:.256}");
+                let refuted =
+                    || format!("its LogicalCluster claims the path {shown:?}, which does not lead to it");
+                workspace(&name, Some(claimed).filter(|_| is_verified).ok_or_else(refuted))
+            }
+        };
+        let has_another_path =
+            is_rooted(name_or_path) && found.path.as_ref().is_ok_and(|it| it != name_or_path);
+        Ok(if has_another_path { mount() } else { found })
+    }
+
+    /// Reads the type from the parent's Workspace object, since a tenant can edit the one on its LogicalCluster.
+    async fn look_up_type(&self, workspace: &Workspace, path: &str) -> Result<WorkspaceType, String> {
+        let trusted = |name: String| Ok(WorkspaceType { verified: Some(name.clone()), written: name });
+        let (parent, child) = match path.rsplit_once(':') {
+            None => return trusted("root:root".into()),
+            Some(("user", _)) => return trusted("root:home".into()),
+            Some(split) => split,
+        };
+        let kcp = &workspace.backend;
+        let url = kcp.url(parent, &format!("/apis/tenancy.kcp.io/v1alpha1/workspaces/{child}"));
+        let object = kcp.own.get_object(&url).await.map_err(|error| match error.code() {
+            Some(403) => format!("vwproxy needs get on workspaces.tenancy.kcp.io in {parent}"),
+            _ => error.to_string(),
+        })?;
+        if object["spec"]["cluster"] != workspace.name {
+            return Err("it has been replaced".into());
+        }
+        let [home, name] =
+            ["path", "name"].map(|key| object["spec"]["type"][key].as_str().unwrap_or_default());
+        let written = format!("{home}:{name}");
+        if is_rooted(home) || home.split(':').next() == Some("system") {
+            return trusted(written);
+        }
+        let verified = match self.resolve(home).await {
+            Ok(home) => home.path.as_ref().ok().map(|path| format!("{path}:{name}")),
+            Err(LookupError::NotFound(_)) => None,
+            Err(error) => return Err(format!("it is {written}, and {error}")),
+        };
+        Ok(WorkspaceType { written, verified })
     }
 }
 
-/// The cluster's name and the path that it claims.
-async fn logical_cluster(kcp: &Backend, name_or_path: &str) -> Result<(String, String), Error> {
+fn timed_out(name_or_path: &str) -> LookupError {
+    LookupError::Failed(name_or_path.to_owned(), Error::Broken("kcp did not answer in time".into()))
+}
+
+/// Returns the cluster's name and the path that it claims.
+async fn read_logical_cluster(kcp: &Backend, name_or_path: &str) -> Result<(String, String), Error> {
     let cluster = kcp.own.get_object(&kcp.url(name_or_path, &format!("{LOGICAL_CLUSTERS}/cluster"))).await?;
     let annotation = |key| cluster["metadata"]["annotations"][key].as_str().unwrap_or_default().to_owned();
-    let name = annotation(CLUSTER_ANNOTATION);
-    if !is_workspace(&name) {
-        return Err(crate::rewrite::Malformed::Field(CLUSTER_ANNOTATION).into());
+    match annotation(CLUSTER_ANNOTATION) {
+        name if name == "root" => Ok((name.clone(), name)),
+        name if is_workspace(&name) => Ok((name, annotation(PATH_ANNOTATION))),
+        _ => Err(crate::rewrite::Malformed::Field(CLUSTER_ANNOTATION).into()),
     }
-    Ok((name, annotation(PATH_ANNOTATION)))
 }

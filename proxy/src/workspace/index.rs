@@ -1,16 +1,13 @@
 //! One wildcard watch per type on a shard, shared by the trackers of all its workspaces.
 
-use std::{
-    sync::{Arc, OnceLock},
-    time::Duration,
-};
+use std::sync::{Arc, OnceLock};
 
 use super::{Bindings, LOGICAL_CLUSTERS};
 use crate::{
     api::{CLUSTER_ANNOTATION, query::escape, snapshot::Snapshot},
     upstream::{
         Client, Error,
-        reflector::{ClusterView, Contents, Reflector},
+        reflector::{ClusterView, Contents, Reflector, Resync},
     },
 };
 
@@ -19,7 +16,7 @@ pub struct Index {
     /// The shard's name, or `upstream`.
     pub name: String,
     pub(super) client: Arc<Client>,
-    resync: Duration,
+    resync: Resync,
     pub(super) logical_clusters: Slot<Snapshot>,
     pub(super) namespaces: Slot<Snapshot>,
     pub(super) bindings: Slot<Bindings>,
@@ -28,7 +25,7 @@ pub struct Index {
 pub(super) type Slot<T> = OnceLock<Arc<Reflector<T>>>;
 
 impl Index {
-    pub(super) fn new(name: &str, client: Arc<Client>, resync: Duration) -> Arc<Self> {
+    pub(super) fn new(name: &str, client: Arc<Client>, resync: Resync) -> Arc<Self> {
         let (logical_clusters, namespaces, bindings) = Default::default();
         Arc::new(Self { name: name.to_owned(), client, resync, logical_clusters, namespaces, bindings })
     }
@@ -60,7 +57,7 @@ impl Index {
                 self.client.clone(),
                 format!("/clusters/*{path}"),
                 Some(CLUSTER_ANNOTATION),
-                self.resync,
+                self.resync.clone(),
             )
         })
     }

@@ -14,7 +14,13 @@ use tokio::{
 };
 
 use super::{Backend, Index, LOGICAL_CLUSTERS};
-use crate::{api::names::is_dns_subdomain, cache::Cache, log::warn_once, sync::lock, upstream::Error};
+use crate::{
+    api::names::is_dns_subdomain,
+    cache::Cache,
+    log::warn_once,
+    sync::lock,
+    upstream::{Error, reflector::Resync},
+};
 
 const SHARDS: &str = "/clusters/root/apis/core.kcp.io/v1alpha1/shards";
 const MAX_HOMES: u64 = 100_000;
@@ -61,7 +67,7 @@ pub struct Shards {
     /// For an upstream that is one shard, if the proxy may read its wildcard.
     upstream_index: Arc<Index>,
     wildcard_is_open: Cache<(), bool>,
-    resync: Duration,
+    resync: Resync,
     /// Whether requests go by what is known here.
     routes: bool,
     known: Mutex<Option<Known>>,
@@ -79,11 +85,11 @@ impl Shards {
     pub(super) fn new(
         kcp: Arc<Backend>,
         admin: Option<Arc<Backend>>,
-        resync: Duration,
+        resync: Resync,
         routes: bool,
     ) -> Arc<Self> {
         Arc::new(Self {
-            upstream_index: Index::new(kcp.name(), kcp.own.clone(), resync),
+            upstream_index: Index::new(kcp.name(), kcp.own.clone(), resync.clone()),
             wildcard_is_open: Cache::new(1),
             known: Mutex::default(),
             listing: Cache::new(1),
@@ -234,7 +240,8 @@ impl Shards {
         if let Some(same) = known.iter().find(is_same) {
             return Ok(same.clone());
         }
-        let index = Index::new(name, self.admin.as_ref().unwrap_or(&self.kcp).at(base_url)?.own, self.resync);
+        let index =
+            Index::new(name, self.admin.as_ref().unwrap_or(&self.kcp).at(base_url)?.own, self.resync.clone());
         if self.routes {
             index.reflector(&index.logical_clusters, LOGICAL_CLUSTERS);
         }

@@ -15,9 +15,9 @@ use super::{
 };
 use crate::{
     api::snapshot::Snapshot,
-    config::Tracking,
+    config::LiveLimits,
     sync::lock,
-    upstream::reflector::{ClusterView, Contents, State},
+    upstream::reflector::{ClusterView, Contents, Resync, State},
 };
 
 const NAMESPACES: &str = "/api/v1/namespaces";
@@ -27,14 +27,22 @@ const BINDINGS: &str = "/apis/apis.kcp.io/v1alpha1/apibindings";
 pub struct Trackers {
     by_name: DashMap<String, Arc<Tracker>>,
     shards: Option<Arc<Shards>>,
-    limits: Tracking,
+    limits: LiveLimits,
+    resync: Resync,
+}
+
+/// A collection that trackers follow and that callers write.
+#[derive(Clone, Copy)]
+pub enum Tracked {
+    Namespaces,
+    Bindings,
 }
 
 pub(super) struct Tracker {
     pub workspace: Arc<Workspace>,
     /// Unset where the workspace has watches of its own.
     index: Option<Arc<Index>>,
-    resync: Duration,
+    resync: Resync,
     /// kcp answers an empty 200 for a cluster that it does not have; only the LogicalCluster tells.
     pub existence: Option<Arc<ClusterView<Snapshot>>>,
     namespaces: OnceLock<Arc<ClusterView<Snapshot>>>,
@@ -44,9 +52,9 @@ pub(super) struct Tracker {
 }
 
 impl Trackers {
-    pub(super) fn start(shards: Option<Arc<Shards>>, limits: Tracking) -> Arc<Self> {
-        let trackers = Arc::new(Self { by_name: DashMap::new(), shards, limits });
-        tokio::spawn(sweep(Arc::downgrade(&trackers), Duration::from_secs(limits.workspace_idle_seconds)));
+    pub(super) fn start(shards: Option<Arc<Shards>>, limits: LiveLimits, resync: Resync) -> Arc<Self> {
+        let trackers = Arc::new(Self { by_name: DashMap::new(), shards, limits: limits.clone(), resync });
+        tokio::spawn(sweep(Arc::downgrade(&trackers), limits));
         trackers
     }
 
@@ -77,7 +85,8 @@ impl Trackers {
 
     /// Any read of a custom type starts a tracker, and those must not crowd out a replica's.
     pub fn make_room_for(&self, workspace: &Workspace) {
-        if !self.by_name.contains_key(&workspace.name) && self.by_name.len() >= self.limits.tracked_workspaces
+        if !self.by_name.contains_key(&workspace.name)
+            && self.by_name.len() >= self.limits.load().tracking().tracked_workspaces
         {
             self.by_name
                 .retain(|_, tracker| Arc::strong_count(tracker) > 1 || tracker.namespaces.get().is_some());
@@ -91,9 +100,12 @@ impl Trackers {
         Some(Follower::new(tracker, Some(bindings))).filter(Follower::is_live)
     }
 
-    /// Makes the next read of the named workspace, or of every one, ask the server for its namespaces.
-    pub fn mark_behind(&self, name: Option<&str>) {
-        let mark = |tracker: &Tracker| tracker.namespaces.get().map(|part| part.mark_behind());
+    /// Makes the next read of the named workspace, or of every one, ask the server for the collection.
+    pub fn mark_behind(&self, name: Option<&str>, collection: Tracked) {
+        let mark = |tracker: &Tracker| match collection {
+            Tracked::Namespaces => tracker.namespaces.get().map(|part| part.mark_behind()),
+            Tracked::Bindings => tracker.bindings.get().map(|part| part.mark_behind()),
+        };
         match name {
             Some(name) => drop(self.by_name.get(name).map(|tracker| mark(&tracker))),
             None => self.by_name.iter().for_each(|tracker| _ = mark(&tracker)),
@@ -152,21 +164,22 @@ impl Trackers {
             None => Ok(None),
         };
         let index = index.map_err(|error| TrackerError::cannot_follow(workspace, &error))?;
-        let limit = self.limits.tracked_workspaces;
+        let limit = self.limits.load().tracking().tracked_workspaces;
         if self.by_name.len() >= limit && !self.by_name.contains_key(&workspace.name) {
             return Err(TrackerError::Unavailable(format!(
                 "vwproxy already tracks {limit} workspaces; raise limits.trackedWorkspaces"
             )));
         }
-        let start =
-            || Arc::new(Tracker::start(workspace, index, Duration::from_secs(self.limits.resync_seconds)));
+        let start = || Arc::new(Tracker::start(workspace, index, self.resync.clone()));
         Ok(self.by_name.entry(workspace.name.clone()).or_insert_with(start).clone())
     }
 }
 
-async fn sweep(trackers: Weak<Trackers>, idle: Duration) {
+async fn sweep(trackers: Weak<Trackers>, limits: LiveLimits) {
     loop {
-        tokio::time::sleep(idle / 4).await;
+        let idle = Duration::from_secs(limits.load().tracking().workspace_idle_seconds);
+        // At least once a minute, so that a reload can shorten the time.
+        tokio::time::sleep((idle / 4).min(Duration::from_secs(60))).await;
         let Some(trackers) = trackers.upgrade() else { return };
         trackers
             .by_name
@@ -175,7 +188,7 @@ async fn sweep(trackers: Weak<Trackers>, idle: Duration) {
 }
 
 impl Tracker {
-    fn start(workspace: &Arc<Workspace>, index: Option<Arc<Index>>, resync: Duration) -> Self {
+    fn start(workspace: &Arc<Workspace>, index: Option<Arc<Index>>, resync: Resync) -> Self {
         let mut tracker = Self {
             workspace: workspace.clone(),
             index,
@@ -196,7 +209,9 @@ impl Tracker {
         let workspace = &self.workspace;
         Arc::new(match &self.index {
             Some(index) => index.part(slot(index), &workspace.name, path),
-            None => ClusterView::alone(workspace.backend.own.clone(), workspace.url(path), self.resync),
+            None => {
+                ClusterView::alone(workspace.backend.own.clone(), workspace.url(path), self.resync.clone())
+            }
         })
     }
 

@@ -1,27 +1,33 @@
-//! Tries what makes the proxy kcp's front door: relayed users, and where shards send clients.
+//! Checks a gateway's setup: that kcp accepts relayed users, and that shards send clients to the proxy.
 
 use std::sync::Arc;
 
 use http::{HeaderMap, HeaderValue, Uri};
 
-use super::Check;
 use crate::{
     api::REMOTE_USER,
-    auth::who_is,
+    auth::{Credential, Identity, user_info},
+    checker::Checker,
     config::{Config, Mode},
-    server::state::{Identity, generated_hosts},
+    server::state::{ServingCertificate, generated_hosts},
     workspace::Shards,
 };
 
 const TRIAL_USER: &str = "vwproxy:check";
 
-impl Check<'_> {
-    pub(super) async fn gateway(&mut self, config: &Config, pair: Option<&Identity>, shards: &Arc<Shards>) {
-        let Some(kcp) = &self.catalog.workspaces.backends.kcp else { return };
+impl Checker {
+    pub(super) async fn gateway(
+        &mut self,
+        config: &Config,
+        pair: Option<&ServingCertificate>,
+        shards: &Arc<Shards>,
+    ) {
+        let Some(kcp) = &self.workspaces.backends.kcp.clone() else { return };
         if config.request_header().is_some() {
             let user = HeaderMap::from_iter([(REMOTE_USER, HeaderValue::from_static(TRIAL_USER))]);
             let key = "upstream.requestHeader";
-            match who_is(user, kcp, "root").await {
+            let identity = Identity::new(Credential::Certificate(Arc::new(user)), &HeaderMap::new());
+            match user_info(&identity, kcp, "root").await.map(|user| user.username.unwrap_or_default()) {
                 Ok(name) if name == TRIAL_USER => {
                     self.ok("upstream takes certificate users from X-Remote-*".into())
                 }
@@ -36,7 +42,7 @@ impl Check<'_> {
             }
         }
 
-        // A lack of the right to list them has been reported.
+        // If the proxy may not list Shards, that has been reported already.
         let Ok(all) = shards.all().await else { return };
         let upstream = kcp.own.server();
         if all.len() > 1 && !config.routes_to_shards() && all.iter().any(|shard| shard.base_url == upstream) {

@@ -1,16 +1,16 @@
 //! Tries one replica: its source, and each consumer that can be found.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, sync::Arc};
 
-use super::{Check, READ, on};
 use crate::{
     auth::Attributes,
-    catalog::{Freshness, Replica, Source, SourceError, Standing},
+    checker::{Checker, READ},
     config::{BoundTo, is_literal, matches},
+    replica::{Freshness, Replica, ReplicaMatch, Replicas, SourceError, SourceInfo},
     workspace::{LookupError, Workspace},
 };
 
-/// Under the names of every release.
+/// The types that an endpoint slice needs, under the names of every kcp release.
 const SLICE_TYPES: [&str; 4] = [
     "cachedresources",
     "cachedresourceendpointslices",
@@ -18,48 +18,49 @@ const SLICE_TYPES: [&str; 4] = [
     "clustercachedresourceendpointslices",
 ];
 
-impl Check<'_> {
-    pub(super) async fn replica(&mut self, replica: &Replica, key: &str, existing: &[String]) {
-        let config = &replica.config;
+impl Checker {
+    pub(super) async fn replica(&mut self, replicas: &Replicas, replica: &Replica, key: &str) {
+        let spec = &replica.spec;
         let before = self.problems;
-        let source = self.source(replica, key).await;
-        if let Some(bound_to) = &config.consumers.bound_to {
+        let source = self.source(replicas, replica, key).await;
+        if let Some(bound_to) = &spec.consumers.bound_to {
             self.export(replica, bound_to, &format!("{key}.consumers.boundTo")).await;
         }
 
-        let patterns = config.consumers.paths.as_deref().unwrap_or_default();
+        let patterns = spec.consumers.paths.as_deref().unwrap_or_default();
         for (index, pattern) in patterns.iter().enumerate() {
-            if !is_literal(pattern) && !existing.iter().any(|path| matches(pattern, path)) {
+            if !is_literal(pattern) && !self.existing.iter().any(|path| matches(pattern, path)) {
                 let key = format!("{key}.consumers.paths[{index}]");
                 self.warn(&key, format!("no workspace was found that matches {pattern}"));
             }
         }
-        let named = patterns.iter().filter(|path| is_literal(path));
-        let paths: BTreeSet<&String> =
-            named.chain(existing).filter(|path| config.has_consumer(path)).collect();
+        let mut paths = self.paths(&spec.consumers);
+        paths.remove(spec.source.path());
         self.types(replica, &paths, key).await;
         let key = format!("{key}.consumers{}", if patterns.is_empty() { "" } else { ".paths" });
         let mut served = 0;
         for path in paths {
-            served += usize::from(self.consumer(replica, source.as_ref(), path, &key).await);
+            served += usize::from(self.consumer(replicas, replica, source.as_deref(), &path, &key).await);
         }
         if self.problems == before {
             let plural = if served == 1 { "" } else { "s" };
-            let (name, resource) = (&config.name, replica.resource());
+            let (name, resource) = (&spec.name, replica.resource());
             self.ok(format!(
                 "replica {name}: {resource} from {}, in {served} workspace{plural}",
-                config.source
+                spec.source
             ));
         }
     }
 
-    /// A misspelt type matches nothing, and says nothing.
-    async fn types(&mut self, replica: &Replica, paths: &BTreeSet<&String>, key: &str) {
-        let Some(wanted) = &replica.config.consumers.types else { return };
-        let (workspaces, mut found) = (&self.catalog.workspaces, BTreeSet::new());
+    /// Warns about a type that no workspace has, since a misspelt one would silently match nothing.
+    async fn types(&mut self, replica: &Replica, paths: &BTreeSet<String>, key: &str) {
+        let Some(wanted) = &replica.spec.consumers.types else { return };
+        let (workspaces, mut found) = (&self.workspaces, BTreeSet::new());
         for path in paths {
             if let Ok(workspace) = workspaces.resolve(path).await {
-                found.extend(workspaces.type_of(&workspace).await.ok().flatten());
+                found.extend(
+                    workspaces.type_of(&workspace).await.ok().flatten().and_then(|it| it.verified.clone()),
+                );
             }
         }
         for (index, name) in wanted.iter().enumerate().filter(|(_, name)| !found.contains(*name)) {
@@ -71,25 +72,27 @@ impl Check<'_> {
     /// Returns whether the workspace gets the replica.
     async fn consumer(
         &mut self,
+        replicas: &Replicas,
         replica: &Replica,
-        source: Option<&Source>,
+        source: Option<&SourceInfo>,
         path: &String,
         key: &str,
     ) -> bool {
-        if let Err(error @ LookupError::NotFound(_)) = self.catalog.workspaces.resolve(path).await {
+        if let Err(error @ LookupError::NotFound(_)) = self.workspaces.resolve(path).await {
             self.warn(key, error);
             return false;
         }
         let before = self.problems;
-        let Some(consumer) = self.open(path, key).await else { return false };
+        let Some(consumer) = self.workspace(path, key).await else { return false };
         let mut has_rights = self.problems == before;
-        let consumers = &replica.config.consumers;
+        let consumers = &replica.spec.consumers;
         if let Err(refutation) = &consumer.path {
             self.warn(key, format!("{path} gets no replica: {refutation}"));
             return false;
         }
         if consumers.bound_to.is_some() && consumer.backend.is_kcp() {
-            has_rights &= self.needs(&consumer, key, on("apis.kcp.io", "apibindings"), &READ[1..]).await;
+            has_rights &=
+                self.needs(&consumer, key, Attributes::on("apis.kcp.io", "apibindings"), &READ[1..]).await;
         }
         if consumers.types.is_some()
             && let Some((parent, _)) =
@@ -97,29 +100,31 @@ impl Check<'_> {
         {
             let parent =
                 Workspace { backend: consumer.backend.clone(), name: parent.into(), path: Ok(parent.into()) };
-            has_rights &= self.needs(&parent, key, on("tenancy.kcp.io", "workspaces"), &READ[..1]).await;
+            has_rights &=
+                self.needs(&parent, key, Attributes::on("tenancy.kcp.io", "workspaces"), &READ[..1]).await;
         }
-        // Without them, it cannot be told whether the workspace is a consumer.
+        // Without those rights, the proxy cannot tell whether the workspace is a consumer.
         if !has_rights {
             if source.is_none_or(|source| source.served.namespaced) {
-                self.needs(&consumer, key, on("", "namespaces"), &READ[1..]).await;
+                self.needs(&consumer, key, Attributes::on("", "namespaces"), &READ[1..]).await;
             }
             return false;
         }
         let is_named = consumers.paths.iter().flatten().any(|named| named == path);
-        match self.catalog.standing(replica, &consumer).await {
-            Ok(Standing::Granted(mut bond)) => {
+        match replicas.match_in(replica, &consumer).await {
+            Ok(ReplicaMatch::Yes(mut binding)) => {
                 if source.is_none_or(|source| source.served.namespaced) {
-                    self.needs(&consumer, key, on("", "namespaces"), &READ[1..]).await;
+                    self.needs(&consumer, key, Attributes::on("", "namespaces"), &READ[1..]).await;
                 }
                 if let Some(source) = source
-                    && let Err(error) = self.catalog.origin(replica, source, &consumer, bond.as_mut()).await
+                    && let Err(error) =
+                        replicas.sources.origin(replica, source, &consumer, binding.as_mut()).await
                 {
                     self.problem(key, format!("in {path}, {error}"));
                 }
                 return true;
             }
-            Ok(Standing::Conflict) => {
+            Ok(ReplicaMatch::Conflict) => {
                 let resource = replica.resource();
                 let conflict = format!(
                     "conflict: {path} serves {resource} itself, and its own wins; set namespaces or shadow"
@@ -134,18 +139,19 @@ impl Check<'_> {
         false
     }
 
-    async fn source(&mut self, replica: &Replica, key: &str) -> Option<Source> {
-        let config = &replica.config;
-        let is_slice = config.source.endpoint_slice.is_some();
+    async fn source(&mut self, replicas: &Replicas, replica: &Replica, key: &str) -> Option<Arc<SourceInfo>> {
+        let spec = &replica.spec;
+        let is_slice = spec.source.endpoint_slice.is_some();
         let source_key = format!("{key}.source.{}", if is_slice { "endpointSlice" } else { "workspace" });
         let before = self.problems;
-        let workspace = self.open(config.source.path(), &source_key).await?;
+        let workspace = self.workspace(spec.source.path(), &source_key).await?;
         let has_rights = self.problems == before;
-        // The type comes first: the fix for a misspelt one is not to grant it.
-        let source = self.catalog.source(replica, Freshness::Cached).await;
+        // The type is checked first, so that a misspelt one is not reported as a missing right.
+        let source = replicas.sources.info(replica, Freshness::Cached).await;
         if is_slice && matches!(source, Err(SourceError::Unavailable(_))) {
             for resource in SLICE_TYPES {
-                self.needs(&workspace, &source_key, on("cache.kcp.io", resource), &READ[..1]).await;
+                self.needs(&workspace, &source_key, Attributes::on("cache.kcp.io", resource), &READ[..1])
+                    .await;
             }
         }
         let source = match source {
@@ -158,8 +164,8 @@ impl Check<'_> {
             }
         };
         if !is_slice {
-            for namespace in config.namespaces.clone().unwrap_or(vec![String::new()]) {
-                let objects = Attributes { namespace, ..on(&config.group, &config.resource) };
+            for namespace in spec.namespaces.clone().unwrap_or(vec![String::new()]) {
+                let objects = Attributes { namespace, ..Attributes::on(&spec.group, &spec.resource) };
                 self.needs(&workspace, &source_key, objects, READ).await;
             }
         }
@@ -167,8 +173,8 @@ impl Check<'_> {
     }
 
     async fn export(&mut self, replica: &Replica, BoundTo { workspace, export }: &BoundTo, key: &str) {
-        let Some(home) = self.open(workspace, key).await else { return };
-        if self.has_export(&home, export, key).await && replica.config.source.endpoint_slice.is_some() {
+        let Some(home) = self.workspace(workspace, key).await else { return };
+        if self.has_export(&home, export, key).await && replica.spec.source.endpoint_slice.is_some() {
             self.needs(&home, key, Attributes::export_content(export), READ).await;
         }
     }

@@ -9,14 +9,16 @@ use crate::{
         query::Query,
         request::{Resource, Verb},
     },
-    auth::Caller,
-    catalog::{Catalog, Freshness, Grant, Origin, SourceError, VirtualResource},
+    auth::Identity,
     digest,
     replica::{
-        Cursor, Replicas,
+        Cursor,
+        consumers::MatchedReplica,
         merge::{NamespaceScope, View},
         options::{IncludeObject, Options, Start},
         present::{Presenter, Versions},
+        source::{Freshness, Origin, SourceError, Sources},
+        virtuals::{VirtualResource, Virtuals},
     },
     rewrite::{EventWriter, TypeMeta},
     workspace::Workspace,
@@ -24,19 +26,21 @@ use crate::{
 
 impl Read {
     pub async fn of_replica(
-        catalog: &Catalog,
-        Grant { replica, mut bond }: Grant,
+        sources: &Sources,
+        MatchedReplica { replica, mut binding }: MatchedReplica,
         consumer: Arc<Workspace>,
         resource: Resource,
         options: Options,
     ) -> Result<Box<Self>, Status> {
-        let refused = |error: SourceError| replica.status(&error);
+        let refused = |error: SourceError| error.to_status(&replica);
         let mut freshness = Freshness::Cached;
-        // A new version or endpoint may be younger than what is known of the source.
+        // A version or an endpoint may be newer than the cache, so a failure is tried again with fresh data.
         let (source, origin, keeps_history) = loop {
-            let source = catalog.source(&replica, freshness).await.map_err(refused)?;
+            let source = sources.info(&replica, freshness).await.map_err(refused)?;
             let found = match source.served.version(&resource.version) {
-                Some(_) => catalog.origin(&replica, &source, &consumer, bond.as_mut()).await.map_err(refused),
+                Some(_) => {
+                    sources.origin(&replica, &source, &consumer, binding.as_mut()).await.map_err(refused)
+                }
                 None => Err(Status::no_such_resource()),
             };
             match found {
@@ -47,33 +51,32 @@ impl Read {
         };
         let scope = scope(Some(source.served.namespaced), &resource)?;
 
-        let trackers = &catalog.workspaces.trackers;
+        let trackers = &sources.workspaces.trackers;
         let source_state = trackers.follow(&source.workspace, false).await;
-        let source_state =
-            source_state.map_err(|loss| refused(SourceError::Unavailable(loss.to_string())))?;
+        let source_state = source_state.map_err(|error| refused(SourceError::unavailable(error)))?;
         let mut consumer_state = trackers.follow(&consumer, scope != NamespaceScope::Cluster).await?;
 
-        // Everything that decides what a client holds, other than the two histories.
-        let config = &replica.config;
+        // Everything but the two histories that decides what a client holds. Cursors depend on this list and its order.
+        let spec = &replica.spec;
         let inputs = [
             consumer.name.as_str(),
             &source.workspace.name,
-            &config.name,
-            &config.group,
-            &config.resource,
-            config.label_selector.as_deref().unwrap_or_default(),
-            if config.keep_bookkeeping { "keep" } else { "drop" },
+            &spec.name,
+            &spec.group,
+            &spec.resource,
+            spec.label_selector.as_deref().unwrap_or_default(),
+            if spec.keep_bookkeeping { "keep" } else { "drop" },
             if source.served.namespaced { "namespaced" } else { "cluster" },
         ];
-        let slice = config.source.endpoint_slice.as_ref().map(|slice| slice.name.as_str());
+        let slice = spec.source.endpoint_slice.as_ref().map(|slice| slice.name.as_str());
         let config_digest = digest::short(inputs.into_iter().chain(slice));
         let kind = source.served.version(&resource.version).map(|version| version.kind());
         Ok(Box::new(Self {
             view: View { config_digest, scope, namespaces: consumer_state.current()? },
             presenter: Presenter {
                 cluster: consumer.name.clone(),
-                replica: Some(config.name.clone()),
-                keep_bookkeeping: config.keep_bookkeeping,
+                replica: Some(spec.name.clone()),
+                keep_bookkeeping: spec.keep_bookkeeping,
                 omit_row_objects: options.include_object == IncludeObject::None,
             },
             events: event_writer(&resource, &options, kind),
@@ -84,19 +87,19 @@ impl Read {
             resource,
             options,
             consumer_state,
-            bond,
+            binding,
         }))
     }
 
     pub async fn in_place(
-        replicas: &Replicas,
-        VirtualResource { consumer, bond, confirmed, history }: VirtualResource,
-        caller: Caller,
+        virtuals: &Virtuals,
+        VirtualResource { consumer, binding, confirmed, history }: VirtualResource,
+        caller: Identity,
         resource: Resource,
         options: Options,
     ) -> Result<Box<Self>, Status> {
         let scope = scope(confirmed.as_ref().map(|_| true), &resource)?;
-        let mut consumer_state = replicas.catalog.workspaces.trackers.follow(&consumer, true).await?;
+        let mut consumer_state = virtuals.workspaces.trackers.follow(&consumer, true).await?;
         let (config_digest, kind) = confirmed.as_ref().map_or((0, None), |confirmed| {
             let export = &confirmed.export;
             let inputs =
@@ -119,7 +122,7 @@ impl Read {
             resource,
             options,
             consumer_state,
-            bond,
+            binding,
         });
         read.versions = match &confirmed {
             None => Versions::Untouched,
@@ -127,7 +130,7 @@ impl Read {
             Some(_) if read.resource.verb == Verb::Get => Versions::Merged,
             Some(confirmed) => {
                 let fields = read.options.field_selector.as_deref();
-                match replicas.virtuals.keeps_history(confirmed, &read.origin, &read.resource, fields).await {
+                match virtuals.keeps_history(confirmed, &read.origin, &read.resource, fields).await {
                     Ok(true) => Versions::Merged,
                     Ok(false) => Versions::Digested,
                     Err(error) => return Err(read.status(error)),
@@ -151,7 +154,7 @@ impl Read {
     }
 }
 
-/// `namespaced` is unset where it is not known.
+/// `namespaced` is `None` if it is not known.
 fn scope(namespaced: Option<bool>, resource: &Resource) -> Result<NamespaceScope, Status> {
     match (namespaced, &resource.namespace) {
         (Some(false), None) => Ok(NamespaceScope::Cluster),

@@ -11,12 +11,11 @@ use crate::{
     metrics::METRICS,
     replica::{
         Replicas,
-        feed::{Change, FeedGroup, Subscription},
         merge::{Batch, Emit, Merge},
         options::Start,
         present::{check_scope, namespace_of},
         read::Read,
-        small_lists::SmallLists,
+        source::{Change, FeedGroup, SmallLists, Subscription},
     },
     rewrite::{EventType, Item, ListMeta, ListPart, ListSplitter, Malformed},
     upstream::{Error, Reader},
@@ -35,7 +34,7 @@ pub enum Opening {
 pub async fn open(replicas: &Replicas, read: &mut Read) -> Result<Opening, Status> {
     let merge = match &read.options.start {
         Start::Current | Start::WatchList => {
-            let list = read.list_source(read.resource.namespace.as_deref(), None).await;
+            let list = read.list_source(None).await;
             return list.map(|list| Opening::Listed(Box::new(list))).map_err(|error| read.status(error));
         }
         Start::Now => Merge {
@@ -66,14 +65,14 @@ pub struct Driver<'w> {
     group: Arc<FeedGroup>,
     lists: &'w SmallLists,
     merge: Merge,
-    /// And since when.
+    /// The subscription, and when it began.
     source: Option<(Subscription, Instant)>,
     /// Since when the source has been failing. An event ends that, or a watch that stays open.
     outage: Option<Instant>,
     catch_up: CatchUp,
     deadline: Option<Instant>,
     next_tick: Instant,
-    /// From then on, a listed object stands for a change to the consumer.
+    /// Once true, an event made from a list stands for a change of the consumer's namespaces.
     is_past_initial_events: bool,
 }
 
@@ -99,7 +98,7 @@ impl<'w> Driver<'w> {
         }
     }
 
-    /// What is rare is boxed, so that an idle watch does not keep room for it.
+    /// Rare steps are boxed, so that an idle watch keeps no memory for their futures.
     pub async fn run(&mut self, opening: Opening) -> Result<(), Stop> {
         match opening {
             Opening::Listed(list) => Box::pin(self.send_initial_events(*list)).await?,
@@ -183,7 +182,7 @@ impl<'w> Driver<'w> {
                 Err(Stop::relist("the replica's source no longer serves the type"))
             }
             _ if lasted > OUTAGE_TOLERANCE || matches!(error.code(), Some(400 | 403 | 410 | 422)) => {
-                Err(Stop::Tell(self.read.status(error)))
+                Err(Stop::Error(self.read.status(error)))
             }
             _ => {
                 sleep(lasted.clamp(Duration::from_millis(50), Duration::from_secs(2))).await;
@@ -232,7 +231,7 @@ impl<'w> Driver<'w> {
     async fn send_initial_events(&mut self, list: Reader<ListSplitter>) -> Result<(), Stop> {
         let watch_list = self.read.options.start == Start::WatchList;
         let mut batch = Batch::initial(self.read.view.clone(), watch_list);
-        let revision = self.feed(&mut batch, list).await?;
+        let revision = self.send_list(&mut batch, list).await?;
         self.read.source_exists()?;
         self.finish(batch, revision, watch_list).await
     }
@@ -240,8 +239,9 @@ impl<'w> Driver<'w> {
     /// Deletes what the client holds, if the source can still say what that is.
     async fn withdraw(&mut self) -> Result<(), Stop> {
         let (mut batch, revision) = (self.merge.withdraw(), self.merge.source);
-        let list = self.lists.at(self.read, self.read.resource.namespace.as_deref(), revision).await?;
-        self.feed(&mut batch, list).await?;
+        let list =
+            self.read.list_shared(self.lists, self.read.resource.namespace.as_deref(), revision).await?;
+        self.send_list(&mut batch, list).await?;
         self.send_last(batch.finish(revision).1).await
     }
 
@@ -255,8 +255,8 @@ impl<'w> Driver<'w> {
         };
         let listed = async {
             for namespace in lists {
-                let list = self.lists.at(self.read, namespace.as_deref(), revision).await?;
-                if self.feed(&mut batch, list).await? != revision {
+                let list = self.read.list_shared(self.lists, namespace.as_deref(), revision).await?;
+                if self.send_list(&mut batch, list).await? != revision {
                     return Ok(false);
                 }
             }
@@ -290,7 +290,11 @@ impl<'w> Driver<'w> {
     }
 
     /// Streams a list through a batch, and returns the list's revision.
-    async fn feed(&mut self, batch: &mut Batch<Bytes>, mut list: Reader<ListSplitter>) -> Result<u64, Stop> {
+    async fn send_list(
+        &mut self,
+        batch: &mut Batch<Bytes>,
+        mut list: Reader<ListSplitter>,
+    ) -> Result<u64, Stop> {
         let mut meta = None;
         while let Some(parts) = list.next().await? {
             let mut out = Vec::new();
@@ -342,7 +346,7 @@ impl<'w> Driver<'w> {
         }
     }
 
-    /// A listed object is DELETED only because it is now hidden, so its content is left out.
+    /// A listed object is DELETED only because it is now hidden, so its data is left out.
     fn write_listed(
         &mut self,
         Emit { kind, item, cursor }: Emit<Bytes>,

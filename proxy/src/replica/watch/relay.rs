@@ -25,7 +25,7 @@ const MAX_HELD_BYTES: usize = 4 << 20;
 
 pub struct Opening {
     events: Reader<WatchSplitter>,
-    /// Unset where the source's versions are left alone.
+    /// `None` where the source's versions are left alone.
     digested: Option<(Reader<ListSplitter>, Digested)>,
 }
 
@@ -49,10 +49,7 @@ pub async fn open(read: &mut Read) -> Result<Opening, Status> {
     };
     // The watch comes first, so that nothing falls between the two.
     let events = read.watch_everything().await.map_err(|error| read.status(error))?;
-    let list = read
-        .list_source(read.resource.namespace.as_deref(), None)
-        .await
-        .map_err(|error| read.status(error))?;
+    let list = read.list_source(None).await.map_err(|error| read.status(error))?;
     let asked =
         read.options.label_selector.as_deref().map(str::parse).transpose().map_err(Status::bad_request)?;
     let selectors = read.selector().cloned().into_iter().chain(asked).collect();
@@ -112,7 +109,7 @@ fn translate(
 ) -> Result<(), Stop> {
     let Event { kind, object } = Event::parse(raw)?;
     if kind == EventType::Error {
-        return Err(Stop::Tell(read.status(Error::refusal(StatusCode::INTERNAL_SERVER_ERROR, object))));
+        return Err(Stop::Error(read.status(Error::refusal(StatusCode::INTERNAL_SERVER_ERROR, object))));
     }
     let item = Item::parse(read.events.unwrap(object)?, read.events.is_table())?;
     if kind == EventType::Bookmark {
@@ -149,7 +146,7 @@ impl Digested {
         writer: &Writer,
     ) -> Result<(), Stop> {
         let changed =
-            || Stop::Tell(cannot_resume("objects have changed since, and the source keeps no history"));
+            || Stop::Error(cannot_resume("objects have changed since, and the source keeps no history"));
         let sends_all = matches!(read.options.start, Start::Current | Start::WatchList);
         let (mut newer, mut newer_bytes, mut meta) = (Vec::new(), 0, None);
         while let Some(parts) = list.next().await? {
@@ -219,7 +216,7 @@ impl Digested {
 
     fn check_size(&self) -> Result<(), Stop> {
         match self.sent_objects.is_full() {
-            true => Err(Stop::Tell(Status::unavailable(
+            true => Err(Stop::Error(Status::unavailable(
                 "too many objects to watch from a source that keeps no history",
             ))),
             false => Ok(()),

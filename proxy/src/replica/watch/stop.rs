@@ -1,4 +1,4 @@
-//! Why a watch ends before its time.
+//! The reasons for which a watch ends before its timeout.
 
 use crate::{
     api::{Status, body::Stalled},
@@ -9,7 +9,7 @@ use crate::{
 
 pub enum Stop {
     /// Ends the watch with an ERROR event.
-    Tell(Status),
+    Error(Status),
     /// Retried if the client has lost nothing; else the response is aborted.
     Source(Error),
     Stalled,
@@ -17,7 +17,7 @@ pub enum Stop {
 
 impl Stop {
     pub fn relist(why: &str) -> Self {
-        Self::Tell(Status::expired(format!("{why}; list again")))
+        Self::Error(Status::expired(format!("{why}; list again")))
     }
 
     pub fn unbound() -> Self {
@@ -44,10 +44,10 @@ impl From<Stalled> for Stop {
 }
 
 impl From<TrackerError> for Stop {
-    fn from(loss: TrackerError) -> Self {
-        Self::Tell(match loss {
-            TrackerError::Gone(_) => Status::expired(loss.to_string()),
-            TrackerError::Unavailable(_) => loss.into(),
+    fn from(error: TrackerError) -> Self {
+        Self::Error(match error {
+            TrackerError::Gone(_) => Status::expired(error.to_string()),
+            TrackerError::Unavailable(_) => error.into(),
         })
     }
 }

@@ -29,7 +29,7 @@ pub struct ClusterView<T: Contents> {
 
 impl<T: Contents> ClusterView<T> {
     /// All of the collection at `path`, with a watch of its own.
-    pub fn alone(client: Arc<Client>, path: String, resync: std::time::Duration) -> Self {
+    pub fn alone(client: Arc<Client>, path: String, resync: super::Resync) -> Self {
         Self::new(Reflector::start(client, path.clone(), None, resync), "", path, 0)
     }
 

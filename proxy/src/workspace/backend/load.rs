@@ -1,5 +1,5 @@
-//! From kubeconfigs to backends. A server that a reload keeps stays the same backend with new
-//! logins, so that open watches go on with them.
+//! Builds backends from kubeconfigs. A reload keeps the backend of an unchanged server and only
+//! renews its credentials, so that open watches continue.
 
 use std::{path::Path, sync::Arc};
 
@@ -21,7 +21,7 @@ struct Loader<'a> {
     renewals: Vec<Renewal>,
 }
 
-/// What only `upstream` has.
+/// The settings that `upstream` has and a plain cluster lacks.
 #[derive(Default)]
 struct Extras {
     relay: Option<AuthInfo>,

@@ -1,0 +1,141 @@
+//! Ends an open watch from outside: at a shutdown, or when a reload or an expired certificate makes it invalid.
+
+use std::sync::Arc;
+
+use http::HeaderMap;
+use tokio::time::sleep;
+
+use super::{Generation, Handler, Peer, Pipeline};
+use crate::{
+    api::{Status, ending::Ending, request::RequestInfo},
+    auth::{ClientCertificate, Credential, REVERIFY_INTERVAL},
+    digest::Digest,
+    exchange::Exchange,
+    replica::{Candidates, Replica},
+    workspace::{Destination, Match, Via},
+};
+
+pub struct OpenWatch {
+    /// The latest generation under which the watch was found valid.
+    generation: Arc<Generation>,
+    info: RequestInfo,
+    to: Destination,
+    /// The caller's certificate, and the headers with which its user was relayed.
+    certificate: Option<(Arc<ClientCertificate>, Arc<HeaderMap>)>,
+}
+
+impl OpenWatch {
+    pub fn new(generation: &Arc<Generation>, exchange: &Exchange, peer: &Peer) -> Box<Self> {
+        let certificate = match &exchange.identity.credential {
+            Credential::Certificate(user) => peer.certificate.clone().zip(Some(user.clone())),
+            _ => None,
+        };
+        Box::new(Self {
+            generation: generation.clone(),
+            info: exchange.info.clone(),
+            to: exchange.to.clone(),
+            certificate,
+        })
+    }
+
+    /// Returns when the watch has to end.
+    pub async fn ending(mut self: Box<Self>, pipeline: Arc<Pipeline>) -> Ending {
+        let mut generations = pipeline.generation.subscribe();
+        let invalidated = async {
+            loop {
+                let current = generations.borrow_and_update().clone();
+                if let Some(ending) = Box::pin(self.revalidate(current)).await {
+                    return ending;
+                }
+                tokio::select! {
+                    _ = generations.changed() => {}
+                    () = async { Box::pin(sleep(REVERIFY_INTERVAL)).await }, if self.certificate.is_some() => {}
+                }
+            }
+        };
+        let drained = async {
+            pipeline.shutdown.cancelled().await;
+            Box::pin(sleep(pipeline.drain.get().copied().unwrap_or_default().mul_f64(fastrand::f64()))).await;
+        };
+        tokio::select! {
+            biased;
+            ending = invalidated => ending,
+            () = drained => Ending::default(),
+        }
+    }
+
+    async fn revalidate(&mut self, current: Arc<Generation>) -> Option<Ending> {
+        // A plain end lets the client resume where it was, and be authenticated again.
+        if let Some((certificate, user)) = &self.certificate
+            && current.authenticator.user_of(certificate).as_ref() != Ok(user)
+        {
+            return Some(Ending::default());
+        }
+        if !Arc::ptr_eq(&current, &self.generation) && !self.is_valid_under(&current).await {
+            let status = Status::expired("vwproxy's config for this resource has changed; list again");
+            return Some(Ending { status: Some(status), delay: current.replicas.relists.delay() });
+        }
+        self.generation = current;
+        None
+    }
+
+    /// Whether `new` would serve the same request in the same way.
+    async fn is_valid_under(&self, new: &Generation) -> bool {
+        let (Self { info, to, .. }, old) = (self, &*self.generation);
+        let default = old.config.default_workspace.as_deref();
+        let used_the_default = to.via == Via::Implied && to.scope.as_str() == default;
+        if used_the_default && new.config.default_workspace.as_deref() != default
+            || server_of(old, to.prefix(info)) != server_of(new, to.prefix(info))
+        {
+            return false;
+        }
+        let (Ok(old_handler), Ok(plan)) = (old.rules.handler(info, to), new.rules.plan(info, to)) else {
+            return false;
+        };
+        if plan.has_policies && new.number != old.number {
+            for policy in new.rules.policies.iter() {
+                if policy.ends_watch(&new.services, info, to).await {
+                    return false;
+                }
+            }
+        }
+        let [before, after] = [old_handler, plan.handler].map(|handler| match handler {
+            Handler::Replica(candidates) => candidates,
+            _ => Candidates::new(),
+        });
+        let is_unchanged = before.iter().map(Arc::as_ptr).eq(after.iter().map(Arc::as_ptr))
+            && before.iter().all(|replica| view(old, replica) == view(new, replica));
+        if is_unchanged {
+            return true;
+        }
+        let before = self.views(old, before).await;
+        before.is_some() && before == self.views(new, after).await
+    }
+
+    /// Describes the candidates that select this workspace without their other consumers, so that
+    /// adding a consumer does not end this watch. `None` if the workspace cannot be looked up.
+    async fn views<'a>(
+        &self,
+        generation: &'a Generation,
+        candidates: Candidates,
+    ) -> Option<Vec<(Digest, Option<&'a str>)>> {
+        let workspaces = &self.generation.services.workspaces;
+        let (consumer, mut views) = (workspaces.resolve(self.to.workspace()?).await.ok()?, Vec::new());
+        for replica in candidates {
+            let is_source = consumer.path.as_ref().is_ok_and(|path| replica.is_source(path));
+            let result = replica.spec.consumers.evaluate_path_and_type(&consumer, workspaces).await.ok()?;
+            views.extend((!is_source && matches!(result, Match::Yes(_))).then(|| view(generation, &replica)));
+        }
+        // The order of replicas in the config has no effect.
+        views.sort();
+        Some(views)
+    }
+}
+
+fn view<'a>(generation: &'a Generation, replica: &Replica) -> (Digest, Option<&'a str>) {
+    (replica.view_key, server_of(generation, Some(replica.spec.source.path())))
+}
+
+fn server_of<'a>(generation: &'a Generation, workspace: Option<&str>) -> Option<&'a str> {
+    generation.backends.of(workspace).map(|backend| backend.own.server())
+}

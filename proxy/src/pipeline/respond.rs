@@ -1,0 +1,112 @@
+//! Sends a response on its way: as a tunnel, as a watch, or as an ordinary body.
+
+use std::{sync::Arc, time::Duration};
+
+use futures_util::future::OptionFuture;
+use http::{HeaderValue, Method, StatusCode, header};
+use hyper::upgrade::OnUpgrade;
+use hyper_util::rt::TokioIo;
+
+use super::{Generation, Peer, Pipeline, Plan, gzip, limiter::Permit, open_watch::OpenWatch, unread};
+use crate::{
+    api::{
+        Response, Rewritten, Status, body,
+        ending::{Ending, end_on},
+        request::{Target, Verb},
+    },
+    exchange::Exchange,
+    log::warn_once,
+    metrics::{Counted, METRICS},
+};
+
+/// What has to be remembered of a request, which is consumed when it is sent, to deliver its response.
+pub struct Responder {
+    route: &'static str,
+    in_flight: Counted,
+    /// False for what servers tell anyone, such as their health.
+    needs_access: bool,
+    /// `None` for a response that may be idle for any time, such as a log.
+    idle_timeout: Option<Duration>,
+    /// A pod's log may wait in a pager.
+    may_stay_unread: bool,
+    /// Set if the response may be compressed.
+    accept_encoding: Option<HeaderValue>,
+    upgrade: Option<OnUpgrade>,
+    watch: Option<Box<OpenWatch>>,
+}
+
+impl Responder {
+    pub fn new(generation: &Arc<Generation>, exchange: &mut Exchange, plan: &Plan, peer: &Peer) -> Self {
+        let (config, is_long_running) = (&generation.config, exchange.info.is_long_running());
+        let may_gzip = config.listen.gzip && !is_long_running && exchange.head.method != Method::HEAD;
+        Self {
+            route: plan.handler.route(),
+            in_flight: Counted::new(&METRICS.in_flight),
+            needs_access: !matches!(exchange.info.target, Target::Other),
+            idle_timeout: (!is_long_running).then(|| Duration::from_secs(config.timeouts.answer_seconds)),
+            may_stay_unread: is_long_running && exchange.info.resource().is_some(),
+            accept_encoding: may_gzip
+                .then(|| exchange.head.headers.get(header::ACCEPT_ENCODING).cloned())
+                .flatten(),
+            upgrade: exchange.head.extensions.remove::<OnUpgrade>().filter(|_| exchange.is_upgrade()),
+            watch: (exchange.info.verb() == Some(Verb::Watch))
+                .then(|| OpenWatch::new(generation, exchange, peer)),
+        }
+    }
+
+    pub async fn respond(
+        self,
+        pipeline: &Arc<Pipeline>,
+        permit: Permit<'_>,
+        outcome: Result<Response, Status>,
+    ) -> Result<Response, Status> {
+        let code = outcome.as_ref().map_or_else(|status| status.code, Response::status);
+        // A request that turns out to be over its quota has already been made. Only a watch can still be refused.
+        let guard = match permit.settle(code, self.needs_access) {
+            Err(over_quota) if self.watch.is_some() => return Err(over_quota),
+            settled => settled.unwrap_or_default(),
+        };
+        let mut response = outcome?;
+
+        if let Some(downstream) = self.upgrade.filter(|_| code == StatusCode::SWITCHING_PROTOCOLS) {
+            let ending = self.watch.map(|watch| watch.ending(pipeline.clone()));
+            pipeline.tasks.spawn(tunnel(downstream, hyper::upgrade::on(&mut response), ending, guard));
+            return Ok(response);
+        }
+        if let Some(watch) = self.watch.filter(|_| code == StatusCode::OK) {
+            let guard = (guard, Counted::new(&METRICS.watches.of(self.route)));
+            let response = end_on(response, watch.ending(pipeline.clone()));
+            return Ok(response.map(|events| unread::track(body::guarded(events, guard))));
+        }
+        if let Some(limit) = self.idle_timeout {
+            response =
+                response.map(|it| body::with_idle_timeout(it, limit, || warn_once("an answer fell silent")));
+        }
+        if let Some(accepted) =
+            self.accept_encoding.filter(|_| response.extensions().get::<Rewritten>().is_some())
+        {
+            response = Box::pin(gzip::compress_if_large(response, accepted)).await?;
+        }
+        if !self.may_stay_unread {
+            response = response.map(unread::track);
+        }
+        Ok(response.map(|it| body::guarded(it, (guard, self.in_flight))))
+    }
+}
+
+/// Copies bytes both ways until both sides have closed, or until a WebSocket watch's `ending` returns.
+async fn tunnel(
+    downstream: OnUpgrade,
+    upstream: OnUpgrade,
+    ending: Option<impl Future<Output = Ending>>,
+    _guard: impl Send,
+) {
+    let _counted = Counted::new(&METRICS.tunnels);
+    if let Ok((downstream, upstream)) = tokio::try_join!(downstream, upstream) {
+        let (mut downstream, mut upstream) = (TokioIo::new(downstream), TokioIo::new(upstream));
+        tokio::select! {
+            _ = tokio::io::copy_bidirectional(&mut downstream, &mut upstream) => {}
+            Some(_) = OptionFuture::from(ending) => {}
+        }
+    }
+}

@@ -1,0 +1,202 @@
+//! The model test: whole instances, from `handle` down, between a simulated kcp and simulated
+//! informers, which share watches. There are no sockets and time is virtual, so a history takes milliseconds.
+
+mod informer;
+mod kcp;
+#[path = "../../../tests/support/store.rs"]
+mod store;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    panic::{AssertUnwindSafe, catch_unwind},
+    sync::Arc,
+    time::Duration,
+};
+
+use fastrand::Rng;
+use informer::{Cache, Informer};
+use kcp::{Kcp, Source};
+use serde_json::json;
+use tokio::time::sleep;
+
+use crate::pipeline::Pipeline;
+
+const HISTORIES: u64 = 2_000;
+const STEPS: usize = 48;
+const INFORMERS: usize = 3;
+/// The consumer never has the last.
+const NAMESPACES: [&str; 4] = ["a", "b", "c", "never"];
+
+#[test]
+fn an_informers_cache_converges_to_a_fresh_list() {
+    let seeds = match std::env::var("VWPROXY_SEED") {
+        Ok(seed) => seed.parse().map(|seed| seed..seed + 1).expect("VWPROXY_SEED is a number"),
+        Err(_) => 0..HISTORIES,
+    };
+    let threads = std::thread::available_parallelism().map_or(1, usize::from);
+    let first_failure = |offset| seeds.clone().skip(offset).step_by(threads).find(|seed| !holds(*seed));
+    let failed = std::thread::scope(|scope| {
+        let workers: Vec<_> = (0..threads).map(|offset| scope.spawn(move || first_failure(offset))).collect();
+        workers.into_iter().filter_map(|worker| worker.join().unwrap()).min()
+    });
+    if let Some(seed) = failed {
+        panic!("history {seed} failed; repeat it with: VWPROXY_SEED={seed} cargo test --lib model");
+    }
+}
+
+fn holds(seed: u64) -> bool {
+    let runtime =
+        tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
+    let mut trace = Vec::new();
+    let outcome =
+        catch_unwind(AssertUnwindSafe(|| runtime.block_on(history(Rng::with_seed(seed), &mut trace))));
+    outcome.inspect_err(|_| println!("history {seed}:\n{}", trace.join("\n"))).is_ok()
+}
+
+#[derive(Debug)]
+enum Step {
+    /// `shared` is the label that selectors ask for.
+    Write {
+        at: String,
+        shared: bool,
+    },
+    Delete {
+        at: String,
+    },
+    ToggleNamespace(&'static str),
+    /// An informer takes up to this many events.
+    Read(usize),
+    /// An informer loses its connection, with what was under way, and goes on at this instance.
+    Cut {
+        next: usize,
+    },
+    Restart(usize),
+    /// Takes effect in each instance as that restarts.
+    ToggleSelector,
+    Wait(Duration),
+    Lag {
+        source: bool,
+        by: Duration,
+    },
+    EndWatches {
+        source: bool,
+    },
+    /// `watches` also expires resumed watches, as a restart of the server does.
+    Compact {
+        source: bool,
+        watches: bool,
+    },
+}
+
+impl Step {
+    /// A calm history has nothing that could excuse a relist.
+    fn random(rng: &mut Rng, calm: bool) -> Self {
+        let at = format!("{}/w{}", NAMESPACES[rng.usize(..4)], rng.u8(..3));
+        match rng.u8(..if calm { 26 } else { 30 }) {
+            0..7 => Self::Write { at, shared: rng.u8(..4) > 0 },
+            7..9 => Self::Delete { at },
+            9..13 => Self::ToggleNamespace(NAMESPACES[rng.usize(..3)]),
+            13..18 => Self::Read(rng.usize(1..5)),
+            18..21 => Self::Cut { next: rng.usize(..2) },
+            21 => Self::Restart(rng.usize(..2)),
+            22 | 23 => Self::Wait(Duration::from_millis([1, 50, 5_000, 70_000][rng.usize(..4)])),
+            24 => Self::Lag { source: rng.bool(), by: Duration::from_millis([0, 20, 400][rng.usize(..3)]) },
+            25 => Self::EndWatches { source: rng.bool() },
+            26 => Self::ToggleSelector,
+            _ => Self::Compact { source: rng.bool(), watches: rng.u8(..3) == 0 },
+        }
+    }
+}
+
+/// What is true, kept apart from the simulated server.
+#[derive(Default)]
+struct Truth {
+    /// Each object's value, and whether it has the label.
+    objects: BTreeMap<String, (u64, bool)>,
+    namespaces: BTreeSet<&'static str>,
+    had: BTreeSet<&'static str>,
+    has_selector: bool,
+}
+
+async fn history(mut rng: Rng, trace: &mut Vec<String>) {
+    let source = [Source::Workspace, Source::Workspace, Source::Virtual, Source::VirtualWithoutHistory]
+        [rng.usize(..4)];
+    let calm = rng.bool() && source != Source::VirtualWithoutHistory;
+    // Each with the instance that it is connected to.
+    let mut informers = [(); INFORMERS].map(|()| (Informer::random(&mut rng), 0));
+    let kcp = Kcp::new(source);
+    let mut truth = Truth { has_selector: rng.bool() && source == Source::Workspace, ..Truth::default() };
+    let indexed = [rng.bool(), rng.bool()];
+    trace.push(format!("{source:?}, selector: {}, indexed: {indexed:?}, {informers:?}", truth.has_selector));
+    let start =
+        |index: usize, truth: &Truth| (kcp.instance(indexed[index], truth.has_selector), truth.has_selector);
+    let mut instances: [(Arc<Pipeline>, bool); 2] = [start(0, &truth), start(1, &truth)];
+
+    for value in 0..STEPS as u64 {
+        let (step, who) = (Step::random(&mut rng, calm), rng.usize(..INFORMERS));
+        trace.push(format!("{who}: {step:?}"));
+        let (informer, current) = &mut informers[who];
+        let store = |source| if source { &kcp.source } else { &kcp.shard };
+        match step {
+            Step::Write { at, shared } => {
+                let labels = if shared { json!({"shared": "yes"}) } else { json!({}) };
+                kcp.write_widget(&at, Some(json!({"metadata": {"labels": labels}, "spec": value})));
+                truth.objects.insert(at, (value, shared));
+            }
+            Step::Delete { at } => {
+                kcp.write_widget(&at, None);
+                truth.objects.remove(&at);
+            }
+            Step::ToggleNamespace(name) => {
+                let exists = !truth.namespaces.remove(name) && truth.namespaces.insert(name);
+                kcp.shard.write("consumer", "namespaces", &format!("/{name}"), exists.then(|| json!({})));
+                // Another workspace has what this one lacks.
+                kcp.shard.write("other", "namespaces", &format!("/{name}"), (!exists).then(|| json!({})));
+                truth.had.insert(name);
+            }
+            Step::Read(events) => {
+                informer.read(&instances[*current].0, events, Duration::from_millis(30), &truth.had).await
+            }
+            Step::Cut { next } => {
+                informer.disconnect();
+                *current = next;
+            }
+            Step::Restart(index) => {
+                instances[index] = start(index, &truth);
+                informers
+                    .iter_mut()
+                    .filter(|(_, at)| *at == index)
+                    .for_each(|(informer, _)| informer.disconnect());
+            }
+            Step::ToggleSelector => truth.has_selector ^= source == Source::Workspace,
+            Step::Wait(time) => sleep(time).await,
+            Step::Lag { source, by } => store(source).state().lag = by,
+            Step::EndWatches { source } => store(source).end_watches(),
+            Step::Compact { source, watches } => {
+                store(source).compact();
+                let mut state = store(source).state();
+                state.watchable = if watches { state.revision } else { state.watchable };
+            }
+        }
+    }
+
+    for (mut informer, current) in informers {
+        let (mut instance, has_selector) = instances[current].clone();
+        if has_selector != truth.has_selector {
+            instance = start(current, &truth).0;
+            informer.disconnect();
+        }
+        informer.read(&instance, usize::MAX, Duration::from_secs(20), &truth.had).await;
+        let visible = truth.objects.iter().filter(|(at, (_, shared))| {
+            let namespace = at.split('/').next().unwrap();
+            truth.namespaces.contains(namespace)
+                && informer.namespace.is_none_or(|only| only == namespace)
+                && (*shared || !truth.has_selector && !informer.has_selector)
+        });
+        let expected: Cache = visible.map(|(at, (value, _))| (at.clone(), *value)).collect();
+        assert_eq!(informer.cache, expected, "the cache has diverged");
+        assert!(!calm || informer.relists == 0, "a reconnect cost a relist");
+        informer.list(&instance, &truth.had).await;
+        assert_eq!(informer.cache, expected, "a fresh list is wrong");
+    }
+}

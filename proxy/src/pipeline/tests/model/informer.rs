@@ -1,0 +1,160 @@
+//! A client that keeps a cache as client-go's reflector does, and checks each event on the way.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, VecDeque},
+    net::Ipv4Addr,
+    sync::Arc,
+    time::Duration,
+};
+
+use fastrand::Rng;
+use http_body_util::BodyExt;
+use serde_json::Value;
+use tokio::time::timeout;
+
+use crate::{
+    api::{Body, body},
+    pipeline::{Peer, Pipeline, handle},
+    replica::Cursor,
+};
+
+/// Each object's value, by `namespace/name`.
+pub type Cache = BTreeMap<String, u64>;
+type Had = BTreeSet<&'static str>;
+
+/// With the world at rest, an informer that needs more requests than this is in a loop.
+const MAX_REQUESTS: usize = 20;
+
+#[derive(Debug, Default)]
+pub struct Informer {
+    pub namespace: Option<&'static str>,
+    pub has_selector: bool,
+    watch_list: bool,
+    bookmarks: bool,
+    pub cache: Cache,
+    /// Apart from the first, and from those after a cut inside a batch of events.
+    pub relists: usize,
+    version: Option<String>,
+    /// The cache that a WatchList is building.
+    initial: Option<Cache>,
+    watch: Option<Body>,
+    received: VecDeque<Value>,
+}
+
+impl Informer {
+    pub fn random(rng: &mut Rng) -> Self {
+        let watch_list = rng.bool();
+        Self {
+            namespace: (rng.u8(..4) == 0).then_some("a"),
+            has_selector: rng.u8(..4) == 0,
+            watch_list,
+            bookmarks: watch_list || rng.bool(),
+            ..Self::default()
+        }
+    }
+
+    pub fn disconnect(&mut self) {
+        (self.watch, self.initial) = (None, None);
+        self.received.clear();
+    }
+
+    /// Takes events until there have been enough, or none for `idle`.
+    pub async fn read(&mut self, pipeline: &Arc<Pipeline>, mut events: usize, idle: Duration, had: &Had) {
+        let mut requests = 0;
+        while events > 0 {
+            if let Some(event) = self.received.pop_front() {
+                self.apply(&event, had);
+                events -= 1;
+            } else if let Some(watch) = &mut self.watch {
+                match timeout(idle, watch.frame()).await {
+                    Ok(Some(Ok(frame))) => {
+                        let lines = frame.into_data().unwrap();
+                        self.received.extend(
+                            serde_json::Deserializer::from_slice(&lines).into_iter().map(Result::unwrap),
+                        );
+                    }
+                    Ok(_ended) => self.disconnect(),
+                    Err(_quiet) => return,
+                }
+            } else {
+                requests += 1;
+                assert!(requests < MAX_REQUESTS, "the informer is in a loop");
+                self.connect(pipeline, had).await;
+            }
+        }
+    }
+
+    pub async fn list(&mut self, pipeline: &Arc<Pipeline>, had: &Had) {
+        let list = self.get(pipeline, "").await.collect().await.unwrap().to_bytes();
+        let list: Value = serde_json::from_slice(&list).unwrap();
+        let items = list["items"].as_array().unwrap().iter();
+        self.cache = items.map(|item| (key(item, had), item["spec"].as_u64().unwrap())).collect();
+        self.version = Some(version(&list));
+    }
+
+    async fn connect(&mut self, pipeline: &Arc<Pipeline>, had: &Had) {
+        let from = match &self.version {
+            Some(version) => format!("resourceVersion={version}"),
+            None if self.watch_list => {
+                self.initial = Some(Cache::new());
+                "sendInitialEvents=true&resourceVersionMatch=NotOlderThan".into()
+            }
+            None => return self.list(pipeline, had).await,
+        };
+        self.watch = Some(
+            self.get(pipeline, &format!("watch=true&allowWatchBookmarks={}&{from}", self.bookmarks)).await,
+        );
+    }
+
+    async fn get(&self, pipeline: &Arc<Pipeline>, query: &str) -> Body {
+        let namespace = self.namespace.map(|name| format!("/namespaces/{name}")).unwrap_or_default();
+        let selector = if self.has_selector { "&labelSelector=shared%3Dyes" } else { "" };
+        let url = format!("/clusters/root:consumer/apis/example.io/v1{namespace}/widgets?{query}{selector}");
+        let request = http::Request::get(&url).body(body::empty()).unwrap();
+        let peer = Peer::new(Ipv4Addr::LOCALHOST.into(), None);
+        let (head, value) = handle(pipeline, request, &peer).await.into_parts();
+        assert_eq!(head.status, 200, "{url}: {:?}", value.collect().await.unwrap().to_bytes());
+        value
+    }
+
+    fn apply(&mut self, event: &Value, had: &Had) {
+        let (kind, object) = (event["type"].as_str().unwrap(), &event["object"]);
+        if kind == "ERROR" {
+            assert_eq!(object["code"], 410, "{object}");
+            let was_cut_in_a_batch =
+                self.version.take().and_then(|held| Cursor::parse(&held)).is_some_and(|held| held.interim);
+            self.relists += usize::from(!was_cut_in_a_batch);
+            return self.disconnect();
+        }
+        let cache = self.initial.as_mut().unwrap_or(&mut self.cache);
+        let was_held = match kind {
+            "BOOKMARK" => true,
+            "DELETED" => cache.remove(&key(object, had)).is_some(),
+            _ => cache.insert(key(object, had), object["spec"].as_u64().unwrap()).is_some(),
+        };
+        assert_eq!(was_held, kind != "ADDED", "{event} does not fit the cache");
+        if object["metadata"]["annotations"]["k8s.io/initial-events-end"] == "true" {
+            self.cache = self.initial.take().expect("initial events end once");
+        }
+        if self.initial.is_none() {
+            let next = version(object);
+            let [before, after] =
+                [self.version.as_deref(), Some(&next)].map(|version| version.map(|text| (text.len(), text)));
+            assert!(
+                before < after || kind == "BOOKMARK" && before == after,
+                "{event} goes back from {before:?}"
+            );
+            self.version = Some(next);
+        }
+    }
+}
+
+fn key(object: &Value, had: &Had) -> String {
+    let text = |key: &str| object["metadata"][key].as_str().unwrap();
+    assert!(had.contains(text("namespace")), "the consumer never had the namespace of {object}");
+    format!("{}/{}", text("namespace"), text("name"))
+}
+
+fn version(object: &Value) -> String {
+    object["metadata"]["resourceVersion"].as_str().unwrap().to_owned()
+}

@@ -1,0 +1,152 @@
+//! Adds a workspace's replicas to its discovery and OpenAPI v3 documents.
+
+use std::{sync::Arc, time::Duration};
+
+use futures_util::future::join_all;
+use serde_json::Value;
+
+use super::{
+    Candidates, Freshness, Replica, Replicas, SourceError, consumers::Matches, source::DISCOVERY_TTL,
+};
+use crate::{
+    api::{Response, Status, group_version_path, request::Document},
+    auth::Attributes,
+    cache::Cache,
+    digest::Digest,
+    discovery::{self, AddedType, Fetched, Verbs},
+    exchange::{Exchange, Reply},
+    sync::lock,
+    workspace::ResourceType,
+};
+
+/// A source that does not respond must not hold up the consumer's own APIs.
+const SOURCE_TIMEOUT: Duration = Duration::from_secs(2);
+const MAX_OPENAPI_EXTRACTS: u64 = 256;
+
+/// The part of a source's OpenAPI that describes one replica, by `source_key` and version.
+pub type OpenApiCache = Cache<(Digest, String), Result<Arc<Value>, SourceError>>;
+
+pub fn openapi_cache() -> OpenApiCache {
+    Cache::new(MAX_OPENAPI_EXTRACTS)
+}
+
+impl Replicas {
+    pub async fn serve_document(
+        self: &Arc<Self>,
+        exchange: Box<Exchange>,
+        document: Document,
+        candidates: Candidates,
+    ) -> Result<Response, Status> {
+        let mut review = exchange.review(Attributes::workspace_access())?;
+        // The server checks any impersonation when the document itself is requested.
+        review.identity = review.identity.without_impersonation();
+        let found = self.find_matches(&mut review, candidates, Freshness::Cached).await.transpose();
+        let Some(found) = found.filter(|found| !found.as_ref().is_ok_and(Matches::is_empty)) else {
+            return exchange.forward().await;
+        };
+        let mut fetched = match Fetched::with(exchange, &document, Exchange::forward).await? {
+            Reply::Success(fetched) => fetched,
+            Reply::Other(response) => return Ok(response),
+        };
+        let outages = self.merge(&mut fetched.document, &document, found?).await?;
+        Ok(fetched.into_response(&outages))
+    }
+
+    /// Merges into `own`, which is null if the consumer has no such document. Returns the outages to warn about.
+    async fn merge(
+        self: &Arc<Self>,
+        own: &mut Value,
+        document: &Document,
+        matches: Matches,
+    ) -> Result<Vec<Status>, Status> {
+        let replicas: Vec<Arc<Replica>> =
+            matches.replicas.into_iter().map(|matched| matched.replica).collect();
+        let (mut added, mut outages) = (Vec::new(), matches.errors);
+        let source = |replica: &Arc<Replica>| {
+            let (replicas, replica) = (self.clone(), replica.clone());
+            with_timeout(async move { replicas.sources.info(&replica, Freshness::Cached).await })
+        };
+        for (replica, source) in replicas.iter().zip(join_all(replicas.iter().map(source)).await) {
+            match source {
+                Ok(source) => added.push((replica, added_type(replica, source.served.clone(), true))),
+                Err(error @ SourceError::Unavailable(_)) => {
+                    outages.push(error.to_status(replica));
+                    let state = self.sources.state(replica).await;
+                    let last = lock(&state.last_served).clone();
+                    added.extend(last.map(|served| (replica, added_type(replica, served, false))));
+                }
+                Err(_not_served) => {}
+            }
+        }
+
+        let serves =
+            |it: &AddedType<'_>, version: &str| it.is_available && it.served.version(version).is_some();
+        let has_resources = match document {
+            Document::OpenApi { version, .. } => {
+                for (replica, it) in &added {
+                    if !serves(it, version) {
+                        continue;
+                    }
+                    match with_timeout(self.clone().openapi(Arc::clone(replica), version.clone())).await {
+                        Ok(extract) => discovery::merge_openapi(own, &extract, it, version),
+                        Err(error) => outages.push(error.to_status(replica)),
+                    }
+                }
+                !own.is_null()
+            }
+            Document::Resources { version, .. } => {
+                let has_own = own["resources"].as_array().is_some_and(|resources| !resources.is_empty());
+                has_own || added.iter().any(|(_, it)| serves(it, version))
+            }
+            Document::Group { .. } => !own.is_null() || !added.is_empty(),
+            _ => true,
+        };
+        // Fail like an unavailable APIService, unless other resources would be lost with the document.
+        if let Some(outage) = outages.first().filter(|_| !has_resources) {
+            return Err(outage.clone());
+        }
+        added.iter().for_each(|(_, it)| discovery::merge(own, document, it));
+        Ok(outages)
+    }
+
+    async fn openapi(
+        self: Arc<Self>,
+        replica: Arc<Replica>,
+        version: String,
+    ) -> Result<Arc<Value>, SourceError> {
+        let (spec, source) = (&replica.spec, self.sources.info(&replica, Freshness::Cached).await?);
+        let load = || async {
+            let url =
+                source.workspace.url(&format!("/openapi/v3{}", group_version_path(&spec.group, &version)));
+            match source.workspace.backend.own.get_json(&url).await {
+                Ok(whole) => {
+                    (Ok(Arc::new(discovery::extract_openapi(&whole, spec, &version))), DISCOVERY_TTL)
+                }
+                Err(error) => (
+                    Err(SourceError::Unavailable(format!("cannot read its OpenAPI: {error}"))),
+                    Duration::ZERO,
+                ),
+            }
+        };
+        self.openapi.get_or_load((replica.source_key, version.clone()), load).await
+    }
+}
+
+fn added_type(
+    Replica { spec, .. }: &Replica,
+    served: Arc<ResourceType>,
+    is_available: bool,
+) -> AddedType<'_> {
+    let (group, resource) = (&*spec.group, &*spec.resource);
+    AddedType { group, resource, served, is_available, replaces: spec.replaces(), verbs: Verbs::Read }
+}
+
+/// Runs `work` in its own task, so that a slow source's response still fills the cache for the next request.
+async fn with_timeout<T: Send + 'static>(
+    work: impl Future<Output = Result<T, SourceError>> + Send + 'static,
+) -> Result<T, SourceError> {
+    match tokio::time::timeout(SOURCE_TIMEOUT, tokio::spawn(work)).await {
+        Ok(Ok(outcome)) => outcome,
+        _ => Err(SourceError::Unavailable(format!("no answer within {SOURCE_TIMEOUT:?}"))),
+    }
+}

@@ -1,0 +1,204 @@
+//! Shared watches: callers with the same source, selectors and format read one feed.
+//!
+//! A feed is one watch on the source, with a ring buffer of its latest events. If no ring has a caller's
+//! position, the caller starts another feed, and moves to an older one once that has caught up with it.
+
+mod pump;
+mod ring;
+
+use std::sync::{Arc, Mutex, Weak};
+
+use dashmap::DashMap;
+use pump::{Feed, Phase};
+pub use ring::Change;
+use tokio::sync::watch;
+
+use super::{ListParams, Origin};
+use crate::{
+    api::{accept::Format, query::Query},
+    rewrite::EventType,
+    sync::lock,
+    upstream::Error,
+};
+
+/// The most feeds of one topic that other readers may join. The bound keeps the search for one cheap.
+const MAX_JOINABLE: usize = 32;
+
+/// What a source is asked to watch.
+pub struct Topic {
+    origin: Origin,
+    collection: String,
+    query: Query,
+    format: Format,
+}
+
+impl Topic {
+    pub fn new(origin: Origin, params: ListParams<'_>) -> Self {
+        let params = params.with("watch", true).with("allowWatchBookmarks", true);
+        Self { origin, collection: params.collection(), query: params.query(), format: params.format }
+    }
+}
+
+type Registry = DashMap<(String, Format), Weak<FeedGroup>>;
+
+#[derive(Clone, Default)]
+pub struct Feeds(Arc<Registry>);
+
+/// The feeds of one topic.
+pub struct FeedGroup {
+    topic: Arc<Topic>,
+    /// Oldest first.
+    feeds: Mutex<Vec<Weak<Feed>>>,
+    entry: Option<(Arc<Registry>, (String, Format))>,
+}
+
+pub struct Subscription {
+    group: Arc<FeedGroup>,
+    feed: Arc<Feed>,
+    phase: watch::Receiver<Phase>,
+    place: u64,
+    /// The reader has every event up to this one. It may be ahead of the feed.
+    revision: u64,
+    /// What `revision` was when the reader came to this feed.
+    joined_at: u64,
+    /// False once there is no older feed to move to.
+    may_move: bool,
+}
+
+impl Feeds {
+    /// A topic that is read with a caller's credentials gets a group that is not shared.
+    pub fn group(&self, mut topic: Topic) -> Arc<FeedGroup> {
+        let new =
+            |topic, entry| Arc::new(FeedGroup { topic: Arc::new(topic), feeds: Mutex::default(), entry });
+        let Some(url) = topic.origin.shared_url(&format!("{}{}", topic.collection, topic.query)) else {
+            return new(topic, None);
+        };
+        let key = (url, topic.format);
+        let mut entry = self.0.entry(key.clone()).or_default();
+        entry.upgrade().unwrap_or_else(|| {
+            topic.origin.trace.clear();
+            let group = new(topic, Some((self.0.clone(), key)));
+            *entry = Arc::downgrade(&group);
+            group
+        })
+    }
+}
+
+impl FeedGroup {
+    /// Subscribes to the events after `revision`. Returns once the source has accepted the watch.
+    pub async fn subscribe(self: &Arc<Self>, revision: u64) -> Result<Subscription, Error> {
+        loop {
+            let (feed, place) = {
+                let mut feeds = lock(&self.feeds);
+                oldest_with(&mut feeds, revision).unwrap_or_else(|| {
+                    let feed = Feed::start(self.topic.clone(), revision, false);
+                    if feeds.len() < MAX_JOINABLE {
+                        feeds.push(Arc::downgrade(&feed));
+                    }
+                    (feed, 0)
+                })
+            };
+            if let Some(subscription) = self.attach(feed, place, revision, true).await? {
+                return Ok(subscription);
+            }
+        }
+    }
+
+    /// Starts a feed that is not shared, and that ends after one bookmark.
+    pub async fn subscribe_briefly(self: &Arc<Self>, revision: u64) -> Result<Option<Subscription>, Error> {
+        self.attach(Feed::start(self.topic.clone(), revision, true), 0, revision, false).await
+    }
+
+    /// `None` if the feed was refused for a position that is not this reader's.
+    async fn attach(
+        self: &Arc<Self>,
+        feed: Arc<Feed>,
+        place: u64,
+        revision: u64,
+        may_move: bool,
+    ) -> Result<Option<Subscription>, Error> {
+        let phase = feed.shared.phase.subscribe();
+        let mut subscription =
+            Subscription { group: self.clone(), feed, phase, place, revision, joined_at: revision, may_move };
+        let phase = subscription.phase.wait_for(|phase| !matches!(phase, Phase::Opening)).await;
+        match phase.map(|phase| phase.clone()) {
+            Ok(Phase::Refused(error)) => subscription.failure(error).map(|()| None),
+            _ => Ok(Some(subscription)),
+        }
+    }
+}
+
+impl Drop for FeedGroup {
+    fn drop(&mut self) {
+        if let Some((registry, key)) = &self.entry {
+            registry.remove_if(key, |_, group| group.strong_count() == 0);
+        }
+    }
+}
+
+impl Subscription {
+    /// `None` if the reader has to subscribe again. Loses nothing when cancelled.
+    pub async fn next(&mut self) -> Result<Option<Vec<Arc<Change>>>, Error> {
+        loop {
+            // Read before the ring, so that an end never overtakes the events before it.
+            let phase = self.phase.borrow_and_update().clone();
+            let Some(mut changes) = self.read() else { return Ok(None) };
+            if let Some(last) = changes.last().map(|change| change.revision) {
+                changes
+                    .retain(|change| change.revision > self.joined_at || change.kind == EventType::Bookmark);
+                self.revision = self.revision.max(last);
+                return Ok(Some(changes));
+            }
+            match phase {
+                Phase::Ended(Ok(())) => return Ok(None),
+                Phase::Ended(Err(error)) | Phase::Refused(error) => {
+                    return self.failure(error).map(|()| None);
+                }
+                // Only a reader that has kept up moves: a slow one would be left behind again.
+                _ if self.may_move && self.move_to_older_feed() => {}
+                _ => drop(self.phase.changed().await),
+            }
+        }
+    }
+
+    pub fn columns(&self) -> Option<&[u8]> {
+        self.feed.shared.columns.get().map(AsRef::as_ref)
+    }
+
+    fn read(&mut self) -> Option<Vec<Arc<Change>>> {
+        let shared = &self.feed.shared;
+        let mut ring = lock(&shared.ring);
+        if !ring.has_room() {
+            shared.room.notify_one();
+        }
+        ring.read(&mut self.place)
+    }
+
+    /// A 410 for the feed's position is no error for a reader that is already past that position.
+    fn failure(&self, error: Error) -> Result<(), Error> {
+        let is_ahead = self.revision > lock(&self.feed.shared.ring).head();
+        if is_ahead && error.code() == Some(410) { Ok(()) } else { Err(error) }
+    }
+
+    fn move_to_older_feed(&mut self) -> bool {
+        let mut feeds = lock(&self.group.feeds);
+        let found = oldest_with(&mut feeds, self.revision);
+        self.may_move = feeds.first().is_none_or(|oldest| oldest.as_ptr() != Arc::as_ptr(&self.feed));
+        let Some((feed, place)) = found.filter(|(feed, _)| !Arc::ptr_eq(feed, &self.feed)) else {
+            return false;
+        };
+        (self.phase, self.place, self.feed) = (feed.shared.phase.subscribe(), place, feed);
+        self.joined_at = self.revision;
+        true
+    }
+}
+
+/// The oldest running feed that has all that follows `revision`, and where that starts.
+fn oldest_with(feeds: &mut Vec<Weak<Feed>>, revision: u64) -> Option<(Arc<Feed>, u64)> {
+    let is_running = |feed: Arc<Feed>| matches!(*feed.shared.phase.borrow(), Phase::Opening | Phase::Open);
+    feeds.retain(|feed| feed.upgrade().is_some_and(is_running));
+    feeds.iter().filter_map(Weak::upgrade).find_map(|feed| {
+        let place = lock(&feed.shared.ring).place_after(revision)?;
+        Some((feed, place))
+    })
+}

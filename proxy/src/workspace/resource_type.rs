@@ -1,0 +1,87 @@
+//! One resource, as a workspace's discovery describes it.
+
+use serde_json::Value;
+
+use super::Workspace;
+use crate::{
+    api::{Status, group_version_path, query::escape},
+    upstream::Error,
+};
+
+#[derive(Debug)]
+pub struct ResourceType {
+    pub namespaced: bool,
+    /// The preferred version comes first. Never empty.
+    pub versions: Vec<Version>,
+}
+
+#[derive(Debug)]
+pub struct Version {
+    pub name: String,
+    /// The `APIResource` entries of the resource and of its status.
+    pub resource: Value,
+    pub status: Option<Value>,
+}
+
+impl ResourceType {
+    /// Uses the unaggregated documents, which kcp and plain clusters both have.
+    pub async fn discover(workspace: &Workspace, group: &str, resource: &str) -> Result<Option<Self>, Error> {
+        let read =
+            async |path: String| match workspace.backend.own.get_json::<Value>(&workspace.url(&path)).await {
+                Err(error) if error.code() == Some(404) => Ok(Value::Null),
+                read => read,
+            };
+        let mut names = vec!["v1".to_owned()];
+        if !group.is_empty() {
+            let document = read(format!("/apis/{}", escape(group))).await?;
+            let listed = document["versions"].as_array().into_iter().flatten();
+            names = listed.filter_map(|version| Some(version["version"].as_str()?.to_owned())).collect();
+            names.sort_by_key(|name| document["preferredVersion"]["version"] != *name);
+        }
+
+        let mut versions = Vec::new();
+        for name in names {
+            let document = read(group_version_path(group, &name)).await?;
+            let entry = |wanted: &str| {
+                document["resources"].as_array()?.iter().find(|entry| entry["name"] == wanted).cloned()
+            };
+            if let Some(found) = entry(resource) {
+                versions.push(Version {
+                    name,
+                    resource: found,
+                    status: entry(&format!("{resource}/status")),
+                });
+            }
+        }
+        // Anything but `false` counts as namespaced, so that a doubt leads to filtering.
+        let namespaced = versions.iter().any(|version| version.resource["namespaced"] != false);
+        Ok((!versions.is_empty()).then_some(Self { namespaced, versions }))
+    }
+
+    /// `discover`, with the error that a caller gets.
+    pub async fn discover_for_caller(
+        workspace: &Workspace,
+        group: &str,
+        resource: &str,
+    ) -> Result<Option<Self>, Status> {
+        Self::discover(workspace, group, resource).await.map_err(|error| {
+            Status::unavailable(format!("vwproxy cannot read discovery in workspace {workspace}: {error}"))
+        })
+    }
+
+    /// The type in one version alone.
+    pub fn only(mut self, name: &str) -> Option<Self> {
+        self.versions.retain(|version| version.name == name);
+        (!self.versions.is_empty()).then_some(self)
+    }
+
+    pub fn version(&self, name: &str) -> Option<&Version> {
+        self.versions.iter().find(|version| version.name == name)
+    }
+}
+
+impl Version {
+    pub fn kind(&self) -> &str {
+        self.resource["kind"].as_str().unwrap_or_default()
+    }
+}

@@ -151,8 +151,7 @@ mod tests {
     #[tokio::test]
     async fn a_run_ends_at_its_bound_and_a_failed_answer_fails_it() {
         drop(rustls::crypto::aws_lc_rs::default_provider().install_default());
-        let lab =
-            Lab::new(Binaries { vwproxy: "/".into(), kcp: "/".into(), front_proxy: "/".into() }).unwrap();
+        let lab = Lab::new(Binaries { vwproxy: "/".into(), ..Binaries::default() }).unwrap();
         let origin = Origin::start(&lab, 1).unwrap();
         let kubeconfig = lab.path(&lab.kubeconfig(origin.port).unwrap());
         let aim = async |rest: &str| {

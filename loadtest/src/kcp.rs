@@ -22,6 +22,7 @@ pub struct Kcp {
 
 impl Kcp {
     pub async fn start(lab: &Lab) -> Result<Self> {
+        let binary = lab.binaries.kcp.as_ref().context("this scenario needs --kcp")?;
         let port = free_port()?;
         // kcp neither queues nor throttles system:masters, but 0.26 cannot finish a workspace that they create.
         let token = &lab.token;
@@ -33,7 +34,7 @@ impl Kcp {
         let chain =
             [std::fs::read_to_string(lab.path("tls.crt"))?, std::fs::read_to_string(lab.path("ca.crt"))?];
         lab.write("chain.crt", &chain.concat())?;
-        let mut command = lab.command(&lab.binaries.kcp);
+        let mut command = lab.command(binary);
         command.args([
             "start",
             "--root-directory=kcp",
@@ -47,7 +48,7 @@ impl Kcp {
             format!("--embedded-etcd-peer-port={}", free_port()?),
         ]);
         // Without it, old releases publish and dial the machine's outward address.
-        let help = lab.command(&lab.binaries.kcp).args(["start", "options"]).output()?;
+        let help = lab.command(binary).args(["start", "options"]).output()?;
         if String::from_utf8_lossy(&[help.stdout, help.stderr].concat()).contains("--external-hostname") {
             command.arg("--external-hostname=127.0.0.1");
         }

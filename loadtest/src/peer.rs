@@ -28,19 +28,24 @@ pub enum Peer {
     Nginx,
     FrontProxy,
     Vwproxy,
+    /// The build of vwproxy that `--baseline` names. Only the `baseline` scenario starts it.
+    Baseline,
 }
 
-#[derive(clap::Args)]
+#[derive(clap::Args, Default)]
 pub struct Binaries {
     /// Set by run.sh, from VWPROXY_BIN or its own build
     #[arg(long)]
     pub vwproxy: PathBuf,
+    /// Another build of vwproxy to compare with. Adds the baseline scenario, which --only baseline runs alone
+    #[arg(long, value_name = "PATH")]
+    pub baseline: Option<PathBuf>,
     /// Set by run.sh, from KCP_BIN or its own build
     #[arg(long)]
-    pub kcp: PathBuf,
-    /// Set by run.sh: the one beside kcp
+    pub kcp: Option<PathBuf>,
+    /// Set by run.sh, to the kcp-front-proxy in the same folder as kcp
     #[arg(long)]
-    pub front_proxy: PathBuf,
+    pub front_proxy: Option<PathBuf>,
 }
 
 /// A folder with one CA and one serving pair, which all servers use.
@@ -70,13 +75,15 @@ impl Peer {
             Self::Nginx => "nginx",
             Self::FrontProxy => "kcp-front-proxy",
             Self::Vwproxy => "vwproxy",
+            Self::Baseline => "baseline",
         }
     }
 }
 
 impl Lab {
     pub fn new(mut binaries: Binaries) -> Result<Self> {
-        for path in [&mut binaries.vwproxy, &mut binaries.kcp, &mut binaries.front_proxy] {
+        let optional = [&mut binaries.baseline, &mut binaries.kcp, &mut binaries.front_proxy];
+        for path in optional.into_iter().flatten().chain([&mut binaries.vwproxy]) {
             *path = path.canonicalize().with_context(|| path.display().to_string())?;
         }
         let (mut params, ca_key, key) =
@@ -162,7 +169,9 @@ impl Lab {
             Peer::FrontProxy => {
                 configure("mapping.yaml", include_str!("../peers/front-proxy.yaml"), "")?;
                 let root = self.kubeconfig(stub.port)?;
-                command = self.command(&self.binaries.front_proxy);
+                command = self.command(
+                    self.binaries.front_proxy.as_ref().context("this scenario needs --front-proxy")?,
+                );
                 command
                     .env("GOMAXPROCS", "1")
                     .args(["--bind-address=127.0.0.1", "--mapping-file=mapping.yaml"]);
@@ -174,7 +183,9 @@ impl Lab {
                 command.args(["--root-kubeconfig", &root, "--shards-kubeconfig", &root]);
                 command.arg(format!("--secure-port={port}"));
             }
-            Peer::Vwproxy => command = self.vwproxy(port, upstream, "gateway", free_port()?)?,
+            Peer::Vwproxy | Peer::Baseline => {
+                command = self.vwproxy(peer, port, upstream, "gateway", free_port()?)?
+            }
         }
         let mut process = Process::spawn(&mut command, Cores::Proxy, self.path(&format!("{port}.log")))?;
         let (server, call) = (self.server(port)?, self.call("/clusters/root/api")?);
@@ -194,9 +205,12 @@ impl Lab {
         Ok(all)
     }
 
-    pub fn vwproxy(&self, port: u16, upstream: u16, mode: &str, admin: u16) -> Result<Command> {
+    /// Returns the command that starts `build`, which is `Peer::Vwproxy` or `Peer::Baseline`. Without
+    /// `--baseline`, both are the same binary.
+    pub fn vwproxy(&self, build: Peer, port: u16, upstream: u16, mode: &str, admin: u16) -> Result<Command> {
         self.write("vwproxy.yaml", include_str!("../peers/vwproxy.yaml"))?;
-        let mut command = self.command(&self.binaries.vwproxy);
+        let baseline = self.binaries.baseline.as_ref().filter(|_| build == Peer::Baseline);
+        let mut command = self.command(baseline.unwrap_or(&self.binaries.vwproxy));
         command.args([
             "serve",
             "--config",

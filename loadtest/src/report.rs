@@ -80,6 +80,9 @@ impl Report {
             }
             text += &aligned(&rows);
         }
+        if self.targets.is_empty() {
+            return text;
+        }
         let mut rows = vec![["Target", "Bound", "Measured", "Met"].map(String::from).to_vec()];
         rows.extend(self.targets.iter().map(|target| {
             let bound = match target.bound {

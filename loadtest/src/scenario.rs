@@ -1,5 +1,6 @@
 //! The comparison: its sizes, and what its scenarios share.
 
+mod baseline;
 mod gets;
 mod index;
 mod lists;
@@ -17,6 +18,7 @@ use crate::{
     client::{Call, Protocol, whole},
     expect::{Expect, is_replica_of},
     load::{Clients, Outcome, Plan},
+    origin::Origin,
     peer::{Binaries, Lab, Peer, Running},
     plot::Plot,
     process::{CORES, Process},
@@ -62,6 +64,7 @@ enum Scenario {
     Index,
     Sidecar,
     Kcp,
+    Baseline,
 }
 
 struct Sizes {
@@ -130,11 +133,16 @@ impl Compare {
             },
         };
         let is_full = !self.check && !self.quick && self.only.is_empty();
+        let has_baseline = self.binaries.baseline.is_some();
         let mut run =
             Run { lab: Lab::new(self.binaries)?, sizes, report: Report::default(), plots: Vec::new() };
         for scenario in Scenario::value_variants() {
-            let by_default = self.only.is_empty() && !(self.quick && *scenario == Scenario::Kcp);
-            if by_default || self.only.contains(scenario) {
+            let by_default = match scenario {
+                Scenario::Kcp => !self.quick,
+                Scenario::Baseline => has_baseline || self.check,
+                _ => true,
+            };
+            if (by_default && self.only.is_empty()) || self.only.contains(scenario) {
                 let name = format!("{scenario:?}").to_lowercase();
                 eprintln!("running {name}");
                 scenario.run(&mut run).await.context(name)?;
@@ -171,6 +179,7 @@ impl Scenario {
             Self::Index => index::run(run).await,
             Self::Sidecar => sidecar::run(run).await,
             Self::Kcp => real::run(run).await,
+            Self::Baseline => baseline::run(run).await,
         }
     }
 }
@@ -181,6 +190,13 @@ impl Run {
         peers
             .iter()
             .try_fold(f64::MAX, |best, peer| Ok(best.min(self.report.median(table, peer.name(), measure)?)))
+    }
+}
+
+impl Sizes {
+    /// The rounds of a measurement of memory. It varies less than CPU time, so it needs fewer.
+    fn memory_rounds(&self) -> usize {
+        self.rounds.saturating_sub(2).max(1)
     }
 }
 
@@ -213,6 +229,27 @@ impl<'a> Subject<'a> {
         let each = used.map(|used| used / outcome.latency.count() as f64);
         Ok((outcome, each))
     }
+}
+
+/// Prepares a GET of one object that the proxy passes through unchanged.
+fn passed_get(lab: &Lab, origin: &Origin, path: &str) -> Result<(Call, Expect)> {
+    Ok((lab.call(path)?, Expect::Bytes(origin.canned.object.clone())))
+}
+
+/// Prepares a GET of one object of the replica.
+async fn replica_get(
+    lab: &Lab,
+    running: &Running,
+    origin: &Origin,
+    workspace: usize,
+) -> Result<(Call, Expect)> {
+    replica_call(lab, running, workspace, "namespaces/shown-0/widgets/one", &origin.canned.object).await
+}
+
+/// Prepares a list of the replica. The origin sends `count` objects, and the proxy filters out half of them.
+async fn replica_list(lab: &Lab, running: &Running, origin: &Origin, count: usize) -> Result<(Call, Expect)> {
+    let rest = format!("widgets?labelSelector=count{count}");
+    replica_call(lab, running, 0, &rest, &origin.canned.list(count).concat()).await
 }
 
 fn replica_path(workspace: usize, rest: &str) -> String {

@@ -2,10 +2,9 @@
 
 use anyhow::Result;
 
-use super::{CPU, PASSED, PEAK, REPLICA, Run, Subject, TURNS, replica_call};
+use super::{CPU, PASSED, PEAK, REPLICA, Run, Subject, TURNS, passed_get, replica_get};
 use crate::{
     client::Protocol,
-    expect::Expect,
     load::{Latency, Plan},
     origin::Origin,
     peer::Peer,
@@ -13,7 +12,7 @@ use crate::{
     report::Bound::AtMost,
 };
 
-const CLIENTS: usize = 64;
+pub const CLIENTS: usize = 64;
 /// kcp could serve such a type virtually, which vwproxy has to rule out.
 const CUSTOM: &str = "/clusters/root:w0/apis/other.io/v1/namespaces/shown-0/things/one";
 
@@ -22,12 +21,11 @@ pub async fn run(run: &mut Run) -> Result<()> {
     for (protocol, bound) in [(Protocol::Http1, 1.0), (Protocol::Http2, 1.25)] {
         let table = &format!("GET, {}", protocol.name());
         let (all, mut subjects) = (run.lab.start_all(&origin).await?, Vec::new());
-        let passed = |path| anyhow::Ok((run.lab.call(path)?, Expect::Bytes(origin.canned.object.clone())));
+        let passed = |path| passed_get(&run.lab, &origin, path);
         for running in &all {
             let mut rows = vec![(running.peer.name(), passed(PASSED)?)];
             if running.peer == Peer::Vwproxy {
-                let rest = "namespaces/shown-0/widgets/one";
-                rows.push((REPLICA, replica_call(&run.lab, running, 0, rest, &origin.canned.object).await?));
+                rows.push((REPLICA, replica_get(&run.lab, running, &origin, 0).await?));
                 rows.push(("vwproxy, custom type", passed(CUSTOM)?));
             }
             for (name, call) in rows {

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::{CPU, PEAK, REPLICA, Run, Subject, TURNS, replica_call};
+use super::{CPU, PEAK, REPLICA, Run, Subject, TURNS, replica_get};
 use crate::{client::Protocol, load::Plan, origin::Origin, peer::Peer, report::Bound::AtMost};
 
 const TABLE: &str = "GET of a replica, HTTP/2";
@@ -19,8 +19,7 @@ pub async fn run(run: &mut Run) -> Result<()> {
     for ((running, origin), (indexed, used)) in servers.iter().zip(shapes) {
         let mut calls = Vec::new();
         for workspace in 0..used {
-            let rest = "namespaces/shown-0/widgets/one";
-            calls.push(replica_call(&run.lab, running, workspace, rest, &origin.canned.object).await?);
+            calls.push(replica_get(&run.lab, running, origin, workspace).await?);
         }
         let subject = Subject::new(REPLICA, running, Protocol::Http2, 64, calls).await?;
         subjects.push((format!("{indexed} workspaces, {used} in use"), subject));

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::{PEAK, REPLICA, Run, Subject, replica_call, replica_path};
+use super::{PEAK, REPLICA, Run, Subject, replica_list, replica_path};
 use crate::{
     client::Protocol, expect::Expect, load::Plan, origin::Origin, peer::Peer, plot::Plot,
     report::Bound::AtMost,
@@ -38,7 +38,7 @@ async fn compare(run: &mut Run, origin: &Origin, protocol: Protocol) -> Result<(
             .await?,
         );
         if running.peer == Peer::Vwproxy {
-            let call = replica_call(&run.lab, running, 0, &format!("widgets{query}"), &sent).await?;
+            let call = replica_list(&run.lab, running, origin, count).await?;
             subjects.push(Subject::new(REPLICA, running, protocol, 1, vec![call]).await?);
         }
     }

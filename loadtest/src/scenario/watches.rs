@@ -24,37 +24,28 @@ const UPSTREAM: &str = "watches upstream";
 const GENTLY: usize = 8;
 const SATURATED_MS: f64 = 500.0;
 
+pub struct IdleSample {
+    pub kb_each: f64,
+    upstream_watches: usize,
+    /// The number of open watches and the proxy's RSS in MB, at each step of opening them.
+    points: Vec<(f64, f64)>,
+    /// The origin and the watch requests, for `reconnect` to use again.
+    origin: Origin,
+    groups: Vec<Vec<Call>>,
+}
+
 pub async fn idle(run: &mut Run) -> Result<()> {
     let (count, mut lines) = (run.sizes.watches, Vec::new());
     let table = &format!("{count} idle watches");
     let subjects = [Peer::Haproxy, Peer::FrontProxy, Peer::Vwproxy].map(|peer| (peer.name(), peer));
-    for round in 0..run.sizes.rounds.saturating_sub(2).max(1) {
+    for round in 0..run.sizes.memory_rounds() {
         for (name, peer) in subjects.into_iter().chain([(REPLICA, Peer::Vwproxy)]) {
-            let origin = Origin::start(&run.lab, count / PER_CONNECTION)?;
-            let running = run.lab.start(peer, &origin).await?;
-            let before = running.proxy()?.rss_mb()?;
-            let groups = groups(&running, count, name == REPLICA).await?;
-            let (mut open, mut points) = (Vec::new(), vec![(0.0, before)]);
-            for (index, part) in groups.chunks(groups.len() / 5).enumerate() {
-                open.push(Watchers::open(&running.server, part, GENTLY).await.context(name)?);
-                points.push((((index + 1) * count / 5) as f64, running.proxy()?.rss_mb()?));
-            }
-            run.report.add(table, name, EACH, (running.proxy()?.rss_mb()? - before) * 1e3 / count as f64);
-            run.report.add(table, name, UPSTREAM, origin.canned.open_watches() as f64);
-            // One event shows that they are all alive.
-            for (index, watchers) in open.iter_mut().enumerate() {
-                let write = async |mark: Value| {
-                    if index == 0 {
-                        origin.canned.modify(&mark);
-                    }
-                    Ok(())
-                };
-                watchers.follow(1, 1, write).await.context(name)?;
-            }
-            lines.extend((round == 0).then(|| (name.to_owned(), points)));
+            let sample = measure_idle(run, peer, name == REPLICA).await.context(name)?;
+            run.report.add(table, name, EACH, sample.kb_each);
+            run.report.add(table, name, UPSTREAM, sample.upstream_watches as f64);
+            lines.extend((round == 0).then(|| (name.to_owned(), sample.points)));
             if name == REPLICA {
-                drop((running, open));
-                reconnect(run, &origin, &groups).await?;
+                reconnect(run, &sample.origin, &sample.groups).await?;
             }
         }
     }
@@ -73,6 +64,33 @@ pub async fn idle(run: &mut Run) -> Result<()> {
         lines,
     });
     Ok(())
+}
+
+/// Starts `peer`, opens idle watches through it, measures how much its RSS grew, and stops it.
+pub async fn measure_idle(run: &Run, peer: Peer, of_replica: bool) -> Result<IdleSample> {
+    let count = run.sizes.watches;
+    let origin = Origin::start(&run.lab, count / PER_CONNECTION)?;
+    let running = run.lab.start(peer, &origin).await?;
+    let before = running.proxy()?.rss_mb()?;
+    let groups = groups(&running, count, of_replica).await?;
+    let (mut open, mut points) = (Vec::new(), vec![(0.0, before)]);
+    for (index, part) in groups.chunks(groups.len() / 5).enumerate() {
+        open.push(Watchers::open(&running.server, part, GENTLY).await?);
+        points.push((((index + 1) * count / 5) as f64, running.proxy()?.rss_mb()?));
+    }
+    let kb_each = (running.proxy()?.rss_mb()? - before) * 1e3 / count as f64;
+    let upstream_watches = origin.canned.open_watches();
+    // Sends one event and waits for it on every watch, to check that all the counted watches work.
+    for (index, watchers) in open.iter_mut().enumerate() {
+        let write = async |mark: Value| {
+            if index == 0 {
+                origin.canned.modify(&mark);
+            }
+            Ok(())
+        };
+        watchers.follow(1, 1, write).await?;
+    }
+    Ok(IdleSample { kb_each, upstream_watches, points, origin, groups })
 }
 
 /// All come back at once to a new instance, with the cursors of the old. A 410 fails the run.

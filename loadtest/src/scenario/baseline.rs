@@ -1,0 +1,111 @@
+//! Compares vwproxy with another build of itself, to show whether a change costs CPU or memory.
+//!
+//! Every round starts new processes and gives one ratio for each row. The spread of the ratios therefore
+//! includes what differs between two processes of one binary, such as their memory layout.
+
+use anyhow::{Context, Result};
+
+use super::{PASSED, Run, Subject, gets::CLIENTS, passed_get, replica_get, replica_list, sidecar, watches};
+use crate::{
+    client::Protocol::{self, Http1, Http2},
+    load::Plan,
+    origin::Origin,
+    peer::{Peer, Running},
+};
+
+const TABLE: &str = "Against the baseline";
+/// Every pair of values in this file is in this order.
+const BUILDS: [Peer; 2] = [Peer::Baseline, Peer::Vwproxy];
+/// The turns that each build gets for one row in one round. A machine's speed drifts by more than two builds
+/// differ, so the turns are many and short, and the drift affects both builds alike.
+const TURNS: u32 = 32;
+
+#[derive(Clone, Copy)]
+enum Read {
+    PassedGet,
+    ReplicaGet,
+    FilteredList,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Rate {
+    /// Each client sends its next request as soon as it has a response.
+    Saturated,
+    Fixed,
+}
+
+const WORKLOADS: [(&str, Read, Protocol, Rate); 7] = [
+    ("CPU µs/passed GET, HTTP/1.1", Read::PassedGet, Http1, Rate::Saturated),
+    ("CPU µs/passed GET, HTTP/2", Read::PassedGet, Http2, Rate::Saturated),
+    ("CPU µs/passed GET, HTTP/2, fixed rate", Read::PassedGet, Http2, Rate::Fixed),
+    ("CPU µs/replica GET, HTTP/1.1", Read::ReplicaGet, Http1, Rate::Saturated),
+    ("CPU µs/replica GET, HTTP/2", Read::ReplicaGet, Http2, Rate::Saturated),
+    ("CPU µs/replica GET, HTTP/2, fixed rate", Read::ReplicaGet, Http2, Rate::Fixed),
+    ("CPU µs/filtered list, HTTP/2", Read::FilteredList, Http2, Rate::Saturated),
+];
+
+pub async fn run(run: &mut Run) -> Result<()> {
+    let origin = Origin::start(&run.lab, 10)?;
+    for _ in 0..run.sizes.rounds {
+        let proxies = for_both(async |build| run.lab.start(build, &origin).await).await?;
+        for (row, read, protocol, rate) in WORKLOADS {
+            let cpu = cpu_per_request(run, &origin, &proxies, read, protocol, rate).await.context(row)?;
+            record(run, row, cpu);
+        }
+    }
+    for _ in 0..run.sizes.memory_rounds() {
+        for (row, of_replica) in [("KB/idle passed watch", false), ("KB/idle replica watch", true)] {
+            let measure = async |build| Ok(watches::measure_idle(run, build, of_replica).await?.kb_each);
+            let kb_each = for_both(measure).await.context(row)?;
+            record(run, row, kb_each);
+        }
+        let idle = for_both(async |build| sidecar::measure(run, build, &origin).await).await?;
+        record(run, "Idle sidecar, RSS MB", idle.each_ref().map(|sample| sample.rss_mb));
+        record(run, "Idle sidecar, MB not mapped from files", idle.map(|sample| sample.own_rss_mb));
+    }
+    Ok(())
+}
+
+/// Sends the same load to both proxies in turns, and returns the mean CPU microseconds per request of each.
+async fn cpu_per_request(
+    run: &Run,
+    origin: &Origin,
+    proxies: &[Running; 2],
+    read: Read,
+    protocol: Protocol,
+    rate: Rate,
+) -> Result<[f64; 2]> {
+    let mut subjects = Vec::new();
+    for running in proxies {
+        let (clients, call) = match read {
+            Read::PassedGet => (CLIENTS, passed_get(&run.lab, origin, PASSED)),
+            Read::ReplicaGet => (CLIENTS, replica_get(&run.lab, running, origin, 0).await),
+            Read::FilteredList => (1, replica_list(&run.lab, running, origin, run.sizes.objects).await),
+        };
+        let name = running.peer.name();
+        subjects.push(Subject::new(name, running, protocol, clients, vec![call.context(name)?]).await?);
+    }
+    let per_second = (rate == Rate::Fixed).then_some(run.sizes.per_second);
+    let plan = Plan { per_second, ..Plan::timed(run.sizes.time / 20) };
+    let mut means = [0.0; 2];
+    for turn in 0..TURNS {
+        // The order alternates, so that a steady drift favours neither build.
+        for index in if turn % 2 == 0 { [0, 1] } else { [1, 0] } {
+            let (_, cpu) = subjects[index].sample(plan).await?;
+            means[index] += cpu.context("there is no proxy")? * 1e6 / f64::from(TURNS);
+        }
+    }
+    Ok(means)
+}
+
+/// Calls `action` for one build and then for the other. An error names the build that failed.
+async fn for_both<T>(action: impl AsyncFn(Peer) -> Result<T>) -> Result<[T; 2]> {
+    let [first, second] = BUILDS;
+    Ok([action(first).await.context(first.name())?, action(second).await.context(second.name())?])
+}
+
+fn record(run: &mut Run, row: &str, [baseline, current]: [f64; 2]) {
+    run.report.add(TABLE, row, "baseline", baseline);
+    run.report.add(TABLE, row, "vwproxy", current);
+    run.report.add(TABLE, row, "vwproxy ÷ baseline", current / baseline);
+}

@@ -1,4 +1,4 @@
-//! Loads a deployment of the user's, with reads alone.
+//! The `aim` command, which sends GETs to a user's own deployment.
 
 use std::{cell::Cell, io::IsTerminal, path::PathBuf, time::Duration};
 
@@ -14,32 +14,32 @@ use serde_json::{Value, json};
 use tokio::time::{sleep, timeout};
 
 use crate::{
-    client::{Call, PATIENCE, Protocol, Server, whole},
+    client::{Protocol, RequestSpec, STEP_TIMEOUT, Server, read_body},
     expect::Expect,
     load::{Clients, Plan},
 };
 
-/// The least that a path's first answer is waited for.
-const FIRST_ANSWER: Duration = Duration::from_secs(3);
+/// The shortest timeout for the first response of each path, however short the run is.
+const MIN_FIRST_RESPONSE_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(clap::Args)]
 pub struct Aim {
-    /// Has the server, its CA, and a user with a token or a client certificate
+    /// A kubeconfig with the server, its CA, and a user with a token or a client certificate
     #[arg(long)]
     kubeconfig: PathBuf,
-    /// In place of the current context
+    /// The context to use, in place of the current one
     #[arg(long)]
     context: Option<String>,
-    /// What follows the server's URL, such as /api/v1/namespaces. Several are read in turn
+    /// The paths to append to the server's URL, such as /api/v1/namespaces. Several are read in turn
     #[arg(required = true)]
     paths: Vec<String>,
-    /// Requests a second. 0 is as fast as they are answered
+    /// Requests a second. With 0, each client sends its next request as soon as it has a response
     #[arg(long, default_value_t = 100)]
     rate: u32,
-    /// The run ends after this long
+    /// End the run after this many seconds
     #[arg(long, default_value_t = 10, value_parser = value_parser!(u64).range(1..=3600))]
     seconds: u64,
-    /// or after this many requests
+    /// End the run after this many requests
     #[arg(long, default_value_t = 1_000_000, value_parser = value_parser!(u64).range(1..))]
     requests: u64,
     /// The most requests at once. On HTTP/2, ten share a connection
@@ -55,19 +55,18 @@ pub struct Aim {
 impl Aim {
     pub async fn run(self) -> Result<()> {
         let (server, prefix, token) =
-            self.read().await.with_context(|| self.kubeconfig.display().to_string())?;
-        let (mut first, mut calls) = (server.connect(self.protocol).await?, Vec::new());
+            self.read_kubeconfig().await.with_context(|| self.kubeconfig.display().to_string())?;
+        let (mut first, mut requests) = (server.connect(self.protocol).await?, Vec::new());
         for path in &self.paths {
             ensure!(path.starts_with('/'), "the path {path:?} must start with /");
-            let call = Call::new(&format!("{prefix}{path}"), token.as_deref())?;
-            let patience = Duration::from_secs(self.seconds).clamp(FIRST_ANSWER, PATIENCE);
-            let answer = timeout(patience, async { whole(first.get(&call).await?).await }).await;
-            let answer = answer.map_err(|_| {
-                anyhow!("{path} did not end within {patience:?}; a watch cannot be measured")
-            })??;
-            let answer: Value =
-                serde_json::from_slice(&answer).with_context(|| format!("{path} does not answer JSON"))?;
-            calls.push((call, Expect::Kind(answer.get("kind").cloned().unwrap_or_default())));
+            let request = RequestSpec::new(&format!("{prefix}{path}"), token.as_deref())?;
+            let limit = Duration::from_secs(self.seconds).clamp(MIN_FIRST_RESPONSE_TIMEOUT, STEP_TIMEOUT);
+            let body = timeout(limit, async { read_body(first.get(&request).await?).await }).await;
+            let body = body
+                .map_err(|_| anyhow!("{path} did not end within {limit:?}; a watch cannot be measured"))??;
+            let body: Value =
+                serde_json::from_slice(&body).with_context(|| format!("{path} does not answer JSON"))?;
+            requests.push((request, Expect::Kind(body.get("kind").cloned().unwrap_or_default())));
         }
 
         let mut clients = Clients::connect(&server, self.protocol, self.clients.into(), 10).await?;
@@ -86,7 +85,7 @@ impl Aim {
             }
         };
         let outcome = tokio::select! {
-            outcome = clients.run(&calls, plan, &done) => outcome,
+            outcome = clients.run(&requests, plan, &done) => outcome,
             () = progress => unreachable!("the run is bounded"),
         };
         let outcome = outcome.with_context(|| format!("after {} right answers", done.get()))?;
@@ -110,8 +109,8 @@ impl Aim {
         Ok(())
     }
 
-    /// The server, its URL's path, and the token.
-    async fn read(&self) -> Result<(Server, String, Option<String>)> {
+    /// Reads the kubeconfig. Returns the server, the path of its URL, and the user's token.
+    async fn read_kubeconfig(&self) -> Result<(Server, String, Option<String>)> {
         // A parser's message would quote the file, which holds credentials.
         let file = Kubeconfig::read_from(self.kubeconfig.canonicalize()?)
             .map_err(|_| anyhow!("not a kubeconfig"))?;
@@ -145,15 +144,15 @@ mod tests {
     use crate::{
         Command,
         origin::Origin,
-        peer::{Binaries, Lab},
+        peer::{Binaries, TestEnv},
     };
 
     #[tokio::test]
-    async fn a_run_ends_at_its_bound_and_a_failed_answer_fails_it() {
+    async fn a_run_ends_at_its_bound_and_a_failed_response_fails_it() {
         drop(rustls::crypto::aws_lc_rs::default_provider().install_default());
-        let lab = Lab::new(Binaries { vwproxy: "/".into(), ..Binaries::default() }).unwrap();
-        let origin = Origin::start(&lab, 1).unwrap();
-        let kubeconfig = lab.path(&lab.kubeconfig(origin.port).unwrap());
+        let env = TestEnv::new(Binaries { vwproxy: "/".into(), ..Binaries::default() }).unwrap();
+        let origin = Origin::start(&env, 1).unwrap();
+        let kubeconfig = env.path(&env.kubeconfig(origin.port).unwrap());
         let aim = async |rest: &str| {
             let args = ["driver", "aim", "--kubeconfig", kubeconfig.to_str().unwrap()];
             let Command::Aim(aim) = Command::parse_from(args.into_iter().chain(rest.split(' '))) else {
@@ -169,9 +168,10 @@ mod tests {
             aim("--seconds=3600 --requests=20 --rate=1000 --json /clusters/a/api/v1/nodes/one").await,
             Ok(())
         );
-        // Far more are due than can be answered before the driver loses patience.
-        let flood = "--seconds=1 --rate=1000000000 --requests=1000000000 /clusters/a/api/v1/nodes/one";
-        assert_eq!(aim(flood).await, Ok(()));
+        // Far more requests are due than could be served within `STEP_TIMEOUT`. The run must still end on
+        // time.
+        let overload = "--seconds=1 --rate=1000000000 --requests=1000000000 /clusters/a/api/v1/nodes/one";
+        assert_eq!(aim(overload).await, Ok(()));
         for (path, cause) in [("missing", "answered 404"), ("api/v1/namespaces?watch=true", "did not end")] {
             let error = aim(&format!("--seconds=1 /clusters/a/api /clusters/a/{path}")).await.unwrap_err();
             assert!(error.starts_with(&format!("/clusters/a/{path} {cause}")), "{error}");

@@ -1,4 +1,4 @@
-//! One connection to a server, with the headers and windows of client-go.
+//! An HTTP client for one connection, with the same headers and flow-control windows as client-go.
 
 use std::{sync::Arc, time::Duration};
 
@@ -20,8 +20,8 @@ use serde_json::Value;
 use tokio::{net::TcpStream, time::timeout};
 use tokio_rustls::TlsConnector;
 
-/// For any one step of a run.
-pub const PATIENCE: Duration = Duration::from_secs(60);
+/// The timeout for any single step of a run, such as connecting or starting a proxy.
+pub const STEP_TIMEOUT: Duration = Duration::from_secs(60);
 pub const MAX_BODY: usize = 256 << 20;
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -37,9 +37,9 @@ pub struct Server {
     pub tls: ClientConfig,
 }
 
-/// What is sent, apart from its method and body.
+/// The path, query and headers of a request. The method and body are given when it is sent.
 #[derive(Clone)]
-pub struct Call {
+pub struct RequestSpec {
     pub target: Uri,
     headers: HeaderMap,
 }
@@ -54,7 +54,7 @@ enum Sender {
     Http2(http2::SendRequest<Full<Bytes>>),
 }
 
-/// One cipher for every peer: the one that Go picks.
+/// Allows only the cipher suite that Go prefers, so that every proxy pays the same for encryption.
 pub fn provider() -> Arc<CryptoProvider> {
     let cipher_suites = vec![aws_lc_rs::cipher_suite::TLS13_AES_128_GCM_SHA256];
     Arc::new(CryptoProvider { cipher_suites, ..aws_lc_rs::default_provider() })
@@ -98,13 +98,13 @@ impl Server {
             tokio::spawn(connection);
             Ok(Sender::Http2(sender))
         };
-        let sender = async { timeout(PATIENCE, connect).await? }.await;
+        let sender = async { timeout(STEP_TIMEOUT, connect).await? }.await;
         let sender = sender.with_context(|| format!("cannot connect to {}", self.authority))?;
         Ok(Connection { sender, authority: self.authority.clone() })
     }
 }
 
-impl Call {
+impl RequestSpec {
     pub fn new(target: &str, token: Option<&str>) -> Result<Self> {
         let mut headers = HeaderMap::new();
         headers.insert(header::ACCEPT, HeaderValue::from_static("application/json, */*"));
@@ -120,15 +120,20 @@ impl Call {
 }
 
 impl Connection {
-    /// Another stream on the same connection. HTTP/1.1 has none.
+    /// Returns a second handle to the same HTTP/2 connection, or `None` on HTTP/1.1.
     pub fn share(&self) -> Option<Self> {
         let Sender::Http2(sender) = &self.sender else { return None };
         Some(Self { sender: Sender::Http2(sender.clone()), authority: self.authority.clone() })
     }
 
-    pub async fn send(&mut self, method: Method, call: &Call, body: Bytes) -> Result<Response<Incoming>> {
+    pub async fn send(
+        &mut self,
+        method: Method,
+        spec: &RequestSpec,
+        body: Bytes,
+    ) -> Result<Response<Incoming>> {
         let mut request = Request::new(Full::new(body));
-        *request.headers_mut() = call.headers.clone();
+        *request.headers_mut() = spec.headers.clone();
         if method != Method::GET {
             let media =
                 if method == Method::PATCH { "application/merge-patch+json" } else { "application/json" };
@@ -138,12 +143,12 @@ impl Connection {
         Ok(match &mut self.sender {
             Sender::Http1(sender) => {
                 request.headers_mut().insert(header::HOST, self.authority.as_str().try_into()?);
-                *request.uri_mut() = call.target.clone();
+                *request.uri_mut() = spec.target.clone();
                 sender.ready().await?;
                 sender.send_request(request).await?
             }
             Sender::Http2(sender) => {
-                let mut uri = call.target.clone().into_parts();
+                let mut uri = spec.target.clone().into_parts();
                 (uri.scheme, uri.authority) = (Some(http::uri::Scheme::HTTPS), Some(self.authority.clone()));
                 *request.uri_mut() = uri.try_into()?;
                 sender.send_request(request).await?
@@ -151,27 +156,27 @@ impl Connection {
         })
     }
 
-    /// The body of a GET that succeeds.
-    pub async fn get(&mut self, call: &Call) -> Result<Incoming> {
-        successful(call, self.send(Method::GET, call, Bytes::new()).await?).await
+    /// Sends a GET and returns the response's body. Fails unless the status is 2xx.
+    pub async fn get(&mut self, spec: &RequestSpec) -> Result<Incoming> {
+        success_body(spec, self.send(Method::GET, spec, Bytes::new()).await?).await
     }
 
-    pub async fn json(&mut self, method: Method, call: &Call, body: Value) -> Result<Value> {
+    pub async fn json(&mut self, method: Method, spec: &RequestSpec, body: Value) -> Result<Value> {
         let body = if body.is_null() { Bytes::new() } else { body.to_string().into() };
-        let answer = successful(call, self.send(method, call, body).await?).await?;
-        Ok(serde_json::from_slice(&whole(answer).await?)?)
+        let body = success_body(spec, self.send(method, spec, body).await?).await?;
+        Ok(serde_json::from_slice(&read_body(body).await?)?)
     }
 }
 
-pub async fn successful(call: &Call, response: Response<Incoming>) -> Result<Incoming> {
+pub async fn success_body(spec: &RequestSpec, response: Response<Incoming>) -> Result<Incoming> {
     let (head, body) = response.into_parts();
     if !head.status.is_success() {
-        let text = whole(body).await.unwrap_or_default();
-        bail!("{} answered {}: {:.400}", call.target, head.status, String::from_utf8_lossy(&text));
+        let text = read_body(body).await.unwrap_or_default();
+        bail!("{} answered {}: {:.400}", spec.target, head.status, String::from_utf8_lossy(&text));
     }
     Ok(body)
 }
 
-pub async fn whole(body: Incoming) -> Result<Bytes> {
+pub async fn read_body(body: Incoming) -> Result<Bytes> {
     Ok(Limited::new(body, MAX_BODY).collect().await.map_err(anyhow::Error::from_boxed)?.to_bytes())
 }

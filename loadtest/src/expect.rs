@@ -1,4 +1,4 @@
-//! What makes an answer right.
+//! Checks that a response's body is correct.
 
 use anyhow::{Result, ensure};
 use bytes::Bytes;
@@ -14,9 +14,9 @@ use crate::{
 
 pub enum Expect {
     Bytes(Bytes),
-    /// A whole list with this many shown objects and no hidden one, too long to be kept.
+    /// A complete list with this many shown objects and no hidden one. For lists too long to keep in memory.
     Shown(usize),
-    /// JSON of this `kind`, for answers that change.
+    /// JSON of this `kind`. For responses that change between requests.
     Kind(Value),
 }
 
@@ -42,7 +42,8 @@ impl Expect {
             Self::Shown(expected) => {
                 let (mut window, mut shown) = (Vec::new(), 0);
                 while let Some(frame) = body.frame().await {
-                    // Keeps too little for a whole mark, and enough for one that is split.
+                    // Keeps one byte less than a mark from the previous frame. So a mark that is split over
+                    // two frames is found, and none is counted twice.
                     window.drain(..window.len().saturating_sub(SHOWN_MARK.len() - 1));
                     window.extend_from_slice(&frame?.into_data().unwrap_or_default());
                     ensure!(
@@ -55,9 +56,9 @@ impl Expect {
                 ensure!(window.ends_with(b"}}\n"), "the list is cut");
             }
             Self::Kind(expected) => {
-                let whole =
+                let collected =
                     Limited::new(body, MAX_BODY).collect().await.map_err(anyhow::Error::from_boxed)?;
-                let kind = &serde_json::from_slice::<Value>(&whole.to_bytes())?["kind"];
+                let kind = &serde_json::from_slice::<Value>(&collected.to_bytes())?["kind"];
                 ensure!(kind == expected, "the answer's kind is {kind}, not {expected}");
             }
         }
@@ -107,7 +108,7 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn wrong_answers_fail_however_they_are_cut() {
+    async fn wrong_bodies_fail_however_they_are_split() {
         let unfiltered = objects::list(40, 9).concat();
         let mut good = Vec::new();
         vwproxy::bench::filter(&objects::list(40, 9), &objects::shown_namespaces(), |piece| {

@@ -1,4 +1,4 @@
-//! A real kcp, with the workspaces and the widget that the canned origin pretends to have.
+//! Starts a real kcp, and creates the workspaces and the widget that the fake kcp also serves.
 
 use std::time::Duration;
 
@@ -7,13 +7,13 @@ use http::Method;
 use serde_json::{Value, json};
 
 use crate::{
-    client::{Call, PATIENCE, Protocol},
+    client::{Protocol, RequestSpec, STEP_TIMEOUT},
     objects,
-    peer::{Lab, retry},
+    peer::{TestEnv, retry},
     process::{Cores, Process, free_port},
 };
 
-const START: Duration = Duration::from_secs(300);
+const STARTUP_TIMEOUT: Duration = Duration::from_secs(300);
 
 pub struct Kcp {
     pub port: u16,
@@ -21,20 +21,21 @@ pub struct Kcp {
 }
 
 impl Kcp {
-    pub async fn start(lab: &Lab) -> Result<Self> {
-        let binary = lab.binaries.kcp.as_ref().context("this scenario needs --kcp")?;
+    pub async fn start(env: &TestEnv) -> Result<Self> {
+        let binary = env.binaries.kcp.as_ref().context("this scenario needs --kcp")?;
         let port = free_port()?;
-        // kcp neither queues nor throttles system:masters, but 0.26 cannot finish a workspace that they create.
-        let token = &lab.token;
-        lab.write(
+        // The driver is in system:masters, which kcp neither queues nor throttles. A second user creates the
+        // workspaces, since in kcp 0.26 a workspace created by system:masters never becomes ready.
+        let token = &env.token;
+        env.write(
             "tokens.csv",
             &format!("{token},driver,1,system:masters\n{token}-admin,admin,2,system:kcp:admin\n"),
         )?;
-        // kcp's controllers trust the CA at the end of its chain.
+        // kcp's own controllers take their CA from the end of the serving certificate's chain.
         let chain =
-            [std::fs::read_to_string(lab.path("tls.crt"))?, std::fs::read_to_string(lab.path("ca.crt"))?];
-        lab.write("chain.crt", &chain.concat())?;
-        let mut command = lab.command(binary);
+            [std::fs::read_to_string(env.path("tls.crt"))?, std::fs::read_to_string(env.path("ca.crt"))?];
+        env.write("chain.crt", &chain.concat())?;
+        let mut command = env.command(binary);
         command.args([
             "start",
             "--root-directory=kcp",
@@ -47,19 +48,19 @@ impl Kcp {
             format!("--embedded-etcd-client-port={}", free_port()?),
             format!("--embedded-etcd-peer-port={}", free_port()?),
         ]);
-        // Without it, old releases publish and dial the machine's outward address.
-        let help = lab.command(binary).args(["start", "options"]).output()?;
+        // Without this flag, old releases advertise and dial the machine's external address.
+        let help = env.command(binary).args(["start", "options"]).output()?;
         if String::from_utf8_lossy(&[help.stdout, help.stderr].concat()).contains("--external-hostname") {
             command.arg("--external-hostname=127.0.0.1");
         }
-        let mut kcp = Self { port, process: Process::spawn(&mut command, Cores::All, lab.path("kcp.log"))? };
+        let mut kcp = Self { port, process: Process::spawn(&mut command, Cores::All, env.path("kcp.log"))? };
 
         for name in ["provider", "w0"] {
             let spec = json!({"type": {"name": "universal", "path": "root"}});
             let workspace = json!({"apiVersion": "tenancy.kcp.io/v1alpha1", "kind": "Workspace", "metadata": {"name": name}, "spec": spec});
-            kcp.create(lab, "root/apis/tenancy.kcp.io/v1alpha1/workspaces", workspace).await?;
+            kcp.create(env, "root/apis/tenancy.kcp.io/v1alpha1/workspaces", workspace).await?;
             kcp.create(
-                lab,
+                env,
                 &format!("root:{name}/api/v1/namespaces"),
                 json!({"metadata": {"name": "shown-0"}}),
             )
@@ -72,34 +73,38 @@ impl Kcp {
             "versions": [{"name": "v1", "served": true, "storage": true, "schema": schema}],
         });
         let definition = json!({"metadata": {"name": "widgets.example.io"}, "spec": spec});
-        kcp.create(lab, "root:provider/apis/apiextensions.k8s.io/v1/customresourcedefinitions", definition)
+        kcp.create(env, "root:provider/apis/apiextensions.k8s.io/v1/customresourcedefinitions", definition)
             .await?;
         let mut widget = objects::widget("shown-0", 0);
         widget["metadata"] = json!({"name": "one"});
-        kcp.create(lab, "root:provider/apis/example.io/v1/namespaces/shown-0/widgets", widget).await?;
+        kcp.create(env, "root:provider/apis/example.io/v1/namespaces/shown-0/widgets", widget).await?;
         let config_map = json!({"metadata": {"name": "one"}, "data": {"text": "x".repeat(950)}});
-        kcp.create(lab, "root:w0/api/v1/namespaces/shown-0/configmaps", config_map).await?;
+        kcp.create(env, "root:w0/api/v1/namespaces/shown-0/configmaps", config_map).await?;
 
-        // Discovery lags behind, and the proxy would remember for some seconds that the type is missing.
-        let server = lab.server(port)?;
+        // Waits until discovery lists the type. Otherwise the proxy could cache for some seconds that it is
+        // missing.
+        let server = env.server(port)?;
         for path in ["example.io", "example.io/v1"] {
-            let call = lab.call(&format!("/clusters/root:provider/apis/{path}"))?;
-            let read =
-                async || server.connect(Protocol::Http2).await?.json(Method::GET, &call, Value::Null).await;
-            retry(&mut kcp.process, PATIENCE, read).await?;
+            let request = env.request(&format!("/clusters/root:provider/apis/{path}"))?;
+            let read = async || {
+                server.connect(Protocol::Http2).await?.json(Method::GET, &request, Value::Null).await
+            };
+            retry(&mut kcp.process, STEP_TIMEOUT, read).await?;
         }
         Ok(kcp)
     }
 
-    async fn create(&mut self, lab: &Lab, path: &str, object: Value) -> Result<()> {
-        let server = lab.server(self.port)?;
-        let call = Call::new(&format!("/clusters/{path}"), Some(&format!("{}-admin", lab.token)))?;
+    async fn create(&mut self, env: &TestEnv, path: &str, object: Value) -> Result<()> {
+        let server = env.server(self.port)?;
+        let request = RequestSpec::new(&format!("/clusters/{path}"), Some(&format!("{}-admin", env.token)))?;
         let create = async || {
             let mut connection = server.connect(Protocol::Http2).await?;
-            let code = connection.send(Method::POST, &call, object.to_string().into()).await?.status();
+            let code = connection.send(Method::POST, &request, object.to_string().into()).await?.status();
             ensure!(matches!(code.as_u16(), 201 | 409), "kcp answered {code}");
             Ok(())
         };
-        retry(&mut self.process, START, create).await.with_context(|| format!("cannot create in {path}"))
+        retry(&mut self.process, STARTUP_TIMEOUT, create)
+            .await
+            .with_context(|| format!("cannot create in {path}"))
     }
 }

@@ -1,4 +1,4 @@
-//! Sends GETs, as fast as they are answered or on a schedule, and checks each answer.
+//! Sends GETs, either back to back or at a fixed rate, and checks each response.
 
 use std::{
     cell::{Cell, RefCell},
@@ -14,21 +14,21 @@ use tokio::{
 };
 
 use crate::{
-    client::{Call, Connection, PATIENCE, Protocol, Server},
+    client::{Connection, Protocol, RequestSpec, STEP_TIMEOUT, Server},
     expect::Expect,
 };
 
-/// As many requests at once as there are entries.
+/// One connection or HTTP/2 stream for each client. A client has one request in flight at a time.
 pub struct Clients(Vec<Connection>);
 
-/// A run ends at whichever bound it meets first.
+/// How much load to send. A run ends after `time` or after `requests`, whichever comes first.
 #[derive(Clone, Copy)]
 pub struct Plan {
     pub time: Duration,
     pub requests: u64,
-    /// Unset, each client asks again once it has its answer.
+    /// The fixed rate. With `None`, each client sends its next request as soon as it has a response.
     pub per_second: Option<u32>,
-    /// Whether requests that were due in time are still sent after it.
+    /// Whether requests that were due before `time` ran out are still sent afterwards.
     pub catches_up: bool,
 }
 
@@ -37,7 +37,7 @@ pub struct Outcome {
     pub latency: Latency,
 }
 
-/// In microseconds.
+/// A histogram of latencies, in microseconds.
 pub struct Latency(Histogram<u64>);
 
 impl Plan {
@@ -46,12 +46,12 @@ impl Plan {
     }
 
     pub fn counted(requests: usize) -> Self {
-        Self { time: 10 * PATIENCE, requests: requests as u64, per_second: None, catches_up: true }
+        Self { time: 10 * STEP_TIMEOUT, requests: requests as u64, per_second: None, catches_up: true }
     }
 }
 
 impl Clients {
-    /// On HTTP/2, `streams` clients share a connection.
+    /// Connects `clients` clients. On HTTP/2, `streams` of them share a connection.
     pub async fn connect(
         server: &Server,
         protocol: Protocol,
@@ -68,13 +68,20 @@ impl Clients {
         Ok(Self(all))
     }
 
-    /// Goes through `calls` in turn, and counts answers in `done`. The first wrong one ends the run.
-    pub async fn run(&mut self, calls: &[(Call, Expect)], plan: Plan, done: &Cell<u64>) -> Result<Outcome> {
+    /// Sends `requests` round robin, and counts the responses in `done`. The first wrong response ends the
+    /// run.
+    pub async fn run(
+        &mut self,
+        requests: &[(RequestSpec, Expect)],
+        plan: Plan,
+        done: &Cell<u64>,
+    ) -> Result<Outcome> {
         let started = Instant::now();
         let schedule = plan.per_second.map(|rate| Mutex::new(pace(started, rate, plan)));
         let (sent, latency) = (Cell::new(0), RefCell::new(Latency::default()));
         let work = async |connection: &mut Connection| loop {
-            // Timed from when a request was due, so that a stall counts against all that it delays.
+            // Latency counts from when a request was due, so that a stall adds to every request that it
+            // delays.
             let due = match &schedule {
                 Some(schedule) => schedule.lock().await.recv().await,
                 None => Some(Instant::now())
@@ -83,19 +90,21 @@ impl Clients {
             let Some(due) = due.filter(|_| plan.catches_up || started.elapsed() < plan.time) else {
                 return anyhow::Ok(());
             };
-            let (call, expect) = &calls[sent.replace(sent.get() + 1) as usize % calls.len()];
-            expect.check(connection.get(call).await?).await.with_context(|| call.target.to_string())?;
+            let (request, expect) = &requests[sent.replace(sent.get() + 1) as usize % requests.len()];
+            expect.check(connection.get(request).await?).await.with_context(|| request.target.to_string())?;
             latency.borrow_mut().record(due.elapsed());
             done.set(done.get() + 1);
         };
-        let all = timeout(plan.time + PATIENCE, try_join_all(self.0.iter_mut().map(work)));
-        all.await
-            .with_context(|| format!("requests were still unanswered {PATIENCE:?} after the run's end"))??;
+        let all = timeout(plan.time + STEP_TIMEOUT, try_join_all(self.0.iter_mut().map(work)));
+        all.await.with_context(|| {
+            format!("requests were still unanswered {STEP_TIMEOUT:?} after the run's end")
+        })??;
         Ok(Outcome { elapsed: started.elapsed(), latency: latency.into_inner() })
     }
 }
 
-/// On a thread, since tokio's timers are a millisecond coarse.
+/// Yields each request's due time when it arrives. Uses a thread, since tokio's timers have a resolution of
+/// only a millisecond.
 fn pace(start: Instant, per_second: u32, plan: Plan) -> mpsc::Receiver<Instant> {
     let (sender, receiver) = mpsc::channel(1024);
     std::thread::spawn(move || {

@@ -1,4 +1,4 @@
-//! The load driver. `docs/performance.md` has the method.
+//! The load test's driver. `docs/performance.md` describes the method.
 
 mod aim;
 mod client;
@@ -26,7 +26,7 @@ use tokio::{
 #[derive(Parser)]
 #[command(about)]
 enum Command {
-    /// Measure vwproxy beside its peers, all on this machine. loadtest/run.sh calls this
+    /// Compare vwproxy with other proxies, all on this machine. loadtest/run.sh calls this
     Compare(scenario::Compare),
     /// Send GETs to the server of a kubeconfig
     Aim(aim::Aim),
@@ -46,7 +46,7 @@ fn run(command: Command) -> Result<()> {
     drop(rustls::crypto::aws_lc_rs::default_provider().install_default());
     rlimit::increase_nofile_limit(u64::MAX)?;
     if matches!(command, Command::Compare(_)) {
-        process::Cores::Driver.enter()?;
+        process::Cores::Driver.pin()?;
     }
     let mut runtime = match std::thread::available_parallelism()?.get() {
         1 => Builder::new_current_thread(),
@@ -61,7 +61,7 @@ fn run(command: Command) -> Result<()> {
                 Command::Aim(aim) => aim.run().await,
             }
         };
-        // Dropping the work ends the processes that it started.
+        // On a signal the future is dropped, which kills the processes that it started.
         tokio::select! {
             outcome = Box::pin(work) => outcome,
             _ = interrupt.recv() => bail!("interrupted"),

@@ -1,16 +1,18 @@
-//! The canned objects: custom resources of 1.4 KB, shaped and ordered as kcp writes them.
+//! The objects that the fake kcp serves: custom resources of 1.4 KB, with the fields and key order that kcp
+//! writes.
 
 use bytes::Bytes;
 use serde_json::{Value, json};
 
-/// How an object's namespace begins. Every consumer has the first kind, and none the second.
+/// Every consumer has the `shown-` namespaces and none has the `hidden` ones. Searching a body for these
+/// marks counts the objects of each sort.
 pub const SHOWN_MARK: &str = "\"namespace\":\"shown-";
 pub const HIDDEN_MARK: &str = "\"namespace\":\"hidden";
-// One window finds both where a frame splits them.
+// `Expect::Shown` keeps the same number of bytes between frames for both marks.
 const _: () = assert!(SHOWN_MARK.len() == HIDDEN_MARK.len());
-/// Of each kind.
+/// The number of shown namespaces, and also of hidden ones.
 const NAMESPACES: usize = 10;
-/// A longer list repeats these.
+/// The most distinct objects in a list. A longer list repeats them.
 const DISTINCT: usize = 10_000;
 
 pub fn shown_namespaces() -> Vec<String> {
@@ -22,7 +24,8 @@ pub fn uid(random: &mut fastrand::Rng) -> String {
     format!("{a:08x}-{b:04x}-{c:04x}-{d:04x}-{e:012x}")
 }
 
-/// Its lengths and counts vary with `index`, so that a branch predictor cannot learn it.
+/// Returns one object. Its strings and arrays vary in length with `index`, so that the CPU's branch predictor
+/// cannot learn the layout and make parsing look faster than it is.
 pub fn widget(namespace: &str, index: usize) -> Value {
     let mut random = fastrand::Rng::with_seed(index as u64);
     let mut word = |most: usize| (0..random.usize(3..most)).map(|_| random.lowercase()).collect::<String>();
@@ -64,7 +67,8 @@ pub fn widget(namespace: &str, index: usize) -> Value {
     })
 }
 
-/// A list in pieces, half of it hidden. `count` is a multiple of 20, and of `DISTINCT` if larger.
+/// Returns the chunks of a list of `count` objects, half of them in hidden namespaces. `count` must be a
+/// multiple of 20, and also of `DISTINCT` if it is larger than that.
 pub fn list(count: usize, revision: u64) -> Vec<Bytes> {
     let distinct = count.min(DISTINCT);
     let item = |index: usize| {

@@ -15,7 +15,7 @@ use tempfile::TempDir;
 use tokio::time::{sleep, timeout};
 
 use crate::{
-    client::{Call, PATIENCE, Protocol, Server},
+    client::{Protocol, RequestSpec, STEP_TIMEOUT, Server},
     origin::Origin,
     process::{Cores, Process, free_port},
 };
@@ -48,11 +48,12 @@ pub struct Binaries {
     pub front_proxy: Option<PathBuf>,
 }
 
-/// A folder with one CA and one serving pair, which all servers use.
-pub struct Lab {
+/// What the scenarios share: the binaries, and a temporary folder for configs and logs. The folder has one CA
+/// and one serving certificate, which all servers use.
+pub struct TestEnv {
     dir: TempDir,
     ca: String,
-    /// Accepted by real kcp. The canned origin accepts any.
+    /// The bearer token that the real kcp is set up to accept. The fake kcp accepts any token.
     pub token: String,
     pub binaries: Binaries,
 }
@@ -80,7 +81,7 @@ impl Peer {
     }
 }
 
-impl Lab {
+impl TestEnv {
     pub fn new(mut binaries: Binaries) -> Result<Self> {
         let optional = [&mut binaries.baseline, &mut binaries.kcp, &mut binaries.front_proxy];
         for path in optional.into_iter().flatten().chain([&mut binaries.vwproxy]) {
@@ -95,12 +96,12 @@ impl Lab {
         let (certificate, key) =
             (names.signed_by(&key, &Issuer::new(params, ca_key))?.pem(), key.serialize_pem());
         let token = std::iter::repeat_with(fastrand::alphanumeric).take(64).collect();
-        let lab = Self { dir: TempDir::new()?, ca, token, binaries };
-        lab.write("ca.crt", &lab.ca)?;
-        lab.write("tls.crt", &certificate)?;
-        lab.write("tls.key", &key)?;
-        lab.write("tls.pem", &(certificate + &key))?;
-        Ok(lab)
+        let env = Self { dir: TempDir::new()?, ca, token, binaries };
+        env.write("ca.crt", &env.ca)?;
+        env.write("tls.crt", &certificate)?;
+        env.write("tls.key", &key)?;
+        env.write("tls.pem", &(certificate + &key))?;
+        Ok(env)
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -121,11 +122,11 @@ impl Lab {
         Server::local(port, &self.ca)
     }
 
-    pub fn call(&self, target: &str) -> Result<Call> {
-        Call::new(target, Some(&self.token))
+    pub fn request(&self, target: &str) -> Result<RequestSpec> {
+        RequestSpec::new(target, Some(&self.token))
     }
 
-    /// Returns the file's name.
+    /// Writes a kubeconfig for the server on `port`, and returns the file's name.
     pub fn kubeconfig(&self, port: u16) -> Result<String> {
         let cluster =
             json!({"server": format!("https://127.0.0.1:{port}"), "certificate-authority": "ca.crt"});
@@ -139,13 +140,14 @@ impl Lab {
         self.write(&name, &kubeconfig.to_string()).map(|()| name)
     }
 
-    /// In front of the canned origin.
+    /// Starts `peer` in front of the fake kcp.
     pub async fn start(&self, peer: Peer, origin: &Origin) -> Result<Running> {
-        self.start_before(peer, origin.port, origin).await
+        self.start_in_front_of(peer, origin.port, origin).await
     }
 
-    /// kcp-front-proxy also needs a root shard, for which `stub` stands in.
-    pub async fn start_before(&self, peer: Peer, upstream: u16, stub: &Origin) -> Result<Running> {
+    /// Starts `peer` in front of the server on port `upstream`, and waits until it serves requests.
+    /// kcp-front-proxy also needs a root shard, and is given `stub` for that.
+    pub async fn start_in_front_of(&self, peer: Peer, upstream: u16, stub: &Origin) -> Result<Running> {
         let port = if peer == Peer::Direct { upstream } else { free_port()? };
         let configure = |name: &str, template: &str, alpn: &str| {
             let text =
@@ -188,10 +190,10 @@ impl Lab {
             }
         }
         let mut process = Process::spawn(&mut command, Cores::Proxy, self.path(&format!("{port}.log")))?;
-        let (server, call) = (self.server(port)?, self.call("/clusters/root/api")?);
-        let answers =
-            async || server.connect(Protocol::Http2).await?.json(Method::GET, &call, Value::Null).await;
-        retry(&mut process, PATIENCE, answers)
+        let (server, request) = (self.server(port)?, self.request("/clusters/root/api")?);
+        let probe =
+            async || server.connect(Protocol::Http2).await?.json(Method::GET, &request, Value::Null).await;
+        retry(&mut process, STEP_TIMEOUT, probe)
             .await
             .with_context(|| format!("{} did not start", peer.name()))?;
         Ok(Running { peer, server, process: Some(process) })
@@ -227,7 +229,7 @@ impl Lab {
 }
 
 impl Running {
-    /// `None` without a proxy.
+    /// Returns the proxy's process, or `None` for `Peer::Direct`.
     pub fn process(&self) -> Option<&Process> {
         self.process.as_ref()
     }
@@ -237,7 +239,7 @@ impl Running {
     }
 }
 
-/// Repeats `attempt` until it succeeds, for as long as `process` runs.
+/// Repeats `attempt` until it succeeds. Fails when `process` exits or `limit` has passed.
 pub async fn retry<T>(
     process: &mut Process,
     limit: Duration,
@@ -245,9 +247,9 @@ pub async fn retry<T>(
 ) -> Result<T> {
     let started = Instant::now();
     loop {
-        match timeout(PATIENCE / 6, attempt()).await.map_err(Into::into).flatten() {
+        match timeout(STEP_TIMEOUT / 6, attempt()).await.map_err(Into::into).flatten() {
             Ok(value) => return Ok(value),
-            Err(error) if started.elapsed() > limit => return Err(error.context(process.log_end())),
+            Err(error) if started.elapsed() > limit => return Err(error.context(process.log_tail())),
             Err(_) => process.check_running()?,
         }
         sleep((started.elapsed() / 20).min(Duration::from_millis(200))).await;

@@ -7,7 +7,8 @@ use plotters::prelude::*;
 
 use crate::peer::Peer;
 
-/// One for each peer, and the last for a replica. Told apart also without red and green.
+/// One colour for each peer, and a last one for a replica. They stay distinct with red-green colour
+/// blindness.
 const COLORS: [RGBColor; Peer::ALL.len() + 1] = [
     RGBColor(120, 120, 120),
     RGBColor(0, 114, 178),
@@ -28,7 +29,7 @@ pub struct Plot {
 }
 
 impl Plot {
-    pub fn whole(x: &f64) -> String {
+    pub fn integer_label(x: &f64) -> String {
         format!("{x:.0}")
     }
 

@@ -1,4 +1,4 @@
-//! Child processes: where they run, and what they use. Linux only.
+//! Starts child processes on chosen cores, and reads their CPU time and memory. Linux only.
 
 use std::{
     fs::{self, File},
@@ -11,7 +11,7 @@ use std::{
 use anyhow::{Context, Result, bail};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
-/// The proxy under test has one core to itself, if there are two or more.
+/// The cores that a process may run on. With two or more cores, the proxy under test has one to itself.
 #[derive(Clone, Copy)]
 pub enum Cores {
     Proxy,
@@ -19,15 +19,15 @@ pub enum Cores {
     All,
 }
 
-/// Read before any thread is pinned.
+/// The cores that the driver may use. First read before any thread is pinned, since pinning narrows the set.
 pub static CORES: LazyLock<Vec<usize>> = LazyLock::new(|| {
     let allowed = sched_getaffinity(None).unwrap_or_default();
     (0..CpuSet::MAX_CPU).filter(|core| allowed.is_set(*core)).collect()
 });
 
 impl Cores {
-    /// Pins this thread, and what it starts from now on.
-    pub fn enter(self) -> Result<()> {
+    /// Pins this thread to these cores. Threads and processes that it starts later inherit them.
+    pub fn pin(self) -> Result<()> {
         let mut set = CpuSet::new();
         let cores = match self {
             Self::Proxy if CORES.len() > 1 => &CORES[..1],
@@ -39,7 +39,7 @@ impl Cores {
     }
 }
 
-/// Killed when dropped.
+/// A child process, which is killed when this is dropped.
 pub struct Process {
     child: Child,
     log: PathBuf,
@@ -49,23 +49,24 @@ impl Process {
     pub fn spawn(command: &mut Command, cores: Cores, log: PathBuf) -> Result<Self> {
         let file = File::create(&log)?;
         command.stdin(Stdio::null()).stdout(file.try_clone()?).stderr(file);
-        cores.enter()?;
+        cores.pin()?;
         let process = command.spawn().map(|child| Self { child, log });
-        Cores::Driver.enter()?;
+        Cores::Driver.pin()?;
         process.with_context(|| format!("cannot start {:?}", command.get_program()))
     }
 
     pub fn check_running(&mut self) -> Result<()> {
         let Some(status) = self.child.try_wait()? else { return Ok(()) };
-        bail!("the process ended with {status}; {}", self.log_end())
+        bail!("the process ended with {status}; {}", self.log_tail())
     }
 
-    pub fn log_end(&self) -> String {
+    pub fn log_tail(&self) -> String {
         let log = fs::read_to_string(&self.log).unwrap_or_default();
         format!("its log ends:\n{}", &log[log.floor_char_boundary(log.len().saturating_sub(2_000))..])
     }
 
-    /// User and system time of all threads, from the scheduler, which counts in nanoseconds.
+    /// Returns the user and system time of all threads. It is read from `schedstat`, which counts
+    /// nanoseconds, since `stat` counts only clock ticks.
     pub fn cpu(&self) -> Result<Duration> {
         let mut total = 0;
         for thread in fs::read_dir(format!("/proc/{}/task", self.child.id()))? {
@@ -85,8 +86,9 @@ impl Process {
         self.memory("VmHWM:")
     }
 
-    /// Without the pages of the binary and its libraries, which the processes of one machine share.
-    pub fn own_rss_mb(&self) -> Result<f64> {
+    /// Returns the RSS without the pages of the binary and its libraries, which all processes on a machine
+    /// share.
+    pub fn anonymous_rss_mb(&self) -> Result<f64> {
         self.memory("RssAnon:")
     }
 

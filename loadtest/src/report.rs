@@ -1,4 +1,4 @@
-//! Samples, and the tables of their medians.
+//! Collects samples, and prints their medians as tables or JSON.
 
 use std::fmt::Write;
 
@@ -15,7 +15,7 @@ struct Figure {
     table: String,
     subject: String,
     measure: &'static str,
-    /// Sorted.
+    /// In ascending order.
     samples: Vec<f64>,
 }
 
@@ -60,7 +60,7 @@ impl Report {
         self.figures.iter().position(|it| it.table == table && it.subject == subject && it.measure == measure)
     }
 
-    /// In Markdown.
+    /// Formats the figures and the targets as Markdown tables.
     pub fn tables(&self) -> String {
         let mut text = String::new();
         for table in distinct(self.figures.iter().map(|figure| &*figure.table)) {
@@ -121,7 +121,7 @@ impl Figure {
         (self.samples[(self.samples.len() - 1) / 2] + self.samples[self.samples.len() / 2]) / 2.0
     }
 
-    /// The median, and half the samples' range.
+    /// Formats the median ± half the range of the samples.
     fn cell(&self) -> String {
         match self.samples[..] {
             [least, .., most] if most > least => {

@@ -1,4 +1,4 @@
-//! The comparison: its sizes, and what its scenarios share.
+//! The `compare` command: its options, the sizes of a run, and the code that its scenarios share.
 
 mod baseline;
 mod gets;
@@ -15,11 +15,11 @@ use anyhow::{Context, Result};
 use clap::ValueEnum;
 
 use crate::{
-    client::{Call, Protocol, whole},
+    client::{Protocol, RequestSpec, read_body},
     expect::{Expect, is_replica_of},
     load::{Clients, Outcome, Plan},
     origin::Origin,
-    peer::{Binaries, Lab, Peer, Running},
+    peer::{Binaries, Peer, Running, TestEnv},
     plot::Plot,
     process::{CORES, Process},
     report::Report,
@@ -29,7 +29,8 @@ const PASSED: &str = "/clusters/root:w0/api/v1/namespaces/shown-0/configmaps/one
 const REPLICA: &str = "vwproxy, replica";
 const CPU: &str = "CPU µs/request";
 const PEAK: &str = "peak RSS MB";
-/// Into which a sample's time is cut. A machine's speed drifts, and short turns spread that evenly.
+/// The turns that one round's time is split into. A machine's speed drifts, and short turns spread the drift
+/// evenly over the proxies.
 const TURNS: u32 = 5;
 
 #[derive(clap::Args)]
@@ -38,7 +39,7 @@ pub struct Compare {
     /// Smaller sizes, and no real kcp unless --only names it: under a minute, once all is built
     #[arg(long, conflicts_with = "check")]
     quick: bool,
-    /// Tiny sizes and a debug build, to see that all answers are right. Prints no figures
+    /// Tiny sizes and a debug build, to check that all responses are correct. Prints no figures
     #[arg(long, conflicts_with = "json")]
     check: bool,
     /// Print JSON, with every sample
@@ -47,7 +48,8 @@ pub struct Compare {
     /// Run only these scenarios
     #[arg(long, value_delimiter = ',')]
     only: Vec<Scenario>,
-    /// Draw the plots of gets, lists and watches here. Without it, only a full run draws them, in plots/
+    /// Draw the plots of gets, lists and watches in this folder. Otherwise only a full run draws them, in
+    /// plots/
     #[arg(long)]
     plots: Option<PathBuf>,
     #[command(flatten)]
@@ -69,31 +71,31 @@ enum Scenario {
 
 struct Sizes {
     rounds: usize,
-    /// Of one sample.
+    /// How long one sample takes. Scenarios use fractions and multiples of it.
     time: Duration,
-    /// The fixed rate, which the slowest peer has to sustain.
+    /// Requests a second in the samples at a fixed rate. The slowest peer must be able to sustain it.
     per_second: u32,
     objects: usize,
     /// Objects in the longest list.
     huge: usize,
     workspaces: usize,
     watches: usize,
-    /// Watchers of a stream of events.
-    audience: usize,
+    /// The number of watches in the scenarios that send events.
+    event_watchers: usize,
 }
 
 struct Run {
-    lab: Lab,
+    env: TestEnv,
     sizes: Sizes,
     report: Report,
     plots: Vec<Plot>,
 }
 
-/// A row of a table: what is asked of which proxy.
+/// One row of a table: a proxy, the requests to send to it, and the clients that send them.
 struct Subject<'a> {
     name: &'static str,
     running: &'a Running,
-    calls: Vec<(Call, Expect)>,
+    requests: Vec<(RequestSpec, Expect)>,
     clients: Clients,
 }
 
@@ -109,7 +111,7 @@ impl Compare {
                 huge: 4_000,
                 workspaces: 40,
                 watches: 100,
-                audience: 20,
+                event_watchers: 20,
             },
             (_, true) => Sizes {
                 rounds: 3,
@@ -119,7 +121,7 @@ impl Compare {
                 huge: 100_000,
                 workspaces: 1_000,
                 watches: 2_000,
-                audience: 1_000,
+                event_watchers: 1_000,
             },
             _ => Sizes {
                 rounds: 5,
@@ -129,13 +131,13 @@ impl Compare {
                 huge: 720_000,
                 workspaces: 10_000,
                 watches: 10_000,
-                audience: 1_000,
+                event_watchers: 1_000,
             },
         };
         let is_full = !self.check && !self.quick && self.only.is_empty();
         let has_baseline = self.binaries.baseline.is_some();
         let mut run =
-            Run { lab: Lab::new(self.binaries)?, sizes, report: Report::default(), plots: Vec::new() };
+            Run { env: TestEnv::new(self.binaries)?, sizes, report: Report::default(), plots: Vec::new() };
         for scenario in Scenario::value_variants() {
             let by_default = match scenario {
                 Scenario::Kcp => !self.quick,
@@ -159,7 +161,7 @@ impl Compare {
             ),
         }
         let kept = self.plots.or(is_full.then(|| "plots".into()));
-        if let Some(folder) = kept.clone().or(self.check.then(|| run.lab.path("plots"))) {
+        if let Some(folder) = kept.clone().or(self.check.then(|| run.env.path("plots"))) {
             std::fs::create_dir_all(&folder).with_context(|| folder.display().to_string())?;
             run.plots.iter().try_for_each(|plot| plot.draw(&folder))?;
             kept.inspect(|_| eprintln!("plots in {}: {}", folder.display(), run.plots.len()));
@@ -175,7 +177,7 @@ impl Scenario {
             Self::Lists => lists::run(run).await,
             Self::Rewriter => rewriter::run(run),
             Self::Watches => watches::idle(run).await,
-            Self::Events => watches::busy(run).await,
+            Self::Events => watches::events(run).await,
             Self::Index => index::run(run).await,
             Self::Sidecar => sidecar::run(run).await,
             Self::Kcp => real::run(run).await,
@@ -185,7 +187,7 @@ impl Scenario {
 }
 
 impl Run {
-    /// The least CPU time of the named peers.
+    /// Returns the lowest median of `measure` among `peers`.
     fn best(&self, table: &str, measure: &str, peers: &[Peer]) -> Result<f64> {
         peers
             .iter()
@@ -201,30 +203,31 @@ impl Sizes {
 }
 
 impl<'a> Subject<'a> {
-    /// On HTTP/2, 16 clients share a connection. Each call is made once, so that caches are warm.
+    /// Connects the clients, and sends every request at least once to warm the proxy's caches. On HTTP/2, 16
+    /// clients share a connection.
     async fn new(
         name: &'static str,
         running: &'a Running,
         protocol: Protocol,
         clients: usize,
-        calls: Vec<(Call, Expect)>,
+        requests: Vec<(RequestSpec, Expect)>,
     ) -> Result<Self> {
-        let warm_up = Plan::counted(calls.len().max(2 * clients));
+        let warm_up = Plan::counted(requests.len().max(2 * clients));
         let mut subject = Self {
             name,
             running,
-            calls,
+            requests,
             clients: Clients::connect(&running.server, protocol, clients, 16).await?,
         };
         subject.sample(warm_up).await?;
         Ok(subject)
     }
 
-    /// Also gives the proxy's CPU seconds for each request, if there is a proxy.
+    /// Runs `plan`. Returns its outcome and, if there is a proxy, the proxy's CPU seconds per request.
     async fn sample(&mut self, plan: Plan) -> Result<(Outcome, Option<f64>)> {
         let cpu = || self.running.process().map(Process::cpu).transpose();
         let before = cpu()?;
-        let outcome = self.clients.run(&self.calls, plan, &Cell::default()).await.context(self.name)?;
+        let outcome = self.clients.run(&self.requests, plan, &Cell::default()).await.context(self.name)?;
         let used = cpu()?.zip(before).map(|(after, before)| after.saturating_sub(before).as_secs_f64());
         let each = used.map(|used| used / outcome.latency.count() as f64);
         Ok((outcome, each))
@@ -232,42 +235,48 @@ impl<'a> Subject<'a> {
 }
 
 /// Prepares a GET of one object that the proxy passes through unchanged.
-fn passed_get(lab: &Lab, origin: &Origin, path: &str) -> Result<(Call, Expect)> {
-    Ok((lab.call(path)?, Expect::Bytes(origin.canned.object.clone())))
+fn passed_get(env: &TestEnv, origin: &Origin, path: &str) -> Result<(RequestSpec, Expect)> {
+    Ok((env.request(path)?, Expect::Bytes(origin.kcp.object.clone())))
 }
 
 /// Prepares a GET of one object of the replica.
 async fn replica_get(
-    lab: &Lab,
+    env: &TestEnv,
     running: &Running,
     origin: &Origin,
     workspace: usize,
-) -> Result<(Call, Expect)> {
-    replica_call(lab, running, workspace, "namespaces/shown-0/widgets/one", &origin.canned.object).await
+) -> Result<(RequestSpec, Expect)> {
+    replica_request(env, running, workspace, "namespaces/shown-0/widgets/one", &origin.kcp.object).await
 }
 
 /// Prepares a list of the replica. The origin sends `count` objects, and the proxy filters out half of them.
-async fn replica_list(lab: &Lab, running: &Running, origin: &Origin, count: usize) -> Result<(Call, Expect)> {
+async fn replica_list(
+    env: &TestEnv,
+    running: &Running,
+    origin: &Origin,
+    count: usize,
+) -> Result<(RequestSpec, Expect)> {
     let rest = format!("widgets?labelSelector=count{count}");
-    replica_call(lab, running, 0, &rest, &origin.canned.list(count).concat()).await
+    replica_request(env, running, 0, &rest, &origin.kcp.list(count).concat()).await
 }
 
 fn replica_path(workspace: usize, rest: &str) -> String {
     format!("/clusters/root:w{workspace}/apis/example.io/v1/{rest}")
 }
 
-/// A read of the replica, held to its first answer, which is in turn held to what the origin `sent`.
-async fn replica_call(
-    lab: &Lab,
+/// Prepares a read of the replica. The first response is checked against `sent`, the origin's body. Later
+/// responses only have to equal the first byte for byte, which is cheap enough to check under load.
+async fn replica_request(
+    env: &TestEnv,
     running: &Running,
     workspace: usize,
     rest: &str,
     sent: &[u8],
-) -> Result<(Call, Expect)> {
-    let call = lab.call(&replica_path(workspace, rest))?;
-    let got = whole(running.server.connect(Protocol::Http2).await?.get(&call).await?).await?;
+) -> Result<(RequestSpec, Expect)> {
+    let request = env.request(&replica_path(workspace, rest))?;
+    let got = read_body(running.server.connect(Protocol::Http2).await?.get(&request).await?).await?;
     is_replica_of(&got, sent, &format!("w{workspace}"))?;
-    Ok((call, Expect::Bytes(got)))
+    Ok((request, Expect::Bytes(got)))
 }
 
 fn machine() -> String {

@@ -1,4 +1,5 @@
-//! Many watches, each of which has to get every marked event once and in order.
+//! Opens many watches, and checks that each receives every event exactly once and in order. An event carries
+//! its sequence number and the time it was sent in `spec.mark`.
 
 use std::{
     sync::{Arc, LazyLock, Mutex},
@@ -19,30 +20,30 @@ use tokio::{
 };
 
 use crate::{
-    client::{Call, Connection, PATIENCE, Protocol, Server, successful},
+    client::{Connection, Protocol, RequestSpec, STEP_TIMEOUT, Server, success_body},
     load::Latency,
 };
 
 static START: LazyLock<Instant> = LazyLock::new(Instant::now);
 
-/// Closes its watches when dropped.
+/// A set of open watches, which are closed when this is dropped.
 pub struct Watchers {
     reading: JoinSet<Result<()>>,
     delays: Arc<Mutex<Latency>>,
     marks: u64,
-    /// How often a watch was told to come back later.
+    /// The number of responses with `Retry-After` that came while the watches were opened.
     pub retries: usize,
 }
 
 impl Watchers {
     /// Opens one HTTP/2 connection for each group of watches, `at_once` at a time.
-    pub async fn open(server: &Server, groups: &[Vec<Call>], at_once: usize) -> Result<Self> {
-        let group = async |calls: &Vec<Call>| {
+    pub async fn open(server: &Server, groups: &[Vec<RequestSpec>], at_once: usize) -> Result<Self> {
+        let group = async |requests: &Vec<RequestSpec>| {
             let connection = server.connect(Protocol::Http2).await?;
-            try_join_all(calls.iter().map(|call| open(&connection, call))).await
+            try_join_all(requests.iter().map(|request| open(&connection, request))).await
         };
         let opening = stream::iter(groups).map(group).buffer_unordered(at_once).try_concat();
-        let opened = timeout(3 * PATIENCE, opening).await.context("the watches did not all open")??;
+        let opened = timeout(3 * STEP_TIMEOUT, opening).await.context("the watches did not all open")??;
         let mut watchers = Self { reading: JoinSet::new(), delays: Arc::default(), marks: 0, retries: 0 };
         for (body, retries) in opened {
             watchers.retries += retries;
@@ -51,8 +52,9 @@ impl Watchers {
         Ok(watchers)
     }
 
-    /// Has `write` put `count` marks in `spec.mark`, and returns their delays once all have reached all watches.
-    pub async fn follow(
+    /// Calls `write` with `count` marks at the given rate; `write` must store each in `spec.mark`. Waits
+    /// until every watch has received every event, and returns the delays.
+    pub async fn measure_delivery(
         &mut self,
         count: u32,
         per_second: u32,
@@ -63,11 +65,13 @@ impl Watchers {
             let due = started + Duration::from_secs(index.into()) / per_second;
             sleep(due.saturating_sub(START.elapsed())).await;
             self.marks += 1;
-            // A writer that is late for more than its timer's reasons counts as delay.
+            // The timer may fire up to 2 ms late. Lateness beyond that means that earlier writes were slow,
+            // so it counts as delay.
             let sent = START.elapsed().min(due + Duration::from_millis(2));
             write(format!("{} {}", self.marks, sent.as_nanos()).into()).await?;
         }
-        let (expected, deadline) = (u64::from(count) * self.reading.len() as u64, Instant::now() + PATIENCE);
+        let (expected, deadline) =
+            (u64::from(count) * self.reading.len() as u64, Instant::now() + STEP_TIMEOUT);
         loop {
             if let Some(ended) = self.reading.try_join_next() {
                 ended??;
@@ -83,14 +87,14 @@ impl Watchers {
     }
 }
 
-/// Waits when it is told to, as client-go does.
-async fn open(connection: &Connection, call: &Call) -> Result<(Incoming, usize)> {
+/// Opens one watch, and returns its body and the number of retries. Honours `Retry-After`, as client-go does.
+async fn open(connection: &Connection, request: &RequestSpec) -> Result<(Incoming, usize)> {
     let (mut connection, mut retries) = (connection.share().context("watches need HTTP/2")?, 0);
     loop {
-        let response = connection.send(Method::GET, call, Bytes::new()).await?;
+        let response = connection.send(Method::GET, request, Bytes::new()).await?;
         match response.headers().get("retry-after").filter(|_| retries < 10) {
             Some(seconds) => sleep(Duration::from_secs(seconds.to_str()?.parse()?)).await,
-            None => return Ok((successful(call, response).await?, retries)),
+            None => return Ok((success_body(request, response).await?, retries)),
         }
         retries += 1;
     }

@@ -1,4 +1,5 @@
-//! As much of kcp as the proxies ask for. `root:<x>` is the cluster `<x>`; the consumers are `w0`, `w1` and so on.
+//! A fake kcp with fixed responses to the requests that the proxies make. The workspace `root:<x>` is the
+//! logical cluster `<x>`, and the consumers are `w0`, `w1` and so on.
 
 use std::{
     collections::HashMap,
@@ -21,13 +22,13 @@ use tokio::sync::broadcast;
 use crate::objects;
 
 const FIRST_REVISION: u64 = 1_000_000;
-/// A watch that is further behind than this is ended.
+/// A watch that falls more than this many events behind is ended.
 const EVENT_BUFFER: usize = 65_536;
 
 type Body = UnsyncBoxBody<Bytes, Infallible>;
 
-pub struct Canned {
-    /// The answer to each GET of one object.
+pub struct FakeKcp {
+    /// The response body for every GET of a single object.
     pub object: Bytes,
     workspaces: usize,
     revision: AtomicU64,
@@ -35,7 +36,7 @@ pub struct Canned {
     lists: Mutex<HashMap<usize, Vec<Bytes>>>,
 }
 
-impl Canned {
+impl FakeKcp {
     pub(super) fn new(workspaces: usize) -> Self {
         Self {
             object: format!("{}\n", objects::widget("shown-0", 0)).into(),
@@ -46,18 +47,18 @@ impl Canned {
         }
     }
 
-    /// What a list with `labelSelector=count<count>` has.
+    /// Returns the body that a list with `labelSelector=count<count>` gets.
     pub fn list(&self, count: usize) -> Vec<Bytes> {
         let mut lists = self.lists.lock().expect("no holder panics");
         lists.entry(count).or_insert_with(|| objects::list(count, FIRST_REVISION)).clone()
     }
 
-    /// Of widgets and ConfigMaps.
+    /// Returns the number of open watches on widgets and ConfigMaps.
     pub fn open_watches(&self) -> usize {
         self.events.receiver_count()
     }
 
-    /// Sends an event to each of those watches.
+    /// Sends a MODIFIED event with this `spec.mark` to every watch on widgets and ConfigMaps.
     pub fn modify(&self, mark: &Value) {
         let mut object = objects::widget("shown-0", 0);
         object["metadata"]["resourceVersion"] = (self.revision.fetch_add(1, Relaxed) + 1).to_string().into();
@@ -65,15 +66,15 @@ impl Canned {
         drop(self.events.send(format!("{}\n", json!({"type": "MODIFIED", "object": object})).into()));
     }
 
-    pub(super) async fn answer(&self, request: Request<Incoming>) -> Response<Body> {
-        let (head, content) = request.into_parts();
-        drop(content.collect().await);
+    pub(super) async fn respond(&self, request: Request<Incoming>) -> Response<Body> {
+        let (head, request_body) = request.into_parts();
+        drop(request_body.collect().await);
         let rest = head.uri.path().strip_prefix("/clusters/").and_then(|rest| rest.split_once('/'));
         let (cluster, path) = rest.unwrap_or_default();
         let body = self.body(cluster.trim_start_matches("root:"), path, head.uri.query().unwrap_or_default());
         let code = if body.is_some() { StatusCode::OK } else { StatusCode::NOT_FOUND };
         let mut response =
-            Response::new(body.unwrap_or_else(|| whole(&json!({"kind": "Status", "code": 404}))));
+            Response::new(body.unwrap_or_else(|| json_body(&json!({"kind": "Status", "code": 404}))));
         *response.status_mut() = code;
         let (headers, id) = (response.headers_mut(), objects::uid(&mut fastrand::Rng::new()));
         headers.insert("audit-id", id.try_into().expect("hex is ASCII"));
@@ -88,7 +89,7 @@ impl Canned {
         }
         let (is_watch, last) = (query.contains("watch="), path.rsplit('/').next()?);
         let list = |items: Vec<Value>| json!({"items": items, "metadata": {"resourceVersion": FIRST_REVISION.to_string()}});
-        Some(whole(&match last {
+        Some(json_body(&match last {
             "widgets" | "configmaps" if is_watch => {
                 let next =
                     async |mut events: broadcast::Receiver<Bytes>| Some((events.recv().await.ok()?, events));
@@ -99,7 +100,8 @@ impl Canned {
                 return Some(streamed(stream::iter(self.list(count.unwrap_or(0)))));
             }
             _ if is_watch => {
-                // kcp-front-proxy waits for the end of the initial Shards.
+                // kcp-front-proxy starts serving only after the bookmark that ends the initial events of its
+                // watch on Shards.
                 let metadata =
                     json!({"resourceVersion": "1", "annotations": {"k8s.io/initial-events-end": "true"}});
                 let object =
@@ -110,8 +112,8 @@ impl Canned {
             }
             "selfsubjectaccessreviews" => json!({"status": {"allowed": true}}),
             "cluster" => object(cluster, "cluster"),
-            "logicalclusters" => list(self.each(cluster, query, &["cluster".into()])),
-            "namespaces" => list(self.each(cluster, query, &objects::shown_namespaces())),
+            "logicalclusters" => list(self.objects_named(cluster, query, &["cluster".into()])),
+            "namespaces" => list(self.objects_named(cluster, query, &objects::shown_namespaces())),
             "apibindings" | "shards" => list(Vec::new()),
             "api" => json!({"kind": "APIVersions", "versions": ["v1"]}),
             "example.io" if cluster == "provider" => json!({"versions": [{"version": "v1"}]}),
@@ -123,8 +125,8 @@ impl Canned {
         }))
     }
 
-    /// Objects of these names in one cluster, or in all.
-    fn each(&self, cluster: &str, query: &str, names: &[String]) -> Vec<Value> {
+    /// Returns an object for each of `names` in `cluster`, or in every cluster if that is `*`.
+    fn objects_named(&self, cluster: &str, query: &str, names: &[String]) -> Vec<Value> {
         let clusters = match cluster {
             _ if query.contains("limit=1") => Vec::new(),
             "*" => (0..self.workspaces).map(|index| format!("w{index}")).chain(["provider".into()]).collect(),
@@ -139,7 +141,7 @@ fn object(cluster: &str, name: &str) -> Value {
     json!({"metadata": {"name": name, "resourceVersion": "1", "annotations": annotations}})
 }
 
-fn whole(value: &Value) -> Body {
+fn json_body(value: &Value) -> Body {
     Full::new(Bytes::from(value.to_string())).boxed_unsync()
 }
 

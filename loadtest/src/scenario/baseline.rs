@@ -45,9 +45,9 @@ const WORKLOADS: [(&str, Read, Protocol, Rate); 7] = [
 ];
 
 pub async fn run(run: &mut Run) -> Result<()> {
-    let origin = Origin::start(&run.lab, 10)?;
+    let origin = Origin::start(&run.env, 10)?;
     for _ in 0..run.sizes.rounds {
-        let proxies = for_both(async |build| run.lab.start(build, &origin).await).await?;
+        let proxies = for_both(async |build| run.env.start(build, &origin).await).await?;
         for (row, read, protocol, rate) in WORKLOADS {
             let cpu = cpu_per_request(run, &origin, &proxies, read, protocol, rate).await.context(row)?;
             record(run, row, cpu);
@@ -61,7 +61,7 @@ pub async fn run(run: &mut Run) -> Result<()> {
         }
         let idle = for_both(async |build| sidecar::measure(run, build, &origin).await).await?;
         record(run, "Idle sidecar, RSS MB", idle.each_ref().map(|sample| sample.rss_mb));
-        record(run, "Idle sidecar, MB not mapped from files", idle.map(|sample| sample.own_rss_mb));
+        record(run, "Idle sidecar, MB not mapped from files", idle.map(|sample| sample.anonymous_rss_mb));
     }
     Ok(())
 }
@@ -77,13 +77,13 @@ async fn cpu_per_request(
 ) -> Result<[f64; 2]> {
     let mut subjects = Vec::new();
     for running in proxies {
-        let (clients, call) = match read {
-            Read::PassedGet => (CLIENTS, passed_get(&run.lab, origin, PASSED)),
-            Read::ReplicaGet => (CLIENTS, replica_get(&run.lab, running, origin, 0).await),
-            Read::FilteredList => (1, replica_list(&run.lab, running, origin, run.sizes.objects).await),
+        let (clients, request) = match read {
+            Read::PassedGet => (CLIENTS, passed_get(&run.env, origin, PASSED)),
+            Read::ReplicaGet => (CLIENTS, replica_get(&run.env, running, origin, 0).await),
+            Read::FilteredList => (1, replica_list(&run.env, running, origin, run.sizes.objects).await),
         };
         let name = running.peer.name();
-        subjects.push(Subject::new(name, running, protocol, clients, vec![call.context(name)?]).await?);
+        subjects.push(Subject::new(name, running, protocol, clients, vec![request.context(name)?]).await?);
     }
     let per_second = (rate == Rate::Fixed).then_some(run.sizes.per_second);
     let plan = Plan { per_second, ..Plan::timed(run.sizes.time / 20) };

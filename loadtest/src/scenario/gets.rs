@@ -13,23 +13,24 @@ use crate::{
 };
 
 pub const CLIENTS: usize = 64;
-/// kcp could serve such a type virtually, which vwproxy has to rule out.
+/// An object of a custom type. kcp could serve such a type as a virtual resource, so vwproxy has to check
+/// that it does not.
 const CUSTOM: &str = "/clusters/root:w0/apis/other.io/v1/namespaces/shown-0/things/one";
 
 pub async fn run(run: &mut Run) -> Result<()> {
-    let origin = Origin::start(&run.lab, 10)?;
+    let origin = Origin::start(&run.env, 10)?;
     for (protocol, bound) in [(Protocol::Http1, 1.0), (Protocol::Http2, 1.25)] {
         let table = &format!("GET, {}", protocol.name());
-        let (all, mut subjects) = (run.lab.start_all(&origin).await?, Vec::new());
-        let passed = |path| passed_get(&run.lab, &origin, path);
+        let (all, mut subjects) = (run.env.start_all(&origin).await?, Vec::new());
+        let passed = |path| passed_get(&run.env, &origin, path);
         for running in &all {
             let mut rows = vec![(running.peer.name(), passed(PASSED)?)];
             if running.peer == Peer::Vwproxy {
-                rows.push((REPLICA, replica_get(&run.lab, running, &origin, 0).await?));
+                rows.push((REPLICA, replica_get(&run.env, running, &origin, 0).await?));
                 rows.push(("vwproxy, custom type", passed(CUSTOM)?));
             }
-            for (name, call) in rows {
-                subjects.push(Subject::new(name, running, protocol, CLIENTS, vec![call]).await?);
+            for (name, request) in rows {
+                subjects.push(Subject::new(name, running, protocol, CLIENTS, vec![request]).await?);
             }
         }
         let latencies = measure(run, table, &mut subjects, run.sizes.per_second).await?;
@@ -61,7 +62,8 @@ pub async fn run(run: &mut Run) -> Result<()> {
     Ok(())
 }
 
-/// Takes turns between subjects. Returns each one's latencies at the fixed rate.
+/// Measures the subjects in turns, at saturation and at the fixed rate. Returns each one's latencies at the
+/// fixed rate.
 pub async fn measure(
     run: &mut Run,
     table: &str,

@@ -1,4 +1,5 @@
-//! A shard's index with many workspaces, beside one with ten.
+//! Compares the cost of a replica GET when the proxy indexes many workspaces with the cost when it indexes
+//! ten.
 
 use anyhow::Result;
 
@@ -13,20 +14,21 @@ pub async fn run(run: &mut Run) -> Result<()> {
     let shapes = [(FEW, FEW), (many, FEW), (many, many)];
     let (mut servers, mut subjects) = (Vec::new(), Vec::new());
     for (indexed, _) in shapes {
-        let origin = Origin::start(&run.lab, indexed)?;
-        servers.push((run.lab.start(Peer::Vwproxy, &origin).await?, origin));
+        let origin = Origin::start(&run.env, indexed)?;
+        servers.push((run.env.start(Peer::Vwproxy, &origin).await?, origin));
     }
     for ((running, origin), (indexed, used)) in servers.iter().zip(shapes) {
-        let mut calls = Vec::new();
+        let mut requests = Vec::new();
         for workspace in 0..used {
-            calls.push(replica_get(&run.lab, running, origin, workspace).await?);
+            requests.push(replica_get(&run.env, running, origin, workspace).await?);
         }
-        let subject = Subject::new(REPLICA, running, Protocol::Http2, 64, calls).await?;
+        let subject = Subject::new(REPLICA, running, Protocol::Http2, 64, requests).await?;
         subjects.push((format!("{indexed} workspaces, {used} in use"), subject));
     }
     let (short, long) = (run.sizes.time / TURNS, 3 * run.sizes.time);
     for _ in 0..run.sizes.rounds {
-        // With all in use, a turn is long enough to pay for the reviews and discovery that have expired.
+        // The subject that uses all workspaces gets one long turn, so that its sample includes renewing the
+        // access reviews and discovery results that have expired.
         let turns = (0..3 * TURNS).flat_map(|_| [(0, short), (1, short)]).chain([(2, long)]);
         for (index, time) in turns {
             let (row, subject) = &mut subjects[index];

@@ -1,4 +1,4 @@
-//! Long lists, which the peers pass whole and vwproxy also filters.
+//! Long lists. Every proxy passes them through, and vwproxy also filters them as a replica.
 
 use anyhow::Result;
 
@@ -12,7 +12,7 @@ const CPU: &str = "CPU ms/list";
 const TIME: &str = "ms/list";
 
 pub async fn run(run: &mut Run) -> Result<()> {
-    let origin = Origin::start(&run.lab, 10)?;
+    let origin = Origin::start(&run.env, 10)?;
     for protocol in [Protocol::Http1, Protocol::Http2] {
         compare(run, &origin, protocol).await?;
     }
@@ -22,24 +22,24 @@ pub async fn run(run: &mut Run) -> Result<()> {
 async fn compare(run: &mut Run, origin: &Origin, protocol: Protocol) -> Result<()> {
     let count = run.sizes.objects;
     let (sent, query) =
-        (bytes::Bytes::from(origin.canned.list(count).concat()), format!("?labelSelector=count{count}"));
+        (bytes::Bytes::from(origin.kcp.list(count).concat()), format!("?labelSelector=count{count}"));
     let table = &format!("List of {:.0} MB, {}", sent.len() as f64 / 1e6, protocol.name());
-    let (all, mut subjects) = (run.lab.start_all(origin).await?, Vec::new());
+    let (all, mut subjects) = (run.env.start_all(origin).await?, Vec::new());
     for running in &all {
-        let call = run.lab.call(&format!("/clusters/root:w0/api/v1/configmaps{query}"))?;
+        let request = run.env.request(&format!("/clusters/root:w0/api/v1/configmaps{query}"))?;
         subjects.push(
             Subject::new(
                 running.peer.name(),
                 running,
                 protocol,
                 1,
-                vec![(call, Expect::Bytes(sent.clone()))],
+                vec![(request, Expect::Bytes(sent.clone()))],
             )
             .await?,
         );
         if running.peer == Peer::Vwproxy {
-            let call = replica_list(&run.lab, running, origin, count).await?;
-            subjects.push(Subject::new(REPLICA, running, protocol, 1, vec![call]).await?);
+            let request = replica_list(&run.env, running, origin, count).await?;
+            subjects.push(Subject::new(REPLICA, running, protocol, 1, vec![request]).await?);
         }
     }
     for _ in 0..run.sizes.rounds {
@@ -56,15 +56,15 @@ async fn compare(run: &mut Run, origin: &Origin, protocol: Protocol) -> Result<(
 }
 
 async fn scale(run: &mut Run, origin: &Origin) -> Result<()> {
-    let (table, running) = ("Filtered list, HTTP/2", run.lab.start(Peer::Vwproxy, origin).await?);
+    let (table, running) = ("Filtered list, HTTP/2", run.env.start(Peer::Vwproxy, origin).await?);
     let mut counts = [1, 2, 5, 10].map(|times| times * run.sizes.objects).to_vec();
     counts.extend(Some(run.sizes.huge).filter(|huge| *huge > counts[3]));
     let mut subjects = Vec::new();
     for &count in &counts {
-        let call = run.lab.call(&replica_path(0, &format!("widgets?labelSelector=count{count}")))?;
-        let megabytes = origin.canned.list(count).iter().map(|piece| piece.len()).sum::<usize>() as f64 / 1e6;
+        let request = run.env.request(&replica_path(0, &format!("widgets?labelSelector=count{count}")))?;
+        let megabytes = origin.kcp.list(count).iter().map(|piece| piece.len()).sum::<usize>() as f64 / 1e6;
         let subject =
-            Subject::new(REPLICA, &running, Protocol::Http2, 1, vec![(call, Expect::Shown(count / 2))])
+            Subject::new(REPLICA, &running, Protocol::Http2, 1, vec![(request, Expect::Shown(count / 2))])
                 .await?;
         subjects.push((format!("{count} objects, {megabytes:.0} MB"), subject));
     }
@@ -88,7 +88,7 @@ async fn scale(run: &mut Run, origin: &Origin) -> Result<()> {
         title: table.into(),
         x: "objects",
         y: "ms",
-        x_label: Plot::whole,
+        x_label: Plot::integer_label,
         lines,
     });
     Ok(())

@@ -1,4 +1,5 @@
-//! The rewriter alone, in this process, beside a round trip through `serde_json::Value`.
+//! Compares the speed of the JSON rewriter, run in this process, with a round trip through
+//! `serde_json::Value`.
 
 use std::{hint::black_box, time::Instant};
 
@@ -12,7 +13,7 @@ use crate::{expect::is_replica_of, objects, report::Bound::AtLeast};
 
 const TABLE: &str = "The rewriter alone";
 const SPEED: &str = "MB/s";
-/// As HTTP/2 delivers a body.
+/// The default size of an HTTP/2 DATA frame.
 const CHUNK: usize = 16 << 10;
 const PATH: &str = "root:tenants:consumer";
 

@@ -1,4 +1,4 @@
-//! A sidecar that has just started, and has nothing to do.
+//! The startup time and memory of an idle sidecar.
 
 use std::time::Instant;
 
@@ -10,7 +10,7 @@ use tokio::{
 
 use super::Run;
 use crate::{
-    client::PATIENCE,
+    client::STEP_TIMEOUT,
     origin::Origin,
     peer::{Peer, retry},
     process::{Cores, Process, free_port},
@@ -18,23 +18,23 @@ use crate::{
 };
 
 const TABLE: &str = "Idle sidecar";
-/// From the start of the process, which is before upstream's answer.
+/// Counted from the start of the process, so it includes the wait for upstream's first responses.
 const READY: &str = "ms until ready";
 const RSS: &str = "RSS MB";
 
 pub struct Sample {
     ready_ms: f64,
     pub rss_mb: f64,
-    pub own_rss_mb: f64,
+    pub anonymous_rss_mb: f64,
 }
 
 pub async fn run(run: &mut Run) -> Result<()> {
-    let origin = Origin::start(&run.lab, 10)?;
+    let origin = Origin::start(&run.env, 10)?;
     for _ in 0..run.sizes.rounds {
         let sample = measure(run, Peer::Vwproxy, &origin).await?;
         run.report.add(TABLE, "vwproxy", READY, sample.ready_ms);
         run.report.add(TABLE, "vwproxy", RSS, sample.rss_mb);
-        run.report.add(TABLE, "vwproxy", "MB not mapped from files", sample.own_rss_mb);
+        run.report.add(TABLE, "vwproxy", "MB not mapped from files", sample.anonymous_rss_mb);
     }
     for (measure, bound) in [(RSS, 15.0), (READY, 100.0)] {
         let value = run.report.median(TABLE, "vwproxy", measure)?;
@@ -46,13 +46,13 @@ pub async fn run(run: &mut Run) -> Result<()> {
 /// Starts `build` as a sidecar, waits until it is ready and has been idle for a while, and reads its memory.
 pub async fn measure(run: &Run, build: Peer, origin: &Origin) -> Result<Sample> {
     let admin = free_port()?;
-    let mut command = run.lab.vwproxy(build, free_port()?, origin.port, "sidecar", admin)?;
+    let mut command = run.env.vwproxy(build, free_port()?, origin.port, "sidecar", admin)?;
     let started = Instant::now();
-    let mut process = Process::spawn(&mut command, Cores::All, run.lab.path("sidecar.log"))?;
-    retry(&mut process, PATIENCE, async || is_ready(admin).await).await?;
+    let mut process = Process::spawn(&mut command, Cores::All, run.env.path("sidecar.log"))?;
+    retry(&mut process, STEP_TIMEOUT, async || is_ready(admin).await).await?;
     let ready_ms = started.elapsed().as_secs_f64() * 1e3;
     tokio::time::sleep(2 * run.sizes.time).await;
-    Ok(Sample { ready_ms, rss_mb: process.rss_mb()?, own_rss_mb: process.own_rss_mb()? })
+    Ok(Sample { ready_ms, rss_mb: process.rss_mb()?, anonymous_rss_mb: process.anonymous_rss_mb()? })
 }
 
 async fn is_ready(admin: u16) -> Result<()> {

@@ -1,4 +1,5 @@
-//! Many watches: what they cost when idle, a restart under them, and how many events they can take.
+//! Many watches: their memory when idle, how fast they reconnect after a restart, and the rate of events that
+//! the proxy can deliver to them.
 
 use std::time::{Duration, Instant};
 
@@ -8,7 +9,7 @@ use serde_json::Value;
 
 use super::{REPLICA, Run, replica_path};
 use crate::{
-    client::{Call, Protocol},
+    client::{Protocol, RequestSpec},
     load::Latency,
     origin::Origin,
     peer::{Peer, Running},
@@ -20,8 +21,8 @@ use crate::{
 const PER_CONNECTION: usize = 10;
 const EACH: &str = "KB each";
 const UPSTREAM: &str = "watches upstream";
-/// Connections that open at once, where the time is not what is measured.
-const GENTLY: usize = 8;
+/// How many connections are opened at once, in the scenarios that do not measure the time to connect.
+const CONCURRENT_CONNECTS: usize = 8;
 const SATURATED_MS: f64 = 500.0;
 
 pub struct IdleSample {
@@ -31,7 +32,7 @@ pub struct IdleSample {
     points: Vec<(f64, f64)>,
     /// The origin and the watch requests, for `reconnect` to use again.
     origin: Origin,
-    groups: Vec<Vec<Call>>,
+    groups: Vec<Vec<RequestSpec>>,
 }
 
 pub async fn idle(run: &mut Run) -> Result<()> {
@@ -60,7 +61,7 @@ pub async fn idle(run: &mut Run) -> Result<()> {
         title: "Idle watches".into(),
         x: "watches",
         y: "RSS in MB",
-        x_label: Plot::whole,
+        x_label: Plot::integer_label,
         lines,
     });
     Ok(())
@@ -69,57 +70,60 @@ pub async fn idle(run: &mut Run) -> Result<()> {
 /// Starts `peer`, opens idle watches through it, measures how much its RSS grew, and stops it.
 pub async fn measure_idle(run: &Run, peer: Peer, of_replica: bool) -> Result<IdleSample> {
     let count = run.sizes.watches;
-    let origin = Origin::start(&run.lab, count / PER_CONNECTION)?;
-    let running = run.lab.start(peer, &origin).await?;
+    let origin = Origin::start(&run.env, count / PER_CONNECTION)?;
+    let running = run.env.start(peer, &origin).await?;
     let before = running.proxy()?.rss_mb()?;
     let groups = groups(&running, count, of_replica).await?;
     let (mut open, mut points) = (Vec::new(), vec![(0.0, before)]);
     for (index, part) in groups.chunks(groups.len() / 5).enumerate() {
-        open.push(Watchers::open(&running.server, part, GENTLY).await?);
+        open.push(Watchers::open(&running.server, part, CONCURRENT_CONNECTS).await?);
         points.push((((index + 1) * count / 5) as f64, running.proxy()?.rss_mb()?));
     }
     let kb_each = (running.proxy()?.rss_mb()? - before) * 1e3 / count as f64;
-    let upstream_watches = origin.canned.open_watches();
+    let upstream_watches = origin.kcp.open_watches();
     // Sends one event and waits for it on every watch, to check that all the counted watches work.
     for (index, watchers) in open.iter_mut().enumerate() {
         let write = async |mark: Value| {
             if index == 0 {
-                origin.canned.modify(&mark);
+                origin.kcp.modify(&mark);
             }
             Ok(())
         };
-        watchers.follow(1, 1, write).await?;
+        watchers.measure_delivery(1, 1, write).await?;
     }
     Ok(IdleSample { kb_each, upstream_watches, points, origin, groups })
 }
 
-/// All come back at once to a new instance, with the cursors of the old. A 410 fails the run.
-async fn reconnect(run: &mut Run, origin: &Origin, groups: &[Vec<Call>]) -> Result<()> {
-    let running = run.lab.start(Peer::Vwproxy, origin).await?;
+/// Reopens all watches at once on a new instance, with the resource versions that the old instance gave out.
+/// A 410 fails the run.
+async fn reconnect(run: &mut Run, origin: &Origin, groups: &[Vec<RequestSpec>]) -> Result<()> {
+    let running = run.env.start(Peer::Vwproxy, origin).await?;
     let started = Instant::now();
     let mut watchers = Watchers::open(&running.server, groups, groups.len()).await.context("reconnecting")?;
     let seconds = started.elapsed().as_secs_f64();
-    flood(&mut watchers, origin, 1, 1).await.context("after reconnecting")?;
+    send_events(&mut watchers, origin, 1, 1).await.context("after reconnecting")?;
     let mut add =
         |measure, value| run.report.add("They reconnect to a new instance", REPLICA, measure, value);
     add("seconds", seconds);
     add("told to retry", watchers.retries as f64);
-    add(UPSTREAM, origin.canned.open_watches() as f64);
+    add(UPSTREAM, origin.kcp.open_watches() as f64);
     add(super::PEAK, running.proxy()?.peak_rss_mb()?);
     Ok(())
 }
 
 /// Doubles the rate of events until the watchers fall behind.
-pub async fn busy(run: &mut Run) -> Result<()> {
-    let (origin, audience) = (Origin::start(&run.lab, run.sizes.audience)?, run.sizes.audience);
-    let running = run.lab.start(Peer::Vwproxy, &origin).await?;
+pub async fn events(run: &mut Run) -> Result<()> {
+    let (origin, event_watchers) =
+        (Origin::start(&run.env, run.sizes.event_watchers)?, run.sizes.event_watchers);
+    let running = run.env.start(Peer::Vwproxy, &origin).await?;
     let mut watchers =
-        Watchers::open(&running.server, &groups(&running, audience, true).await?, GENTLY).await?;
-    let table = &format!("Events to {audience} watchers of a replica");
+        Watchers::open(&running.server, &groups(&running, event_watchers, true).await?, CONCURRENT_CONNECTS)
+            .await?;
+    let table = &format!("Events to {event_watchers} watchers of a replica");
     for per_second in (0..10).map(|doublings| 10 << doublings) {
         let count = (4.0 * run.sizes.time.as_secs_f64() * f64::from(per_second)).ceil() as u32;
         let before = running.proxy()?.cpu()?;
-        let delay = flood(&mut watchers, &origin, count, per_second).await?;
+        let delay = send_events(&mut watchers, &origin, count, per_second).await?;
         let cpu = (running.proxy()?.cpu()? - before).as_secs_f64() / delay.count() as f64;
         let mut add =
             |measure, value| run.report.add(table, &format!("{per_second} a second"), measure, value);
@@ -133,17 +137,23 @@ pub async fn busy(run: &mut Run) -> Result<()> {
     Ok(())
 }
 
-async fn flood(watchers: &mut Watchers, origin: &Origin, count: u32, per_second: u32) -> Result<Latency> {
+async fn send_events(
+    watchers: &mut Watchers,
+    origin: &Origin,
+    count: u32,
+    per_second: u32,
+) -> Result<Latency> {
     tokio::time::sleep(Duration::from_millis(100)).await;
     let write = async |mark: Value| {
-        origin.canned.modify(&mark);
+        origin.kcp.modify(&mark);
         Ok(())
     };
-    watchers.follow(count, per_second, write).await
+    watchers.measure_delivery(count, per_second, write).await
 }
 
-/// Ten watches in each workspace, which has a token of its own. Half name a namespace.
-async fn groups(running: &Running, count: usize, of_replica: bool) -> Result<Vec<Vec<Call>>> {
+/// Prepares `count` watch requests, in groups of ten. Each group has its own workspace and token, and half of
+/// its watches are limited to one namespace.
+async fn groups(running: &Running, count: usize, of_replica: bool) -> Result<Vec<Vec<RequestSpec>>> {
     let (mut connection, mut groups) = (running.server.connect(Protocol::Http2).await?, Vec::new());
     for workspace in 0..count / PER_CONNECTION {
         let token = format!("{workspace:064}");
@@ -151,11 +161,12 @@ async fn groups(running: &Running, count: usize, of_replica: bool) -> Result<Vec
             true => replica_path(workspace, &format!("{scope}widgets")),
             false => format!("/clusters/root:w{workspace}/api/v1/{scope}configmaps"),
         };
-        let list = connection.json(Method::GET, &Call::new(&path(""), Some(&token))?, Value::Null).await?;
+        let list =
+            connection.json(Method::GET, &RequestSpec::new(&path(""), Some(&token))?, Value::Null).await?;
         let version = list["metadata"]["resourceVersion"].as_str().context("the list has no version")?;
         let watch = |index: usize| {
             let scope = ["", "namespaces/shown-0/"][index % 2];
-            Call::new(&format!("{}?watch=true&resourceVersion={version}", path(scope)), Some(&token))
+            RequestSpec::new(&format!("{}?watch=true&resourceVersion={version}", path(scope)), Some(&token))
         };
         groups.push((0..PER_CONNECTION).map(watch).collect::<Result<_>>()?);
     }

@@ -108,8 +108,8 @@ impl TestEnv {
         self.dir.path().join(name)
     }
 
-    pub fn write(&self, name: &str, content: &str) -> Result<()> {
-        fs::write(self.path(name), content).with_context(|| format!("cannot write {name}"))
+    pub fn write(&self, name: &str, text: &str) -> Result<()> {
+        fs::write(self.path(name), text).with_context(|| format!("cannot write {name}"))
     }
 
     pub fn command(&self, program: impl AsRef<Path>) -> Command {
@@ -207,8 +207,8 @@ impl TestEnv {
         Ok(all)
     }
 
-    /// Returns the command that starts `build`, which is `Peer::Vwproxy` or `Peer::Baseline`. Without
-    /// `--baseline`, both are the same binary.
+    /// Returns the command that starts `build`, which is `Peer::Vwproxy` or `Peer::Baseline`. Under
+    /// `--check` without `--baseline`, both are the same binary.
     pub fn vwproxy(&self, build: Peer, port: u16, upstream: u16, mode: &str, admin: u16) -> Result<Command> {
         self.write("vwproxy.yaml", include_str!("../peers/vwproxy.yaml"))?;
         let baseline = self.binaries.baseline.as_ref().filter(|_| build == Peer::Baseline);

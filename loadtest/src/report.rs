@@ -149,8 +149,9 @@ fn rounded(value: f64) -> String {
     if value.fract() == 0.0 { format!("{value}") } else { rounded_like(value, value) }
 }
 
-fn rounded_like(value: f64, model: f64) -> String {
-    let decimals = [10.0, 100.0].iter().filter(|limit| model < **limit).count();
+/// Formats `value` with the decimals that suit `reference`: two below 10, one below 100, otherwise none.
+fn rounded_like(value: f64, reference: f64) -> String {
+    let decimals = [10.0, 100.0].iter().filter(|limit| reference < **limit).count();
     format!("{value:.decimals$}")
 }
 
@@ -159,6 +160,7 @@ fn distinct<'a>(all: impl Iterator<Item = &'a str>) -> Vec<&'a str> {
     all.filter(|text| seen.insert(*text)).collect()
 }
 
+/// Formats `rows` as a Markdown table with aligned columns. The first row is the header.
 fn aligned(rows: &[Vec<String>]) -> String {
     let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
     let rule: Vec<String> = (0..rows[0].len()).map(|column| "-".repeat(width(column))).collect();

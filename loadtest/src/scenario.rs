@@ -11,7 +11,7 @@ mod watches;
 
 use std::{cell::Cell, path::PathBuf, time::Duration};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 
 use crate::{
@@ -82,6 +82,9 @@ struct Sizes {
     watches: usize,
     /// The number of watches in the scenarios that send events.
     event_watchers: usize,
+    /// The turns that each build gets for one row in one round of the `baseline` scenario. A machine's speed
+    /// drifts by more than two builds differ, so the turns are many and short, and the drift affects both alike.
+    baseline_turns: u32,
 }
 
 struct Run {
@@ -112,6 +115,7 @@ impl Compare {
                 workspaces: 40,
                 watches: 100,
                 event_watchers: 20,
+                baseline_turns: 2,
             },
             (_, true) => Sizes {
                 rounds: 3,
@@ -122,6 +126,7 @@ impl Compare {
                 workspaces: 1_000,
                 watches: 2_000,
                 event_watchers: 1_000,
+                baseline_turns: 24,
             },
             _ => Sizes {
                 rounds: 5,
@@ -132,16 +137,22 @@ impl Compare {
                 workspaces: 10_000,
                 watches: 10_000,
                 event_watchers: 1_000,
+                baseline_turns: 24,
             },
         };
         let is_full = !self.check && !self.quick && self.only.is_empty();
-        let has_baseline = self.binaries.baseline.is_some();
+        // `--check` prints no ratios, so it may compare a build with itself without being told to.
+        let has_baseline = self.binaries.baseline.is_some() || self.check;
+        ensure!(
+            has_baseline || !self.only.contains(&Scenario::Baseline),
+            "--only baseline needs --baseline PATH, the build of vwproxy to compare with"
+        );
         let mut run =
             Run { env: TestEnv::new(self.binaries)?, sizes, report: Report::default(), plots: Vec::new() };
         for scenario in Scenario::value_variants() {
             let by_default = match scenario {
                 Scenario::Kcp => !self.quick,
-                Scenario::Baseline => has_baseline || self.check,
+                Scenario::Baseline => has_baseline,
                 _ => true,
             };
             if (by_default && self.only.is_empty()) || self.only.contains(scenario) {

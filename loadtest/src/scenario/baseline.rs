@@ -16,9 +16,6 @@ use crate::{
 const TABLE: &str = "Against the baseline";
 /// Every pair of values in this file is in this order.
 const BUILDS: [Peer; 2] = [Peer::Baseline, Peer::Vwproxy];
-/// The turns that each build gets for one row in one round. A machine's speed drifts by more than two builds
-/// differ, so the turns are many and short, and the drift affects both builds alike.
-const TURNS: u32 = 32;
 
 #[derive(Clone, Copy)]
 enum Read {
@@ -87,12 +84,12 @@ async fn cpu_per_request(
     }
     let per_second = (rate == Rate::Fixed).then_some(run.sizes.per_second);
     let plan = Plan { per_second, ..Plan::timed(run.sizes.time / 20) };
-    let mut means = [0.0; 2];
-    for turn in 0..TURNS {
+    let (turns, mut means) = (run.sizes.baseline_turns, [0.0; 2]);
+    for turn in 0..turns {
         // The order alternates, so that a steady drift favours neither build.
         for index in if turn % 2 == 0 { [0, 1] } else { [1, 0] } {
             let (_, cpu) = subjects[index].sample(plan).await?;
-            means[index] += cpu.context("there is no proxy")? * 1e6 / f64::from(TURNS);
+            means[index] += cpu.context("there is no proxy")? * 1e6 / f64::from(turns);
         }
     }
     Ok(means)

@@ -23,6 +23,7 @@ const EACH: &str = "KB each";
 const UPSTREAM: &str = "watches upstream";
 /// How many connections are opened at once, in the scenarios that do not measure the time to connect.
 const CONCURRENT_CONNECTS: usize = 8;
+/// The p99 delay at which the watchers count as having fallen behind.
 const SATURATED_MS: f64 = 500.0;
 
 pub struct IdleSample {
@@ -113,8 +114,8 @@ async fn reconnect(run: &mut Run, origin: &Origin, groups: &[Vec<RequestSpec>]) 
 
 /// Doubles the rate of events until the watchers fall behind.
 pub async fn events(run: &mut Run) -> Result<()> {
-    let (origin, event_watchers) =
-        (Origin::start(&run.env, run.sizes.event_watchers)?, run.sizes.event_watchers);
+    let event_watchers = run.sizes.event_watchers;
+    let origin = Origin::start(&run.env, event_watchers)?;
     let running = run.env.start(Peer::Vwproxy, &origin).await?;
     let mut watchers =
         Watchers::open(&running.server, &groups(&running, event_watchers, true).await?, CONCURRENT_CONNECTS)

@@ -102,6 +102,11 @@ impl Server {
         let sender = sender.with_context(|| format!("cannot connect to {}", self.authority))?;
         Ok(Connection { sender, authority: self.authority.clone() })
     }
+
+    /// Sends one GET on a new HTTP/2 connection, and parses the response.
+    pub async fn get_json(&self, spec: &RequestSpec) -> Result<Value> {
+        self.connect(Protocol::Http2).await?.json(Method::GET, spec, Value::Null).await
+    }
 }
 
 impl RequestSpec {

@@ -86,10 +86,7 @@ impl Kcp {
         let server = env.server(port)?;
         for path in ["example.io", "example.io/v1"] {
             let request = env.request(&format!("/clusters/root:provider/apis/{path}"))?;
-            let read = async || {
-                server.connect(Protocol::Http2).await?.json(Method::GET, &request, Value::Null).await
-            };
-            retry(&mut kcp.process, STEP_TIMEOUT, read).await?;
+            retry(&mut kcp.process, STEP_TIMEOUT, async || server.get_json(&request).await).await?;
         }
         Ok(kcp)
     }

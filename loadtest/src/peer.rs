@@ -8,14 +8,13 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use http::Method;
 use rcgen::{BasicConstraints, CertificateParams, DnType, IsCa, Issuer, KeyPair};
-use serde_json::{Value, json};
+use serde_json::json;
 use tempfile::TempDir;
 use tokio::time::{sleep, timeout};
 
 use crate::{
-    client::{Protocol, RequestSpec, STEP_TIMEOUT, Server},
+    client::{RequestSpec, STEP_TIMEOUT, Server},
     origin::Origin,
     process::{Cores, Process, free_port},
 };
@@ -191,9 +190,7 @@ impl TestEnv {
         }
         let mut process = Process::spawn(&mut command, Cores::Proxy, self.path(&format!("{port}.log")))?;
         let (server, request) = (self.server(port)?, self.request("/clusters/root/api")?);
-        let probe =
-            async || server.connect(Protocol::Http2).await?.json(Method::GET, &request, Value::Null).await;
-        retry(&mut process, STEP_TIMEOUT, probe)
+        retry(&mut process, STEP_TIMEOUT, async || server.get_json(&request).await)
             .await
             .with_context(|| format!("{} did not start", peer.name()))?;
         Ok(Running { peer, server, process: Some(process) })

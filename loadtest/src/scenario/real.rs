@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 use http::Method;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::{PASSED, REPLICA, Run, Subject, gets, replica_path};
 use crate::{
@@ -41,8 +41,7 @@ pub async fn run(run: &mut Run) -> Result<()> {
         for (name, running, path) in
             [("direct", direct, &source), (REPLICA, vwproxy, &replica_path(0, WIDGETS))]
         {
-            let mut connection = running.server.connect(Protocol::Http2).await?;
-            let list = connection.json(Method::GET, &run.env.request(path)?, Value::Null).await?;
+            let list = running.server.get_json(&run.env.request(path)?).await?;
             let version = list["metadata"]["resourceVersion"].as_str().context("the list has no version")?;
             let watch = run.env.request(&format!("{path}?watch=true&resourceVersion={version}"))?;
             let mut watchers =

@@ -1,4 +1,4 @@
-//! Talks to API servers. Knows no workspaces.
+//! The HTTP client for API servers, and the list and watch loop on top of it. It knows nothing of workspaces.
 
 mod client;
 mod credentials;
@@ -10,6 +10,8 @@ mod pool;
 mod reader;
 pub mod reflector;
 mod sender;
+
+use std::time::Duration;
 
 pub use client::Client;
 #[cfg(test)]
@@ -27,12 +29,14 @@ pub enum Error {
     /// The server did not get the request.
     #[error("{0}")]
     Unreachable(String),
-    /// Nor here, but another connection may work at once: this one was closing.
+    /// The server did not process the request, because the connection was closing. A retry on another
+    /// connection may succeed at once.
     #[error("{0}")]
     TurnedAway(String),
-    /// The server may have acted on the request.
+    /// The request failed in a way that leaves open whether the server acted on it.
     #[error("{0}")]
     Broken(String),
+    /// The server responded with an error status.
     #[error("{message} ({code})")]
     Refused { code: StatusCode, message: String },
     #[error("the server's answer is unusable: {0}")]
@@ -47,7 +51,8 @@ impl Error {
         }
     }
 
-    /// Reads an error body or an ERROR event's object, whose own code wins.
+    /// Builds an error from the body of a failed response, or from the object of an ERROR event. If that is a
+    /// `Status` with a code, its code replaces `code`.
     pub fn refusal(code: StatusCode, body: &[u8]) -> Self {
         let status: serde_json::Value = serde_json::from_slice(body).unwrap_or_default();
         let own_code =
@@ -58,7 +63,8 @@ impl Error {
     }
 }
 
-/// For a caller's own request. Only one that was never received invites a retry.
+/// Converts the failure of a caller's own request. A request that the server never processed gets 503, which
+/// invites a retry. One that it may have processed gets 502.
 impl From<Error> for Status {
     fn from(error: Error) -> Self {
         match error {
@@ -69,7 +75,12 @@ impl From<Error> for Status {
     }
 }
 
-/// An error with its causes, which hyper and rustls keep out of `Display`.
+async fn with_timeout<T>(limit: Duration, work: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
+    let timed_out = || Err(Error::Broken(format!("the server did not answer within {limit:?}")));
+    tokio::time::timeout(limit, work).await.unwrap_or_else(|_| timed_out())
+}
+
+/// Formats an error with all its causes, which hyper and rustls leave out of `Display`.
 fn with_causes(error: &(dyn std::error::Error + 'static)) -> String {
     let mut messages: Vec<String> =
         std::iter::successors(Some(error), |e| e.source()).map(|e| e.to_string()).collect();

@@ -1,4 +1,4 @@
-//! One server and one identity.
+//! A client for one API server, with one identity.
 
 use std::{sync::Arc, time::Duration};
 
@@ -7,20 +7,20 @@ use futures_util::future::BoxFuture;
 use http::{HeaderMap, HeaderValue, Method, StatusCode, Uri, header};
 use serde::de::DeserializeOwned;
 
-use super::{Chunks, Error, Login, Role, dial, sender::Sender};
+use super::{Chunks, Error, Login, Role, dial, sender::Sender, with_timeout};
 use crate::{
     api::{Request, Response, body},
     rewrite::{Malformed, pruned},
 };
 
-/// For a small answer as a whole.
+/// The timeout for a small JSON request, including the response's body.
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(10);
-/// Just over the API server's own limit.
-const ANSWER_TIMEOUT: Duration = Duration::from_secs(65);
+/// The timeout for a response's headers. It is just over the API server's own request timeout of 60 s.
+const RESPONSE_TIMEOUT: Duration = Duration::from_secs(65);
 const USER_AGENT: &str = concat!("vwproxy/", env!("CARGO_PKG_VERSION"));
 const JSON: HeaderValue = HeaderValue::from_static("application/json");
 
-/// Each client has its own connections, so one's certificate never vouches for another's request.
+/// Every client has its own connections, so one client's certificate never authenticates another's request.
 pub struct Client {
     transport: Transport,
     /// The server's URL.
@@ -31,42 +31,43 @@ pub struct Client {
 
 enum Transport {
     Direct(Box<Sender>),
-    Routed(Router),
+    Routed(RouteFn),
     #[cfg(test)]
     InMemory(InMemory),
 }
 
-/// From a raw path and query to the client that is to send it, and what it is there.
-pub type Router = Box<dyn Fn(&str) -> BoxFuture<'_, Result<(Arc<Client>, String), Error>> + Send + Sync>;
+/// Given a raw path and query, returns the client of the shard that serves it, and the path and query to use
+/// on that shard.
+pub type RouteFn = Box<dyn Fn(&str) -> BoxFuture<'_, Result<(Arc<Client>, String), Error>> + Send + Sync>;
 
 /// A server that the model test reaches without sockets.
 #[cfg(test)]
 pub type InMemory = Arc<dyn Fn(Request) -> Response + Send + Sync>;
 
 impl Client {
-    /// Dials `url`'s host, and puts `base_path` before every target.
+    /// Creates a client for the host of `url`. It puts `base_path` before the path of every request.
     pub fn new(url: &Uri, base_path: &str, login: Arc<Login>, role: Role) -> anyhow::Result<Self> {
         let sender = Sender::new(dial::authority(url)?, base_path, &login.current(), role);
         let server = format!("https://{}{base_path}", sender.server);
         Ok(Self { transport: Transport::Direct(Box::new(sender)), server, login, role })
     }
 
-    /// The same identity at another URL.
+    /// Returns a client with the same identity for another URL.
     pub fn at(&self, url: &Uri) -> anyhow::Result<Self> {
         Self::new(url, url.path().trim_end_matches('/'), self.login.clone(), self.role)
     }
 
-    /// The same identity, wherever `router` sends each request.
-    pub fn routed(&self, router: Router) -> Self {
-        self.over(Transport::Routed(router))
+    /// Returns a client with the same identity that lets `route` choose the server for each request.
+    pub fn routed(&self, route: RouteFn) -> Self {
+        self.with_transport(Transport::Routed(route))
     }
 
     #[cfg(test)]
     pub fn in_memory(&self, server: InMemory) -> Self {
-        self.over(Transport::InMemory(server))
+        self.with_transport(Transport::InMemory(server))
     }
 
-    fn over(&self, transport: Transport) -> Self {
+    fn with_transport(&self, transport: Transport) -> Self {
         Self { transport, server: self.server.clone(), login: self.login.clone(), role: self.role }
     }
 
@@ -82,12 +83,12 @@ impl Client {
         self.login.current().credentials.authorization().await
     }
 
-    /// Sends `request` to `target`, a raw path and query, and returns whatever the server answers.
+    /// Sends `request` to `target`, a raw path and query. Returns the response, whatever its status.
     pub async fn send(&self, target: &str, request: Request) -> Result<Response, Error> {
         let routed;
         let (client, target) = match &self.transport {
-            Transport::Routed(router) => {
-                routed = router(target).await?;
+            Transport::Routed(route) => {
+                routed = route(target).await?;
                 (&*routed.0, routed.1.as_str())
             }
             _ => (self, target),
@@ -97,14 +98,14 @@ impl Client {
             Transport::Routed(_) => Err(Error::Unreachable("cannot route a request twice".into())),
             #[cfg(test)]
             Transport::InMemory(server) => {
-                let (mut head, content) = request.into_parts();
+                let (mut head, body) = request.into_parts();
                 head.uri = target.parse().unwrap();
-                Ok(server(Request::from_parts(head, content)))
+                Ok(server(Request::from_parts(head, body)))
             }
         }
     }
 
-    /// The body of a successful GET.
+    /// Sends a GET and returns the response's body. Fails unless the request succeeded.
     pub async fn get(&self, target: &str, accept: HeaderValue) -> Result<Chunks, Error> {
         self.get_as(HeaderMap::new(), target, accept).await
     }
@@ -119,7 +120,7 @@ impl Client {
         expect_success(self.try_get(headers, target, accept).await?).await
     }
 
-    /// Like `get_as`, whatever the answer's code.
+    /// Like `get_as`, but returns the status and body of a failed request too.
     pub async fn try_get(
         &self,
         mut headers: HeaderMap,
@@ -127,7 +128,7 @@ impl Client {
         accept: HeaderValue,
     ) -> Result<(StatusCode, Chunks), Error> {
         headers.insert(header::ACCEPT, accept);
-        within(ANSWER_TIMEOUT, self.exchange(Method::GET, target, headers, Bytes::new())).await
+        with_timeout(RESPONSE_TIMEOUT, self.exchange(Method::GET, target, headers, Bytes::new())).await
     }
 
     pub async fn get_json<T: DeserializeOwned>(&self, target: &str) -> Result<T, Error> {
@@ -142,20 +143,21 @@ impl Client {
         self.exchange_json(Method::GET, target, headers, Bytes::new()).await
     }
 
-    /// For an object or list that tenants can write, whose depth must not fail the lookup.
+    /// Gets an object or a list that tenants can write. Unlike `get_json`, this tolerates any depth of
+    /// nesting, so a tenant cannot make the lookup fail.
     pub async fn get_object(&self, target: &str) -> Result<serde_json::Value, Error> {
-        let answer = async { self.get(target, JSON).await?.collect().await };
-        Ok(pruned(&within(LOOKUP_TIMEOUT, answer).await?)?)
+        let read = async { self.get(target, JSON).await?.collect().await };
+        Ok(pruned(&with_timeout(LOOKUP_TIMEOUT, read).await?)?)
     }
 
     pub async fn post_json<T: DeserializeOwned>(
         &self,
         target: &str,
         mut headers: HeaderMap,
-        content: &serde_json::Value,
+        body: &serde_json::Value,
     ) -> Result<T, Error> {
         headers.insert(header::CONTENT_TYPE, JSON);
-        self.exchange_json(Method::POST, target, headers, content.to_string().into()).await
+        self.exchange_json(Method::POST, target, headers, body.to_string().into()).await
     }
 
     async fn exchange_json<T: DeserializeOwned>(
@@ -163,13 +165,13 @@ impl Client {
         method: Method,
         target: &str,
         mut headers: HeaderMap,
-        content: Bytes,
+        body: Bytes,
     ) -> Result<T, Error> {
         headers.insert(header::ACCEPT, JSON);
-        let answer = async {
-            expect_success(self.exchange(method, target, headers, content).await?).await?.collect().await
+        let read = async {
+            expect_success(self.exchange(method, target, headers, body).await?).await?.collect().await
         };
-        Ok(serde_json::from_slice(&within(LOOKUP_TIMEOUT, answer).await?).map_err(Malformed::from)?)
+        Ok(serde_json::from_slice(&with_timeout(LOOKUP_TIMEOUT, read).await?).map_err(Malformed::from)?)
     }
 
     async fn exchange(
@@ -177,14 +179,14 @@ impl Client {
         method: Method,
         target: &str,
         mut headers: HeaderMap,
-        content: Bytes,
+        body: Bytes,
     ) -> Result<(StatusCode, Chunks), Error> {
         headers.insert(header::USER_AGENT, HeaderValue::from_static(USER_AGENT));
-        let mut request = Request::new(body::full(content));
+        let mut request = Request::new(body::full(body));
         (*request.method_mut(), *request.headers_mut()) = (method, headers);
         let sending: BoxFuture<'_, _> = Box::pin(self.send(target, request));
-        let (head, content) = sending.await?.into_parts();
-        Ok((head.status, Chunks::new(&head.headers, content)))
+        let (head, body) = sending.await?.into_parts();
+        Ok((head.status, Chunks::new(&head.headers, body)))
     }
 }
 
@@ -193,12 +195,4 @@ async fn expect_success((code, chunks): (StatusCode, Chunks)) -> Result<Chunks, 
         StatusCode::OK | StatusCode::CREATED => Ok(chunks),
         _ => Err(Error::refusal(code, &chunks.collect().await.unwrap_or_default())),
     }
-}
-
-pub(super) async fn within<T>(
-    limit: Duration,
-    work: impl Future<Output = Result<T, Error>>,
-) -> Result<T, Error> {
-    let late = || Err(Error::Broken(format!("the server did not answer within {limit:?}")));
-    tokio::time::timeout(limit, work).await.unwrap_or_else(|_| late())
 }

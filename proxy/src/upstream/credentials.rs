@@ -1,4 +1,4 @@
-//! The headers that prove a kubeconfig user's identity.
+//! The `Authorization` and impersonation headers of a kubeconfig's user.
 
 use std::future::ready;
 
@@ -25,6 +25,7 @@ pub struct Credentials {
 
 enum Token {
     Fixed(Option<HeaderValue>),
+    /// Any other source that kube-client supports, such as an exec plugin. It refreshes the token itself.
     Kube(AuthLayer),
 }
 
@@ -32,7 +33,7 @@ impl Credentials {
     pub async fn new(config: &Config) -> anyhow::Result<Self> {
         let token = match &config.auth_info.token {
             Some(token) => Token::Fixed(Some(bearer(token.expose_secret())?)),
-            // The cause can quote a plugin's output.
+            // The cause is dropped, since it can quote the plugin's output, which may hold a token.
             None => config
                 .auth_layer()
                 .map_err(|_| anyhow!("the user's credential plugin failed; try it with kubectl"))?
@@ -77,7 +78,8 @@ pub fn bearer(token: &str) -> anyhow::Result<HeaderValue> {
 
 type Echo = BoxCloneSyncService<Request, http::Response<HeaderMap>, BoxError>;
 
-/// kube exposes its token sources only as tower layers, so run one over an echo.
+/// Returns the headers that `layer` adds to a request. kube-client exposes its token sources only as tower
+/// layers, so this runs the layer over a service that returns the request's headers.
 fn headers_added_by<L>(layer: &L) -> BoxFuture<'static, Option<HeaderMap>>
 where
     L: Layer<Echo>,

@@ -1,4 +1,4 @@
-//! Opens TLS connections to one server, under one TLS identity.
+//! Opens TLS connections to a server and to its shards, all with the same client certificate or with none.
 
 use std::{sync::Arc, time::Duration};
 
@@ -15,45 +15,47 @@ use crate::socket::ReadAhead;
 pub type Stream = TlsStream<ReadAhead<TcpStream>>;
 
 pub struct Tls {
-    /// The kubeconfig's own server, to which alone `tls-server-name` applies.
-    home: Authority,
-    home_name: ServerName<'static>,
-    at_home: Connectors,
-    elsewhere: Connectors,
+    /// The server that the kubeconfig names. `tls-server-name` applies to this server only.
+    primary: Authority,
+    primary_name: ServerName<'static>,
+    for_primary: Connectors,
+    /// For any other server, which is a shard. These also trust the shards' CAs.
+    for_shards: Connectors,
 }
 
 #[derive(Clone)]
 struct Connectors {
     any: TlsConnector,
-    /// Upgrades cannot run over HTTP/2, which servers pick whenever it is offered.
+    /// Offers only HTTP/1.1. Upgrade requests cannot use HTTP/2, and servers choose it whenever it is
+    /// offered.
     http1: TlsConnector,
 }
 
 impl Tls {
     pub fn new(config: &Config, shard_roots: &[Vec<u8>]) -> Result<Self> {
-        let home = authority(&config.cluster_url)?;
+        let primary = authority(&config.cluster_url)?;
         ensure!(config.proxy_url.is_none(), "proxy-url is not supported; vwproxy dials the server itself");
         ensure!(
             config.root_cert.as_ref().is_none_or(|roots| !roots.is_empty()),
             "its CA holds no certificate"
         );
-        let at_home = Connectors::new(config)?;
-        let elsewhere = match shard_roots {
-            [] => at_home.clone(),
+        let for_primary = Connectors::new(config)?;
+        let for_shards = match shard_roots {
+            [] => for_primary.clone(),
             _ => {
                 let mut config = config.clone();
                 config.root_cert.get_or_insert_default().extend_from_slice(shard_roots);
                 Connectors::new(&config)?
             }
         };
-        let home_name = server_name(config.tls_server_name.as_deref().unwrap_or(host(&home)))?;
-        Ok(Self { home, home_name, at_home, elsewhere })
+        let primary_name = server_name(config.tls_server_name.as_deref().unwrap_or(host(&primary)))?;
+        Ok(Self { primary, primary_name, for_primary, for_shards })
     }
 
     pub async fn dial(&self, server: &Authority, only_http1: bool) -> std::io::Result<Stream> {
-        let (connectors, name) = match *server == self.home {
-            true => (&self.at_home, self.home_name.clone()),
-            false => (&self.elsewhere, server_name(host(server)).map_err(std::io::Error::other)?),
+        let (connectors, name) = match *server == self.primary {
+            true => (&self.for_primary, self.primary_name.clone()),
+            false => (&self.for_shards, server_name(host(server)).map_err(std::io::Error::other)?),
         };
         let tcp = TcpStream::connect((host(server), server.port_u16().unwrap_or(443))).await?;
         tune(&tcp)?;
@@ -74,7 +76,8 @@ impl Connectors {
     }
 }
 
-/// Events go out at once, and a dead peer is found also where there are no HTTP/2 pings.
+/// Sets `TCP_NODELAY`, so that watch events are sent at once, and TCP keepalive, so that a dead peer is also
+/// detected without HTTP/2 pings.
 pub fn tune(tcp: &TcpStream) -> std::io::Result<()> {
     let probes =
         TcpKeepalive::new().with_time(Duration::from_secs(30)).with_interval(Duration::from_secs(10));

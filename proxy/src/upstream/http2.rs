@@ -1,4 +1,5 @@
-//! One HTTP/2 connection to a server. hyper's client would add two tasks to each request's way.
+//! One HTTP/2 connection to a server. It uses h2 directly, since hyper's client would pass each request
+//! through two more tasks.
 
 use std::{
     future::poll_fn,
@@ -41,23 +42,24 @@ const PING_INTERVAL: Duration = Duration::from_secs(15);
 const PING_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_STREAMS: usize = 100;
 const STREAM_WINDOW: u32 = 256 << 10;
-/// Room for every stream's window, so that unread responses cannot starve the others.
+/// Larger than all stream windows together, so that unread responses cannot block the other streams.
 const CONNECTION_WINDOW: u32 = STREAM_WINDOW * (MAX_STREAMS as u32 + 1);
 const MAX_FRAME: u32 = 64 << 10;
 
-pub type Sender = SendRequest<Bytes>;
+pub type RequestSender = SendRequest<Bytes>;
 
 pub struct Failure {
     pub error: h2::Error,
-    /// The request never left, or the server promises that it did not process it.
+    /// Whether the request was never sent, or the server guarantees that it did not process it.
     pub is_unprocessed: bool,
 }
 
-/// Also gives a permit for each stream, which are closed with the connection. `slot` is kept until then.
+/// Starts HTTP/2 on `stream`. Returns the sender, and a semaphore with one permit for each stream that may be
+/// open. When the connection ends, the semaphore is closed and `slot` is dropped.
 pub async fn handshake(
     stream: Stream,
     slot: impl Send + 'static,
-) -> Result<(Sender, Arc<Semaphore>), BoxError> {
+) -> Result<(RequestSender, Arc<Semaphore>), BoxError> {
     let (stream, cork) = corked(stream);
     let (sender, mut connection) = h2::client::Builder::new()
         .enable_push(false)
@@ -74,7 +76,7 @@ pub async fn handshake(
         )),
         Poll::Pending => match (cork.pull(cx), connection.max_concurrent_send_streams()) {
             (Poll::Ready(error), _) => Poll::Ready(Err(error.into())),
-            // The limit arrives in the server's SETTINGS.
+            // The stream limit is 0 until the server's SETTINGS frame arrives.
             (_, 0) => Poll::Pending,
             (_, limit) => Poll::Ready(Ok(limit)),
         },
@@ -82,9 +84,9 @@ pub async fn handshake(
     let streams = Arc::new(Semaphore::new(poll_fn(&mut step).await?.min(MAX_STREAMS)));
     let (permits, pings) = (streams.clone(), connection.ping_pong().ok_or("the connection has no pings")?);
     tokio::spawn(async move {
-        let mut silent = pin!(silent(pings, &cork));
+        let mut until_unresponsive = pin!(until_unresponsive(pings, &cork));
         poll_fn(|cx| {
-            let has_ended = silent.as_mut().poll(cx).is_ready()
+            let has_ended = until_unresponsive.as_mut().poll(cx).is_ready()
                 || Pin::new(&mut connection).poll(cx).is_ready()
                 || cork.pull(cx).is_ready();
             if has_ended { Poll::Ready(()) } else { Poll::Pending }
@@ -96,8 +98,8 @@ pub async fn handshake(
     Ok((sender, streams))
 }
 
-/// Returns once the server neither answers a ping nor sends anything else.
-async fn silent(mut pings: PingPong, cork: &Cork<Stream>) {
+/// Pings the server, and returns once it neither replies to a ping nor sends anything else.
+async fn until_unresponsive(mut pings: PingPong, cork: &Cork<Stream>) {
     loop {
         sleep(PING_INTERVAL).await;
         cork.has_read();
@@ -110,12 +112,13 @@ async fn silent(mut pings: PingPong, cork: &Cork<Stream>) {
     }
 }
 
-/// `head` has a path and query for its URI. `guard` is kept for as long as the answer's body.
+/// Starts a request, and returns the future of its response. The URI in `head` is only a path and query.
+/// `guard` is held until the response's body is dropped.
 pub fn send<G: Send + Unpin + 'static>(
-    sender: &mut Sender,
+    sender: &mut RequestSender,
     server: &Authority,
     head: &Parts,
-    content: Body,
+    body: Body,
     guard: G,
 ) -> Result<impl Future<Output = Result<Response, Failure>> + use<G>, Failure> {
     let mut request = http::Request::from_parts(head.clone(), ());
@@ -123,20 +126,20 @@ pub fn send<G: Send + Unpin + 'static>(
     (uri.scheme, uri.authority) = (Some(Scheme::HTTPS), Some(server.clone()));
     *request.uri_mut() = Uri::from_parts(uri).expect("it has all three parts");
     *request.version_mut() = Version::HTTP_2;
-    let is_empty = content.is_end_stream();
+    let is_empty = body.is_end_stream();
     let takes_body = !is_empty || matches!(head.method, Method::POST | Method::PUT | Method::PATCH);
-    if let Some(length) = content.size_hint().exact().filter(|_| takes_body) {
+    if let Some(length) = body.size_hint().exact().filter(|_| takes_body) {
         request.headers_mut().entry(CONTENT_LENGTH).or_insert(length.into());
     }
-    let (answer, stream) =
+    let (response, stream) =
         sender.send_request(request, is_empty).map_err(|error| Failure { error, is_unprocessed: true })?;
-    let sending = (!is_empty).then(|| AbortOnDropHandle::new(tokio::spawn(pipe(content, stream))));
-    Ok(answer.map(|answer| {
-        let (head, stream) = answer.map_err(Failure::after_sending)?.into_parts();
-        let left = length(&head.headers).filter(|_| !stream.is_end_stream());
+    let sending = (!is_empty).then(|| AbortOnDropHandle::new(tokio::spawn(send_body(body, stream))));
+    Ok(response.map(|response| {
+        let (head, stream) = response.map_err(Failure::after_sending)?.into_parts();
+        let remaining = length(&head.headers).filter(|_| !stream.is_end_stream());
         Ok(Response::from_parts(
             head,
-            Received { stream, left, has_all_data: false, _held: (sending, guard) }.boxed_unsync(),
+            ResponseBody { stream, remaining, has_all_data: false, _guard: (sending, guard) }.boxed_unsync(),
         ))
     }))
 }
@@ -156,10 +159,11 @@ impl Failure {
     }
 }
 
-/// A body that fails resets the stream, so that the server never takes a part for the whole.
-async fn pipe(mut content: Body, mut stream: SendStream<Bytes>) -> Option<()> {
+/// Sends a request's body. If reading the body fails, the stream is reset, so the server never takes a
+/// truncated body for a complete one.
+async fn send_body(mut body: Body, mut stream: SendStream<Bytes>) -> Option<()> {
     loop {
-        let frame = match select(content.frame(), poll_fn(|cx| stream.poll_reset(cx))).await {
+        let frame = match select(body.frame(), poll_fn(|cx| stream.poll_reset(cx))).await {
             Either::Left((frame, _)) => frame,
             Either::Right(_) => return None,
         };
@@ -172,24 +176,26 @@ async fn pipe(mut content: Body, mut stream: SendStream<Bytes>) -> Option<()> {
             }
             None => return stream.send_data(Bytes::new(), true).ok(),
         };
-        // h2 would buffer without bound.
+        // Waits for flow-control capacity first, since h2 would otherwise buffer the data without limit.
         stream.reserve_capacity(1);
         while stream.capacity() == 0 {
             poll_fn(|cx| stream.poll_capacity(cx)).await?.ok()?;
         }
-        let is_last = content.is_end_stream();
+        let is_last = body.is_end_stream();
         stream.send_data(data, is_last).ok().filter(|()| !is_last)?;
     }
 }
 
-struct Received<G> {
+/// A response's body.
+struct ResponseBody<G> {
     stream: RecvStream,
-    left: Option<u64>,
+    /// The bytes that are still to come, if the response has a `Content-Length`.
+    remaining: Option<u64>,
     has_all_data: bool,
-    _held: G,
+    _guard: G,
 }
 
-impl<G: Unpin> http_body::Body for Received<G> {
+impl<G: Unpin> http_body::Body for ResponseBody<G> {
     type Data = Bytes;
     type Error = BoxError;
 
@@ -199,7 +205,7 @@ impl<G: Unpin> http_body::Body for Received<G> {
         {
             // Fails only for a stream that has closed.
             drop(self.stream.flow_control().release_capacity(data.len()));
-            self.left = self.left.map(|left| left.saturating_sub(data.len() as u64));
+            self.remaining = self.remaining.map(|remaining| remaining.saturating_sub(data.len() as u64));
             return Poll::Ready(Some(Ok(Frame::data(data))));
         }
         self.has_all_data = true;
@@ -211,6 +217,6 @@ impl<G: Unpin> http_body::Body for Received<G> {
     }
 
     fn size_hint(&self) -> SizeHint {
-        self.left.map_or_else(SizeHint::default, SizeHint::with_exact)
+        self.remaining.map_or_else(SizeHint::default, SizeHint::with_exact)
     }
 }

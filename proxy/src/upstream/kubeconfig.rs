@@ -1,4 +1,4 @@
-//! Reads kubeconfig files without ever quoting them: they hold credentials.
+//! Reads kubeconfig files. No error message quotes them, since they hold credentials.
 
 use std::path::Path;
 
@@ -10,20 +10,22 @@ use secrecy::{ExposeSecret, SecretString};
 use super::{credentials::bearer, dial::Tls};
 use crate::files::Files;
 
-/// `read`, with the content of every file that it names, or else the last that could be used.
+/// Reads a kubeconfig, and inlines the token, certificate and key files that it names. If one of them is
+/// broken, its last good version is used.
 pub async fn load(path: &Path, context: Option<&str>, files: &mut Files) -> Result<Config> {
     let key = format!("{path:?} {context:?}");
     let read = read(path, context, files).await;
-    // Apart, so that a token still rotates while a certificate or the kubeconfig is broken, and the reverse.
+    // The token falls back to its last good version separately, so that it still rotates while a certificate
+    // or the kubeconfig is broken, and the reverse.
     let mut config = files.or_last_good(format!("kubeconfig {key}"), read)?;
     let token = config.auth_info.token_file.take().map(|file| {
         let token = read_token(&file, files).with_context(|| path.display().to_string());
         files.or_last_good(format!("token {file:?}"), token)
     });
-    let whole = with_contents(config, files).with_context(|| path.display().to_string());
-    let mut whole = files.or_last_good(format!("whole kubeconfig {key}"), whole)?;
-    whole.auth_info.token = token.transpose()?.or(whole.auth_info.token);
-    Ok(whole)
+    let inlined = inline_files(config, files).with_context(|| path.display().to_string());
+    let mut inlined = files.or_last_good(format!("whole kubeconfig {key}"), inlined)?;
+    inlined.auth_info.token = token.transpose()?.or(inlined.auth_info.token);
+    Ok(inlined)
 }
 
 fn read_token(path: &str, files: &mut Files) -> Result<SecretString> {
@@ -32,20 +34,23 @@ fn read_token(path: &str, files: &mut Files) -> Result<SecretString> {
     bearer(token.trim()).map(|_| token.trim().into())
 }
 
-/// `server` with a client certificate as its user, or else with the last pair that could be used.
+/// Returns a user for `server` with this client certificate and key. If the pair is broken, the last good
+/// pair is used.
 pub fn load_pair(server: &Config, certificate: &Path, key: &Path, files: &mut Files) -> Result<AuthInfo> {
     let mut config = server.clone();
     let [client_certificate, client_key] = [certificate, key].map(|path| path.to_str().map(str::to_owned));
     config.auth_info = AuthInfo { client_certificate, client_key, ..AuthInfo::default() };
-    let user = with_contents(config, files).with_context(|| certificate.display().to_string());
+    let user = inline_files(config, files).with_context(|| certificate.display().to_string());
     files.or_last_good(format!("pair {certificate:?} {key:?}"), user.map(|config| config.auth_info))
 }
 
-fn with_contents(mut config: Config, files: &mut Files) -> Result<Config> {
+/// Replaces the paths of the user's certificate and key with their data, and checks that the result is
+/// usable.
+fn inline_files(mut config: Config, files: &mut Files) -> Result<Config> {
     let user = &mut config.auth_info;
     let named = [user.client_certificate.take(), user.client_key.take()];
     let [certificate, key] = named.map(|path| path.map(|path| files.read_text(path.as_ref())));
-    // kube joins the two, which takes a line break between them.
+    // kube-client concatenates the certificate and the key, so each must end with a line break.
     let encoded = |text: Result<String>| text.map(|text| STANDARD.encode(text + "\n"));
     if user.client_certificate_data.is_none() {
         user.client_certificate_data = certificate.map(encoded).transpose()?;
@@ -54,13 +59,14 @@ fn with_contents(mut config: Config, files: &mut Files) -> Result<Config> {
         user.client_key_data = key.map(encoded).transpose()?.map(Into::into);
     }
     user.token.as_ref().map(|token| bearer(token.expose_secret())).transpose()?;
-    // A plugin is run only when its result is needed.
-    let mut trial = config.clone();
-    trial.auth_info.exec = None;
-    Tls::new(&trial, &[]).map(|_| config)
+    // Validates the TLS settings without the exec plugin, which should run only when its credential is
+    // needed.
+    let mut without_plugin = config.clone();
+    without_plugin.auth_info.exec = None;
+    Tls::new(&without_plugin, &[]).map(|_| config)
 }
 
-/// The cluster and user of `context`, or of the current context.
+/// Reads the cluster and user of `context`, or of the current context.
 pub async fn read(path: &Path, context: Option<&str>, files: &mut Files) -> Result<Config> {
     let shown = path.display();
     files.watch(path);
@@ -90,7 +96,8 @@ pub async fn read(path: &Path, context: Option<&str>, files: &mut Files) -> Resu
     authorities.for_each(|path| files.watch(path.as_ref()));
     let mut config =
         Config::from_custom_kubeconfig(file, &options).await.map_err(|error| anyhow!("{shown}: {error}"))?;
-    // kube also fills this in from HTTPS_PROXY, which is meant for other traffic.
+    // kube-client also sets `proxy_url` from HTTPS_PROXY, which is meant for other traffic. Only a
+    // `proxy-url` from the file is kept.
     let clusters = clusters.iter().filter_map(|named| named.cluster.as_ref());
     let written = clusters.filter_map(|cluster| cluster.proxy_url.as_ref()?.parse::<http::Uri>().ok());
     config.proxy_url = written.into_iter().find(|url| Some(url) == config.proxy_url.as_ref());

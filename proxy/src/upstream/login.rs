@@ -9,32 +9,33 @@ use kube_client::Config;
 use super::{credentials::Credentials, dial::Tls};
 use crate::digest::{self, Digest};
 
-/// Shared by the clients of that server and of all its shards.
-pub struct Login(ArcSwap<Material>);
+/// The clients of a server and of all its shards share one login, so a renewal reaches them all.
+pub struct Login(ArcSwap<LoginState>);
 
-pub(super) struct Material {
-    /// Replaced only if it has changed, since its connections go with it.
+pub(super) struct LoginState {
+    /// A renewal replaces this only if the TLS settings changed, since new settings need new connections.
     pub tls: Arc<Tls>,
     pub credentials: Credentials,
-    /// Of all that `tls` and `credentials` were made from.
+    /// The digests of the settings that `tls` and `credentials` were built from, to detect a change.
     digests: [Digest; 2],
 }
 
-/// New material, which takes effect only if the rest of a reload does.
-pub struct Renewal(Arc<Login>, Material);
+/// New settings for a login. They take effect on `apply`, which is called only if the whole reload succeeds.
+pub struct Renewal(Arc<Login>, LoginState);
 
 impl Login {
-    /// `shard_roots` are CAs that this server's shards may have, beside its own.
+    /// Creates the login of a kubeconfig's user. `shard_roots` are further CAs to trust for the server's
+    /// shards.
     pub async fn new(config: &Config, shard_roots: &[Vec<u8>]) -> Result<Arc<Self>> {
-        let material = Material {
+        let state = LoginState {
             credentials: Credentials::new(config).await?,
             tls: Arc::new(Tls::new(config, shard_roots)?),
             digests: digests(config, shard_roots)?,
         };
-        Ok(Arc::new(Self(ArcSwap::from_pointee(material))))
+        Ok(Arc::new(Self(ArcSwap::from_pointee(state))))
     }
 
-    /// `None` if nothing has changed.
+    /// Prepares a change to the settings in `config`. Returns `None` if they are unchanged.
     pub async fn renewal(
         self: &Arc<Self>,
         config: &Config,
@@ -49,10 +50,10 @@ impl Login {
             true => current.tls.clone(),
             false => Arc::new(Tls::new(config, shard_roots)?),
         };
-        Ok(Some(Renewal(self.clone(), Material { tls, credentials, digests })))
+        Ok(Some(Renewal(self.clone(), LoginState { tls, credentials, digests })))
     }
 
-    pub(super) fn current(&self) -> Arc<Material> {
+    pub(super) fn current(&self) -> Arc<LoginState> {
         self.0.load_full()
     }
 }
@@ -71,7 +72,8 @@ fn digests(config: &Config, shard_roots: &[Vec<u8>]) -> Result<[Digest; 2]> {
     Ok([digest::of([sorted(&(user, server))?]), digest::of([credentials])])
 }
 
-/// A plugin's environment is in hash maps, whose order changes with each read.
+/// Serializes `value` with sorted keys. An exec plugin's environment is kept in hash maps, whose order
+/// differs each time the file is read.
 fn sorted(value: &impl serde::Serialize) -> Result<String> {
     let mut value = serde_json::to_value(value)?;
     value.sort_all_objects();

@@ -1,7 +1,7 @@
-//! Connections to one server.
+//! The pool of connections to one server.
 //!
-//! hyper's own pool never opens a second HTTP/2 connection, so watches would fill the
-//! server's stream limit and block everything else. This one counts streams.
+//! hyper's own pool never opens a second HTTP/2 connection, so watches would use up the server's stream limit
+//! and block all other requests. This pool counts streams, and dials again when they run out.
 
 use std::{
     sync::{Arc, Mutex, Weak},
@@ -24,20 +24,25 @@ use crate::{
 };
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-/// For each lane, so that no lane can use up another's.
+/// The most connections for each `Isolation`. They are counted separately, so that one kind of request cannot
+/// use up the connections of another.
 const MAX_CONNECTIONS: usize = 16_384;
 const MAX_IDLE_HTTP1: usize = 64;
-/// So that a slow dial holds up few trials of other tokens.
-const TRIAL_DIALS: usize = 32;
+/// The concurrent dials for unverified tokens. Tokens are spread over them by hash, so that a slow dial
+/// delays few other tokens.
+const UNVERIFIED_DIALS: usize = 32;
 
+/// Which other requests may use the same connection as a request.
 #[derive(Clone, Copy)]
-pub enum Lane {
+pub enum Isolation {
+    /// The request's credential is known to work, so it shares a connection with all such requests.
     Shared,
-    /// For a token that has not worked yet, or for none. Until it is answered, its connection
-    /// takes no request with another token, since the server may close it.
-    Trial(Option<u64>),
-    /// An HTTP/1.1 connection of its own.
-    Alone,
+    /// The request has a token that has not worked yet, given by its hash, or no token. A server closes the
+    /// connection of a request that it cannot authenticate. So until the response arrives, the connection
+    /// takes no request with another token.
+    Unverified(Option<u64>),
+    /// The request gets an HTTP/1.1 connection of its own.
+    Dedicated,
 }
 
 pub struct Pool {
@@ -45,27 +50,32 @@ pub struct Pool {
     pub tls: Arc<Tls>,
     server: Authority,
     shared: Connections,
-    trials: Connections,
-    alone: Arc<Semaphore>,
+    unverified: Connections,
+    dedicated: Arc<Semaphore>,
     idle: Arc<Mutex<Vec<http1::SendRequest<Body>>>>,
 }
 
 struct Connections {
     multiplexed: Mutex<Vec<Multiplexed>>,
-    /// One dial at a time, so that a burst shares the new connection.
+    /// Each lock allows one dial at a time, so that a burst of requests shares the new connection.
     dialing: Box<[tokio::sync::Mutex<()>]>,
     slots: Arc<Semaphore>,
 }
 
 struct Multiplexed {
-    sender: http2::Sender,
+    sender: http2::RequestSender,
     streams: Arc<Semaphore>,
-    /// The token of the trials that await their answer.
-    on_trial: Weak<Option<u64>>,
+    /// The hash of the unverified token whose requests are waiting for a response on this connection, if any
+    /// are.
+    pending_token: Weak<Option<u64>>,
 }
 
 enum Lease {
-    Http2 { sender: http2::Sender, stream: OwnedSemaphorePermit, _trial: Option<Arc<Option<u64>>> },
+    Http2 {
+        sender: http2::RequestSender,
+        stream: OwnedSemaphorePermit,
+        _token_guard: Option<Arc<Option<u64>>>,
+    },
     Http1(http1::SendRequest<Body>),
 }
 
@@ -77,39 +87,49 @@ impl Pool {
             dialing: (0..dials).map(|_| tokio::sync::Mutex::new(())).collect(),
             slots: slots(),
         };
-        let (shared, trials) = (connections(1), connections(TRIAL_DIALS));
-        Self { id: fastrand::u64(..), tls, server, shared, trials, alone: slots(), idle: Arc::default() }
+        let (shared, unverified) = (connections(1), connections(UNVERIFIED_DIALS));
+        Self {
+            id: fastrand::u64(..),
+            tls,
+            server,
+            shared,
+            unverified,
+            dedicated: slots(),
+            idle: Arc::default(),
+        }
     }
 
     /// Sends a request whose URI is a path and query.
-    pub async fn send(&self, head: &Parts, content: Body, lane: Lane) -> Result<Response, Error> {
-        let lease = match self.reuse(lane) {
+    pub async fn send(&self, head: &Parts, body: Body, isolation: Isolation) -> Result<Response, Error> {
+        let lease = match self.reuse(isolation) {
             Some(lease) => lease,
-            None => Box::pin(self.open(lane)).await?,
+            None => Box::pin(self.open(isolation)).await?,
         };
         let counted = Counted::new(&METRICS.streams);
         match lease {
-            Lease::Http2 { mut sender, stream, _trial } => {
+            Lease::Http2 { mut sender, stream, _token_guard } => {
                 let streams = stream.semaphore().clone();
-                let sent = http2::send(&mut sender, &self.server, head, content, (stream, counted));
+                let sent = http2::send(&mut sender, &self.server, head, body, (stream, counted));
                 let outcome = match sent {
-                    Ok(answer) => answer.await,
+                    Ok(response) => response.await,
                     Err(failure) => Err(failure),
                 };
                 let is_closing = match &outcome {
-                    Ok(answer) => {
-                        answer.status() == StatusCode::UNAUTHORIZED || matches!(lane, Lane::Trial(None))
+                    Ok(response) => {
+                        response.status() == StatusCode::UNAUTHORIZED
+                            || matches!(isolation, Isolation::Unverified(None))
                     }
-                    // All but a reset of this one stream.
+                    // Any failure other than a reset of this one stream means that the connection is ending.
                     Err(failure) => !failure.error.is_reset(),
                 };
                 if is_closing {
-                    lock(&self.of(lane).multiplexed).retain(|open| !Arc::ptr_eq(&open.streams, &streams));
+                    lock(&self.of(isolation).multiplexed)
+                        .retain(|open| !Arc::ptr_eq(&open.streams, &streams));
                 }
                 outcome.map_err(|failure| self.failure(&failure.error, failure.is_unprocessed))
             }
             Lease::Http1(sender) => {
-                Box::pin(self.send_http1(sender, Request::from_parts(head.clone(), content), lane, counted))
+                Box::pin(self.send_http1(sender, Request::from_parts(head.clone(), body), isolation, counted))
                     .await
             }
         }
@@ -119,7 +139,7 @@ impl Pool {
         &self,
         mut sender: http1::SendRequest<Body>,
         mut request: Request,
-        lane: Lane,
+        isolation: Isolation,
         counted: Counted,
     ) -> Result<Response, Error> {
         let host = HeaderValue::from_str(self.server.as_str()).map_err(|error| self.unreachable(&error))?;
@@ -130,59 +150,61 @@ impl Pool {
                 let is_unsent = error.take_message().is_some();
                 self.failure(error.error(), is_unsent)
             })?;
-        if !matches!(lane, Lane::Alone) {
+        if !matches!(isolation, Isolation::Dedicated) {
             tokio::spawn(keep_when_idle(sender, self.idle.clone()));
         }
         Ok(response.map(|incoming| body::guarded(incoming, counted)))
     }
 
-    fn of(&self, lane: Lane) -> &Connections {
-        if matches!(lane, Lane::Trial(_)) { &self.trials } else { &self.shared }
+    fn of(&self, isolation: Isolation) -> &Connections {
+        if matches!(isolation, Isolation::Unverified(_)) { &self.unverified } else { &self.shared }
     }
 
-    fn reuse(&self, lane: Lane) -> Option<Lease> {
-        if matches!(lane, Lane::Alone) {
+    fn reuse(&self, isolation: Isolation) -> Option<Lease> {
+        if matches!(isolation, Isolation::Dedicated) {
             return None;
         }
-        let mut multiplexed = lock(&self.of(lane).multiplexed);
-        multiplexed.iter_mut().rev().find_map(|open| open.lease(lane)).or_else(|| {
+        let mut multiplexed = lock(&self.of(isolation).multiplexed);
+        multiplexed.iter_mut().rev().find_map(|open| open.lease(isolation)).or_else(|| {
             let mut idle = lock(&self.idle);
             std::iter::from_fn(|| idle.pop()).find(|sender| sender.is_ready()).map(Lease::Http1)
         })
     }
 
-    async fn open(&self, lane: Lane) -> Result<Lease, Error> {
+    async fn open(&self, isolation: Isolation) -> Result<Lease, Error> {
         let lease = async {
-            let _turn = match lane {
-                Lane::Shared => Some(self.shared.dialing[0].lock().await),
-                Lane::Trial(token) => {
-                    Some(self.trials.dialing[token.unwrap_or(0) as usize % TRIAL_DIALS].lock().await)
+            let _dial_guard = match isolation {
+                Isolation::Shared => Some(self.shared.dialing[0].lock().await),
+                Isolation::Unverified(token) => {
+                    Some(self.unverified.dialing[token.unwrap_or(0) as usize % UNVERIFIED_DIALS].lock().await)
                 }
-                Lane::Alone => None,
+                Isolation::Dedicated => None,
             };
-            match self.reuse(lane) {
+            match self.reuse(isolation) {
                 Some(lease) => Ok(lease),
-                None => self.connect(lane).await.inspect(|_| _ = METRICS.dials.of("ok").inc()),
+                None => self.connect(isolation).await.inspect(|_| _ = METRICS.dials.of("ok").inc()),
             }
         };
-        let late = |_| Err(format!("no answer within {CONNECT_TIMEOUT:?}").into());
-        tokio::time::timeout(CONNECT_TIMEOUT, lease).await.unwrap_or_else(late).map_err(|error| {
+        let timed_out = |_| Err(format!("no answer within {CONNECT_TIMEOUT:?}").into());
+        tokio::time::timeout(CONNECT_TIMEOUT, lease).await.unwrap_or_else(timed_out).map_err(|error| {
             METRICS.dials.of("failed").inc();
             self.unreachable(&*error)
         })
     }
 
-    async fn connect(&self, lane: Lane) -> Result<Lease, BoxError> {
-        let is_alone = matches!(lane, Lane::Alone);
-        let slot = if is_alone { &self.alone } else { &self.of(lane).slots }.clone().try_acquire_owned();
+    async fn connect(&self, isolation: Isolation) -> Result<Lease, BoxError> {
+        let is_dedicated = matches!(isolation, Isolation::Dedicated);
+        let slot = if is_dedicated { &self.dedicated } else { &self.of(isolation).slots }
+            .clone()
+            .try_acquire_owned();
         let slot = slot.map_err(|_| format!("{MAX_CONNECTIONS} connections are open already"))?;
-        let stream = self.tls.dial(&self.server, is_alone).await?;
+        let stream = self.tls.dial(&self.server, is_dedicated).await?;
         let slot = (slot, Counted::new(&METRICS.connections));
         if stream.get_ref().1.alpn_protocol() == Some(b"h2") {
             let (sender, streams) = http2::handshake(stream, slot).await?;
-            let mut open = Multiplexed { sender, streams, on_trial: Weak::new() };
-            let lease = open.lease(lane).ok_or("the server closed the connection")?;
-            let mut multiplexed = lock(&self.of(lane).multiplexed);
+            let mut open = Multiplexed { sender, streams, pending_token: Weak::new() };
+            let lease = open.lease(isolation).ok_or("the server closed the connection")?;
+            let mut multiplexed = lock(&self.of(isolation).multiplexed);
             multiplexed.retain(|open| !open.streams.is_closed());
             multiplexed.push(open);
             return Ok(lease);
@@ -206,22 +228,22 @@ impl Pool {
 }
 
 impl Multiplexed {
-    fn lease(&mut self, lane: Lane) -> Option<Lease> {
+    fn lease(&mut self, isolation: Isolation) -> Option<Lease> {
         if self.streams.available_permits() == 0 || self.streams.is_closed() {
             return None;
         }
-        let trial = match (lane, self.on_trial.upgrade()) {
-            (Lane::Trial(token), None) => Some(Arc::new(token)),
-            (Lane::Trial(token), Some(current)) => Some((*current == token).then_some(current)?),
+        let token_guard = match (isolation, self.pending_token.upgrade()) {
+            (Isolation::Unverified(token), None) => Some(Arc::new(token)),
+            (Isolation::Unverified(token), Some(current)) => Some((*current == token).then_some(current)?),
             _ => None,
         };
-        self.on_trial = trial.as_ref().map(Arc::downgrade).unwrap_or_default();
+        self.pending_token = token_guard.as_ref().map(Arc::downgrade).unwrap_or_default();
         let stream = self.streams.clone().try_acquire_owned().ok()?;
-        Some(Lease::Http2 { sender: self.sender.clone(), stream, _trial: trial })
+        Some(Lease::Http2 { sender: self.sender.clone(), stream, _token_guard: token_guard })
     }
 }
 
-/// An HTTP/1 connection is free again once its response has been read.
+/// Returns an HTTP/1.1 connection to the idle list, once its response has been read.
 async fn keep_when_idle(
     mut sender: http1::SendRequest<Body>,
     idle: Arc<Mutex<Vec<http1::SendRequest<Body>>>>,

@@ -1,4 +1,4 @@
-//! Reads response bodies that the proxy has to understand.
+//! Reads the response bodies that the proxy parses.
 
 use std::{io::Write, time::Duration};
 
@@ -9,19 +9,21 @@ use http::{HeaderMap, header::CONTENT_ENCODING};
 use http_body::Body as _;
 use http_body_util::BodyExt;
 
-use super::{Error, client::within, with_causes};
+use super::{Error, with_causes, with_timeout};
 use crate::{
     api::{Body, body},
     rewrite::{ListMeta, ListPart, ListSplitter, MAX_OBJECT_BYTES, Malformed, Split},
 };
 
-/// For anything but a watch, which may be silent.
+/// The longest wait for a body's next bytes. It does not apply to watches, which may be idle.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
-/// Deflate expands a thousandfold at most, so this bounds one decoded chunk.
+/// How many compressed bytes are decoded at once. Deflate expands data at most a thousandfold, so this bounds
+/// the size of a decoded chunk.
 const GZIP_STEP: usize = 4 << 10;
 const BATCH_BYTES: usize = 128 << 10;
 
-/// A body's decoded bytes. The proxy never asks for gzip, but a hop in between may add it.
+/// A response body, decompressed if necessary. The proxy never asks for gzip, but another proxy in between
+/// may apply it.
 pub struct Chunks {
     body: Body,
     gzip: Option<Box<MultiGzDecoder<Vec<u8>>>>,
@@ -52,7 +54,7 @@ impl Chunks {
                 return Ok(Some(std::mem::take(decoder.get_mut()).into()));
             }
             let Some(frame) = self.body.frame().await else {
-                // Not every body may be polled past its end.
+                // Some bodies must not be polled again after their end.
                 self.body = body::empty();
                 return Ok(None);
             };
@@ -66,27 +68,27 @@ impl Chunks {
         }
     }
 
-    /// The whole of a body that holds one object.
+    /// Reads the complete body, which may be as large as one object.
     pub async fn collect(self) -> Result<Bytes, Error> {
         self.collect_up_to(MAX_OBJECT_BYTES).await
     }
 
     pub async fn collect_up_to(mut self, limit: usize) -> Result<Bytes, Error> {
-        let mut whole = Vec::new();
-        while let Some(chunk) = within(IDLE_TIMEOUT, self.next()).await? {
-            if whole.len() + chunk.len() > limit {
+        let mut bytes = Vec::new();
+        while let Some(chunk) = with_timeout(IDLE_TIMEOUT, self.next()).await? {
+            if bytes.len() + chunk.len() > limit {
                 return Err(Malformed::TooLarge.into());
             }
-            if whole.is_empty() && self.body.is_end_stream() && self.compressed.is_empty() {
+            if bytes.is_empty() && self.body.is_end_stream() && self.compressed.is_empty() {
                 return Ok(chunk);
             }
-            whole.extend_from_slice(&chunk);
+            bytes.extend_from_slice(&chunk);
         }
-        Ok(whole.into())
+        Ok(bytes.into())
     }
 }
 
-/// A list's parts or a watch's events, as they arrive.
+/// Reads a list's parts or a watch's events as they arrive.
 pub struct Reader<S> {
     chunks: Chunks,
     splitter: S,
@@ -97,10 +99,10 @@ impl<S: Split> Reader<S> {
         Self { chunks, splitter: S::default() }
     }
 
-    /// The next parts of a list, or `None` at its proper end.
+    /// Returns the next parts of a list, or `None` once the list is complete.
     pub async fn next(&mut self) -> Result<Option<Vec<S::Part>>, Error> {
-        let Some(mut parts) = within(IDLE_TIMEOUT, self.wait()).await? else { return Ok(None) };
-        // What has arrived as well goes along, so that it is written in one piece.
+        let Some(mut parts) = with_timeout(IDLE_TIMEOUT, self.wait()).await? else { return Ok(None) };
+        // Adds the chunks that have already arrived, so that the caller can send them on in one write.
         let mut size = 0;
         while size < BATCH_BYTES
             && let Some(chunk) = self.chunks.next().now_or_never().transpose()?.flatten()
@@ -111,7 +113,7 @@ impl<S: Split> Reader<S> {
         Ok(Some(parts))
     }
 
-    /// Like `next`, with no time limit. Loses nothing when cancelled.
+    /// Like `next`, but with no timeout, for watches. It is cancel safe.
     pub async fn wait(&mut self) -> Result<Option<Vec<S::Part>>, Error> {
         let mut parts = Vec::new();
         while parts.is_empty() {
@@ -126,7 +128,7 @@ impl<S: Split> Reader<S> {
 }
 
 impl Reader<ListSplitter> {
-    /// Reads a list, or its first page, for its revision alone.
+    /// Reads a list, or its first page, and returns only its revision.
     pub async fn revision(mut self) -> Result<u64, Error> {
         let mut revision = None;
         while let Some(parts) = self.next().await? {

@@ -1,7 +1,7 @@
-//! Keeps a summary of one collection current, by list and watch. A wildcard collection is
-//! kept in parts, so that a change wakes the readers of its own part only.
+//! Keeps a summary of one collection up to date by list and watch, like client-go's reflector. A wildcard
+//! collection is partitioned by logical cluster, so that a change wakes only the readers of that cluster.
 //!
-//! kube-runtime's watcher hides bookmarks and revisions, which cursors are made of.
+//! kube-runtime's watcher is not used, since it hides the bookmarks and revisions that cursors are made of.
 
 mod cluster_view;
 mod store;
@@ -32,12 +32,12 @@ use crate::{
 const MAX_OBJECTS: usize = 1_000_000;
 const FIRST_BACKOFF: Duration = Duration::from_millis(100);
 const MAX_BACKOFF: Duration = Duration::from_secs(2);
-/// How long a refused list waits for someone to want it again.
-const REFUSED_BACKOFF: Duration = Duration::from_secs(60);
-/// A watch that ends sooner than this did not work.
-const HEALTHY_WATCH: Duration = Duration::from_secs(1);
+/// After a 403, the next list waits this long, or until a reader asks for the state.
+const FORBIDDEN_BACKOFF: Duration = Duration::from_secs(60);
+/// A watch that ends sooner than this counts as failed.
+const MIN_WATCH_DURATION: Duration = Duration::from_secs(1);
 
-/// What is kept of the objects in one part. Cheap to clone.
+/// The summary that a reflector keeps of one partition's objects. It must be cheap to clone.
 pub trait Contents: Clone + Default + Send + Sync + 'static {
     const FORMAT: Format;
 
@@ -45,7 +45,7 @@ pub trait Contents: Clone + Default + Send + Sync + 'static {
     fn remove(&mut self, name: &str);
     fn len(&self) -> usize;
 
-    /// The same contents, known to hold at `revision`.
+    /// Returns the same contents, marked as being current at `revision`.
     fn at(self, _revision: u64) -> Self {
         self
     }
@@ -73,7 +73,7 @@ impl Contents for Snapshot {
     }
 }
 
-/// Stops watching when dropped.
+/// A running list and watch loop, which stops when this is dropped.
 pub struct Reflector<T> {
     shared: Arc<Shared<T>>,
     _task: AbortOnDropHandle<()>,
@@ -82,33 +82,36 @@ pub struct Reflector<T> {
 struct Shared<T> {
     client: Arc<Client>,
     path: String,
-    /// The annotation that names an object's part.
-    parted_by: Option<&'static str>,
+    /// The annotation whose value is an object's partition key. With `None`, there is one partition, with the
+    /// key "".
+    partition_by: Option<&'static str>,
     resync: Duration,
     store: Mutex<Store<T>>,
+    /// Makes the loop list again.
     restart: Notify,
-    wanted: Notify,
+    /// Signalled when a reader finds the reflector failing. It ends the wait after a 403.
+    requested: Notify,
 }
 
 impl<T: Contents> Reflector<T> {
-    /// The server is asked again whenever the watch makes no progress for `resync`. That
-    /// finds a stuck watch, and keeps the revision ahead of compaction on servers whose
-    /// bookmarks stand still.
+    /// Starts to list and watch `path`. Whenever the watch makes no progress for `resync`, the reflector
+    /// lists again. That recovers from a stuck watch, and keeps the revision ahead of compaction on servers
+    /// whose bookmarks do not advance.
     pub fn start(
         client: Arc<Client>,
         path: String,
-        parted_by: Option<&'static str>,
+        partition_by: Option<&'static str>,
         resync: Duration,
     ) -> Arc<Self> {
-        let (store, restart, wanted) = Default::default();
-        let shared = Arc::new(Shared { client, path, parted_by, resync, store, restart, wanted });
+        let (store, restart, requested) = Default::default();
+        let shared = Arc::new(Shared { client, path, partition_by, resync, store, restart, requested });
         Arc::new(Self { _task: AbortOnDropHandle::new(tokio::spawn(shared.clone().run())), shared })
     }
 
     pub fn state(&self, key: &str) -> State<T> {
         let state = lock(&self.shared.store).state(key);
         if state.failure.is_some() {
-            self.shared.wanted.notify_one();
+            self.shared.requested.notify_one();
         }
         state
     }
@@ -119,30 +122,30 @@ impl<T: Contents> Shared<T> {
         let mut backoff = FIRST_BACKOFF;
         loop {
             let started = Instant::now();
-            let outcome = self.follow().await;
+            let outcome = self.list_and_watch().await;
             if started.elapsed() > MAX_BACKOFF {
                 backoff = FIRST_BACKOFF;
             }
             let pause = if outcome.is_ok() { Duration::ZERO } else { backoff };
             let error = outcome.err().unwrap_or_else(|| Error::Broken("the watch made no progress".into()));
             tracing::debug!(path = self.path, "watch interrupted: {error}");
-            let refused = error.code() == Some(403);
+            let is_forbidden = error.code() == Some(403);
             lock(&self.store).set_failure(Some(error));
             sleep(pause).await;
-            if refused {
-                drop(timeout(REFUSED_BACKOFF, self.wanted.notified()).await);
+            if is_forbidden {
+                drop(timeout(FORBIDDEN_BACKOFF, self.requested.notified()).await);
             }
             backoff = MAX_BACKOFF.min(backoff * 2);
         }
     }
 
     /// Lists, then watches until a new list is due.
-    async fn follow(&self) -> Result<(), Error> {
-        let asked_at = lock(&self.store).highest;
-        let listing = self.list(&self.path, self.parted_by).await?;
+    async fn list_and_watch(&self) -> Result<(), Error> {
+        let highest_before = lock(&self.store).highest;
+        let listing = self.list(&self.path, self.partition_by).await?;
         let mut revision = listing.revision;
-        lock(&self.store).replace(listing, asked_at);
-        let (mut due, mut has_advanced) = (Instant::now() + self.resync, false);
+        lock(&self.store).replace(listing, highest_before);
+        let (mut due, mut is_behind) = (Instant::now() + self.resync, false);
         loop {
             let query = Query::default().with("watch", true).with("allowWatchBookmarks", true);
             let target = format!("{}{}", self.path, query.with("resourceVersion", revision));
@@ -156,13 +159,15 @@ impl<T: Contents> Shared<T> {
                     () = self.restart.notified() => return Ok(()),
                     next = events.wait() => next?,
                     () = sleep_until(due) => {
-                        if self.parted_by.is_none() || has_advanced {
+                        if self.partition_by.is_none() || is_behind {
                             return Ok(());
                         }
-                        // A whole shard is costly to list, so its watch first gets a nudge and a second chance.
-                        match self.head().await? {
-                            head if head < revision => return Ok(()),
-                            head => (due, has_advanced) = (Instant::now() + self.resync, head > revision),
+                        // Listing a whole shard is expensive, so first list one object, which makes the
+                        // server's bookmarks advance. If the server is ahead and the watch is still stuck
+                        // after another `resync`, list everything.
+                        match self.latest_revision().await? {
+                            latest if latest < revision => return Ok(()),
+                            latest => (due, is_behind) = (Instant::now() + self.resync, latest > revision),
                         }
                         continue;
                     }
@@ -171,11 +176,11 @@ impl<T: Contents> Shared<T> {
                 for event in batch {
                     let reached = self.apply(&event)?;
                     if reached > revision {
-                        (revision, due, has_advanced) = (reached, Instant::now() + self.resync, false);
+                        (revision, due, is_behind) = (reached, Instant::now() + self.resync, false);
                     }
                 }
             }
-            if opened.elapsed() < HEALTHY_WATCH {
+            if opened.elapsed() < MIN_WATCH_DURATION {
                 return Err(Error::Broken("the server ended the watch at once".into()));
             }
         }
@@ -193,18 +198,19 @@ impl<T: Contents> Shared<T> {
             EventType::Bookmark => store.advance(revision),
             _ => {
                 let object = (kind != EventType::Deleted).then_some(object);
-                store.apply(&part_of(&item, self.parted_by)?, &item.name()?, object, revision)?;
+                store.apply(&partition_key(&item, self.partition_by)?, &item.name()?, object, revision)?;
             }
         }
-        within_bound(store.size).map(|()| revision)
+        check_size(store.size).map(|()| revision)
     }
 
-    async fn head(&self) -> Result<u64, Error> {
+    /// Returns the server's current revision, from a list of one object.
+    async fn latest_revision(&self) -> Result<u64, Error> {
         let accept = Snapshot::FORMAT.accept(Verb::List);
         Reader::new(self.client.get(&format!("{}?limit=1", self.path), accept).await?).revision().await
     }
 
-    async fn list(&self, target: &str, parted_by: Option<&'static str>) -> Result<Listing<T>, Error> {
+    async fn list(&self, target: &str, partition_by: Option<&'static str>) -> Result<Listing<T>, Error> {
         let mut reader =
             Reader::<ListSplitter>::new(self.client.get(target, T::FORMAT.accept(Verb::List)).await?);
         let (mut listing, mut meta, mut size) = (Listing::<T>::default(), None, 0);
@@ -213,7 +219,7 @@ impl<T: Contents> Shared<T> {
                 match part {
                     ListPart::Item { raw, .. } => {
                         let item = Item::parse(&raw, false)?;
-                        let key = part_of(&item, parted_by)?;
+                        let key = partition_key(&item, partition_by)?;
                         listing.parts.entry(key.into()).or_default().put(&item.name()?, &raw)?;
                         size += 1;
                     }
@@ -221,18 +227,18 @@ impl<T: Contents> Shared<T> {
                     _ => {}
                 }
             }
-            within_bound(size)?;
+            check_size(size)?;
         }
         listing.revision = ListMeta::whole(meta)?;
         Ok(listing)
     }
 }
 
-fn part_of<'a>(item: &Item<'a>, parted_by: Option<&'static str>) -> Result<Cow<'a, str>, Malformed> {
-    parted_by.map_or(Ok("".into()), |key| item.annotation(key)?.ok_or(Malformed::Field(key)))
+fn partition_key<'a>(item: &Item<'a>, partition_by: Option<&'static str>) -> Result<Cow<'a, str>, Malformed> {
+    partition_by.map_or(Ok("".into()), |key| item.annotation(key)?.ok_or(Malformed::Field(key)))
 }
 
-fn within_bound(objects: usize) -> Result<(), Error> {
+fn check_size(objects: usize) -> Result<(), Error> {
     if objects > MAX_OBJECTS {
         Err(Error::Broken(format!("there are more than {MAX_OBJECTS} objects")))
     } else {

@@ -1,4 +1,4 @@
-//! Sends a request to one server: on which connection, and whether again.
+//! Sends requests to one server. Decides which connections a request may share, and whether to retry it.
 
 use std::{
     hash::{BuildHasher, RandomState},
@@ -15,9 +15,9 @@ use tokio::{sync::Semaphore, time::Instant};
 
 use super::{
     Chunks, Error,
-    client::within,
-    login::Material,
-    pool::{Lane, Pool},
+    login::LoginState,
+    pool::{Isolation, Pool},
+    with_timeout,
 };
 use crate::{
     api::{Body, REMOTE_USER, Request, Response, bearer_token, body},
@@ -25,27 +25,31 @@ use crate::{
     metrics::METRICS,
 };
 
-/// Bodies up to this size are kept, so that their request can be sent again.
-const REPLAY_BYTES: u32 = 256 << 10;
-/// For all such bodies together, and apart for those that anyone can send.
-static REPLAY_ROOM: Semaphore = Semaphore::const_new(64 << 20);
-static TRIALS_REPLAY_ROOM: Semaphore = Semaphore::const_new(8 << 20);
-/// Go answers headers that are too large by closing the HTTP/2 connection, with everyone's streams.
+/// Request bodies up to this size are buffered, so that the request can be retried.
+const MAX_RETRY_BODY: u32 = 256 << 10;
+/// The bytes of all buffered bodies together. Requests that cannot use shared connections have a separate
+/// budget, since anyone can send those.
+static RETRY_BUDGET: Semaphore = Semaphore::const_new(64 << 20);
+static UNVERIFIED_RETRY_BUDGET: Semaphore = Semaphore::const_new(8 << 20);
+/// A request whose URL and headers are larger than this gets its own connection. When headers are too large,
+/// a Go server closes the HTTP/2 connection, with all its streams.
 const MAX_SHARED_HEAD: usize = 128 << 10;
-/// A server that is shutting down closes many connections in a row.
-const ATTEMPTS: usize = 16;
-const MAX_ACCEPTED: u64 = 100_000;
-const ACCEPTED_LIFETIME: Duration = Duration::from_secs(3600);
-const TRUST_LIFETIME: Duration = Duration::from_secs(60);
+/// The most attempts for one request. It is high, since a server that is shutting down closes many
+/// connections in a row.
+const MAX_ATTEMPTS: usize = 16;
+const MAX_ACCEPTED_TOKENS: u64 = 100_000;
+const ACCEPTED_TOKEN_TTL: Duration = Duration::from_secs(3600);
+const TRUST_TTL: Duration = Duration::from_secs(60);
 
-/// Whom a client's requests come from.
+/// Whose identity a client's requests carry.
 #[derive(Clone, Copy)]
 pub enum Role {
     /// The login's own user.
     Own,
-    /// Callers who bring their tokens.
+    /// Callers, each with their own bearer token.
     Bearer,
-    /// Users whom `X-Remote-*` names. `probe` is a path that takes authentication.
+    /// The users named in `X-Remote-*` headers. `probe` is a path that requires authentication, for checking
+    /// that the server honours those headers.
     Relay { probe: &'static str },
 }
 
@@ -53,102 +57,106 @@ pub struct Sender {
     pub server: Authority,
     pub base_path: String,
     pool: ArcSwap<Pool>,
-    knowledge: Knowledge,
+    auth_cache: AuthCache,
 }
 
-enum Knowledge {
+/// What the sender remembers about the credentials that the server accepts.
+enum AuthCache {
     None,
-    /// The tokens that have worked, by a keyed hash.
+    /// The keyed hashes of the tokens that the server has accepted.
     Accepted(RandomState, Cache<u64, ()>),
-    /// Whether the server takes a pool's certificate for a front proxy's.
+    /// The probe's path and, by pool ID, whether the server treats the client certificate as a front proxy's.
     Trusted(&'static str, Cache<u64, Result<(), Error>>),
 }
 
 impl Sender {
-    pub fn new(server: Authority, base_path: &str, material: &Material, role: Role) -> Self {
+    pub fn new(server: Authority, base_path: &str, login: &LoginState, role: Role) -> Self {
         Self {
-            pool: ArcSwap::from_pointee(Pool::new(server.clone(), material.tls.clone())),
+            pool: ArcSwap::from_pointee(Pool::new(server.clone(), login.tls.clone())),
             server,
             base_path: base_path.to_owned(),
-            knowledge: match role {
-                Role::Own => Knowledge::None,
-                Role::Bearer => Knowledge::Accepted(RandomState::new(), Cache::new(MAX_ACCEPTED)),
-                Role::Relay { probe } => Knowledge::Trusted(probe, Cache::new(4)),
+            auth_cache: match role {
+                Role::Own => AuthCache::None,
+                Role::Bearer => AuthCache::Accepted(RandomState::new(), Cache::new(MAX_ACCEPTED_TOKENS)),
+                Role::Relay { probe } => AuthCache::Trusted(probe, Cache::new(4)),
             },
         }
     }
 
-    pub async fn send(&self, material: &Material, target: &str, request: Request) -> Result<Response, Error> {
-        let (mut head, content) = request.into_parts();
+    pub async fn send(&self, login: &LoginState, target: &str, request: Request) -> Result<Response, Error> {
+        let (mut head, body) = request.into_parts();
         head.uri = self.uri(target)?;
         head.extensions.clear();
-        material.credentials.apply(&mut head.headers).await?;
-        let pool = self.pool(material);
-        if let Knowledge::Trusted(probe, verdicts) = &self.knowledge {
-            verdicts.get_or_load(pool.id, || self.try_trust(&pool, probe)).await?;
+        login.credentials.apply(&mut head.headers).await?;
+        let pool = self.pool(login);
+        if let AuthCache::Trusted(probe, results) = &self.auth_cache {
+            results.get_or_load(pool.id, || self.probe_trust(&pool, probe)).await?;
         }
-        let is_alone = head.headers.contains_key(header::UPGRADE)
-            || target.len() + size_of_list(&head.headers) > MAX_SHARED_HEAD;
-        let bearer = match &self.knowledge {
-            Knowledge::Accepted(keys, accepted) if !is_alone => {
+        let is_dedicated = head.headers.contains_key(header::UPGRADE)
+            || target.len() + header_list_size(&head.headers) > MAX_SHARED_HEAD;
+        let bearer = match &self.auth_cache {
+            AuthCache::Accepted(keys, accepted) if !is_dedicated => {
                 Some((bearer_token(&head.headers).map(|token| keys.hash_one(token)), accepted))
             }
             _ => None,
         };
-        let lane = match bearer {
-            None if is_alone => Lane::Alone,
-            None => Lane::Shared,
-            Some((Some(token), accepted)) if accepted.get(&token).is_some() => Lane::Shared,
-            // A server closes the connection of a request that it cannot authenticate.
-            Some((token, _)) => Lane::Trial(token),
+        let isolation = match bearer {
+            None if is_dedicated => Isolation::Dedicated,
+            None => Isolation::Shared,
+            Some((Some(token), accepted)) if accepted.get(&token).is_some() => Isolation::Shared,
+            Some((token, _)) => Isolation::Unverified(token),
         };
-        let response = deliver(&pool, lane, &head, content).await?;
+        let response = send_with_retries(&pool, isolation, &head, body).await?;
         if let Some((Some(token), accepted)) = bearer {
             if response.status() == StatusCode::UNAUTHORIZED {
                 accepted.remove(&token);
-            } else if matches!(lane, Lane::Trial(_)) && response.status().is_success() {
-                accepted.insert(token, (), ACCEPTED_LIFETIME);
+            } else if matches!(isolation, Isolation::Unverified(_)) && response.status().is_success() {
+                accepted.insert(token, (), ACCEPTED_TOKEN_TTL);
             }
         }
         Ok(response)
     }
 
-    /// After a reload, new requests take new connections. Open ones stay on the old.
-    fn pool(&self, material: &Material) -> Arc<Pool> {
+    /// Returns the pool, and replaces it first if a reload has changed the TLS settings. Requests in flight
+    /// keep their old connections.
+    fn pool(&self, login: &LoginState) -> Arc<Pool> {
         let mut pool = self.pool.load_full();
-        if !Arc::ptr_eq(&pool.tls, &material.tls) {
-            pool = Arc::new(Pool::new(self.server.clone(), material.tls.clone()));
+        if !Arc::ptr_eq(&pool.tls, &login.tls) {
+            pool = Arc::new(Pool::new(self.server.clone(), login.tls.clone()));
             self.pool.store(pool.clone());
         }
         pool
     }
 
-    /// A front proxy's certificate alone is nobody's. If it is a user's instead, the server
-    /// ignores `X-Remote-*`, and every caller would act as that user.
-    async fn try_trust(&self, pool: &Pool, probe: &str) -> (Result<(), Error>, Duration) {
-        let ask = async |user: Option<&'static str>| {
-            let (mut head, content) = Request::new(body::empty()).into_parts();
+    /// Checks that the server treats the client certificate as a front proxy's, which authenticates nobody
+    /// without `X-Remote-*` headers. If the server took it for a user's, it would ignore those headers, and
+    /// every caller would act as that user. Returns the result, and how long to cache it.
+    async fn probe_trust(&self, pool: &Pool, probe: &str) -> (Result<(), Error>, Duration) {
+        let send_probe = async |user: Option<&'static str>| {
+            let (mut head, body) = Request::new(body::empty()).into_parts();
             head.uri = self.uri(probe)?;
             head.headers.extend(user.map(|user| (REMOTE_USER, HeaderValue::from_static(user))));
-            let (head, content) = deliver(pool, Lane::Trial(None), &head, content).await?.into_parts();
-            let answer = Error::refusal(head.status, &Chunks::new(&head.headers, content).collect().await?);
+            let (head, body) =
+                send_with_retries(pool, Isolation::Unverified(None), &head, body).await?.into_parts();
+            let error = Error::refusal(head.status, &Chunks::new(&head.headers, body).collect().await?);
             let is_anonymous = head.status == StatusCode::FORBIDDEN
-                && answer.to_string().contains(r#"User "system:anonymous""#);
+                && error.to_string().contains(r#"User "system:anonymous""#);
             Ok::<_, Error>((head.status, is_anonymous))
         };
-        let verdict = within(Duration::from_secs(10), async {
-            let (code, is_anonymous) = ask(None).await?;
-            // A server with no --client-ca-file takes the certificate alone for no credential.
+        let result = with_timeout(Duration::from_secs(10), async {
+            let (code, is_anonymous) = send_probe(None).await?;
+            // A server without --client-ca-file treats the certificate alone as anonymous. In that case,
+            // check that a user header makes the request authenticated.
             let is_trusted = code == StatusCode::UNAUTHORIZED
                 || is_anonymous
                     && matches!(
-                        ask(Some("vwproxy:probe")).await?,
+                        send_probe(Some("vwproxy:probe")).await?,
                         (StatusCode::OK | StatusCode::FORBIDDEN, false)
                     );
             Ok((code, is_trusted))
         });
-        let error = match verdict.await {
-            Ok((_, true)) => return (Ok(()), TRUST_LIFETIME),
+        let error = match result.await {
+            Ok((_, true)) => return (Ok(()), TRUST_TTL),
             Ok((code, false)) => Error::Unreachable(format!(
                 "cannot relay certificate users: {} answers {code} to upstream.requestHeader's certificate alone, not 401; \
                  have its --requestheader-client-ca-file sign that certificate, and not its --client-ca-file",
@@ -166,39 +174,45 @@ impl Sender {
     }
 }
 
-/// As HTTP/2 counts it.
-fn size_of_list(headers: &HeaderMap) -> usize {
+/// Returns the size of `headers`, as HTTP/2 counts it for SETTINGS_MAX_HEADER_LIST_SIZE.
+fn header_list_size(headers: &HeaderMap) -> usize {
     headers.iter().map(|(name, value)| name.as_str().len() + value.len() + 32).sum()
 }
 
-/// Sends again only what the server did not get, or what changes nothing.
-async fn deliver(pool: &Pool, lane: Lane, head: &Parts, content: Body) -> Result<Response, Error> {
-    let size = if content.is_end_stream() { Some(0) } else { content.size_hint().upper() };
-    let size = size.and_then(|size| u32::try_from(size).ok()).filter(|size| *size <= REPLAY_BYTES);
-    let room = if matches!(lane, Lane::Shared) { &REPLAY_ROOM } else { &TRIALS_REPLAY_ROOM };
-    let Some(_room) = size.and_then(|size| room.try_acquire_many(size).ok()) else {
-        return pool.send(head, content, lane).await;
+/// Sends a request, and retries it only if the server did not process it, or if it is a GET or HEAD.
+async fn send_with_retries(
+    pool: &Pool,
+    isolation: Isolation,
+    head: &Parts,
+    body: Body,
+) -> Result<Response, Error> {
+    let size = if body.is_end_stream() { Some(0) } else { body.size_hint().upper() };
+    let size = size.and_then(|size| u32::try_from(size).ok()).filter(|size| *size <= MAX_RETRY_BODY);
+    let budget =
+        if matches!(isolation, Isolation::Shared) { &RETRY_BUDGET } else { &UNVERIFIED_RETRY_BUDGET };
+    let Some(_permit) = size.and_then(|size| budget.try_acquire_many(size).ok()) else {
+        return pool.send(head, body, isolation).await;
     };
-    let mut whole = Bytes::new();
-    if !content.is_end_stream() {
-        let content = Box::pin(content.collect()).await;
-        whole = content
-            .map_err(|error| bad_request(format!("cannot read the request body: {error}")))?
-            .to_bytes();
+    let mut buffered = Bytes::new();
+    if !body.is_end_stream() {
+        let body = Box::pin(body.collect()).await;
+        buffered =
+            body.map_err(|error| bad_request(format!("cannot read the request body: {error}")))?.to_bytes();
     }
-    let repeatable = matches!(head.method, Method::GET | Method::HEAD) && !matches!(lane, Lane::Alone);
+    let is_idempotent =
+        matches!(head.method, Method::GET | Method::HEAD) && !matches!(isolation, Isolation::Dedicated);
     let started = Instant::now();
     let mut attempt = 1;
     loop {
-        let content = if whole.is_empty() { body::empty() } else { body::full(whole.clone()) };
-        let outcome = pool.send(head, content, lane).await;
-        let safe = match &outcome {
+        let body = if buffered.is_empty() { body::empty() } else { body::full(buffered.clone()) };
+        let outcome = pool.send(head, body, isolation).await;
+        let may_retry = match &outcome {
             Err(Error::TurnedAway(_)) => true,
-            Err(Error::Broken(_)) => repeatable && attempt < 3,
+            Err(Error::Broken(_)) => is_idempotent && attempt < 3,
             _ => false,
         };
         // Retries are for a connection that was closing, not for a server that is slow.
-        if !safe || attempt == ATTEMPTS || started.elapsed() > Duration::from_secs(2) {
+        if !may_retry || attempt == MAX_ATTEMPTS || started.elapsed() > Duration::from_secs(2) {
             return outcome;
         }
         METRICS.retries.inc();

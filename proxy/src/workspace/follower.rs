@@ -1,12 +1,17 @@
-//! One request's hold on a tracker.
+//! The `Tracker` that watches one workspace, and the `Follower` through which a request reads it.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, Mutex, OnceLock},
+    time::Duration,
+};
 
-use tokio::sync::watch;
+use serde_json::{Value, json};
+use tokio::{sync::watch, time::Instant};
 
-use super::{Bindings, Workspace, tracker::Tracker};
+use super::{Bindings, Index, LOGICAL_CLUSTERS, Workspace, bindings::Unbound, index::ReflectorSlot};
 use crate::{
     api::{Status, snapshot::Snapshot},
+    sync::lock,
     upstream::{
         Error,
         reflector::{ClusterView, Contents, State},
@@ -14,13 +19,13 @@ use crate::{
 };
 
 const FIRST_SYNC_TIMEOUT: Duration = Duration::from_secs(10);
-/// How long the last known state stands in while its watch is down.
+/// How long the last known state is still used while its watch is down.
 const STALE_AFTER: Duration = Duration::from_secs(30);
 
 /// Why a workspace's state cannot be used.
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum TrackerError {
-    /// What was read from it before no longer applies.
+    /// The workspace no longer exists as it was, so anything read from it earlier is invalid.
     #[error("workspace {0} has been deleted, moved or restored")]
     Gone(String),
     #[error("{0}")]
@@ -34,12 +39,28 @@ impl TrackerError {
 }
 
 impl From<TrackerError> for Status {
-    fn from(loss: TrackerError) -> Self {
-        Self::unavailable(loss.to_string())
+    fn from(error: TrackerError) -> Self {
+        Self::unavailable(error.to_string())
     }
 }
 
-/// Follows a workspace's existence and at most one of its collections.
+/// The watched state of one workspace, which all requests to it share.
+pub(super) struct Tracker {
+    pub workspace: Arc<Workspace>,
+    /// The shard's shared watches. `None` if the workspace has watches of its own.
+    pub index: Option<Arc<Index>>,
+    resync: Duration,
+    /// The workspace's LogicalCluster, which shows whether it exists. Other types do not, since kcp returns
+    /// an empty list with 200 for a cluster that it does not have. `None` for a plain cluster.
+    pub existence: Option<Arc<ClusterView<Snapshot>>>,
+    pub namespaces: OnceLock<Arc<ClusterView<Snapshot>>>,
+    pub bindings: OnceLock<Arc<ClusterView<Bindings>>>,
+    unbound: Mutex<Unbound>,
+    pub last_used: Mutex<Instant>,
+}
+
+/// One request's handle to a tracker. It reports whether the workspace still exists, and follows at most one
+/// of its collections.
 pub struct Follower<T: Contents = Snapshot> {
     existence: Option<Subscription<Snapshot>>,
     collection: Option<Subscription<T>>,
@@ -49,22 +70,74 @@ pub struct Follower<T: Contents = Snapshot> {
 
 pub(super) struct Subscription<T: Contents> {
     resource: &'static str,
-    /// Before `part`, which must be the last to let go of the signal.
+    /// Declared before `view`, so that it is dropped first. The view can free its partition only if no other
+    /// receiver is left.
     changes: watch::Receiver<()>,
-    part: Arc<ClusterView<T>>,
+    view: Arc<ClusterView<T>>,
+}
+
+impl Tracker {
+    pub fn start(workspace: &Arc<Workspace>, index: Option<Arc<Index>>, resync: Duration) -> Self {
+        let mut tracker = Self {
+            workspace: workspace.clone(),
+            index,
+            resync,
+            existence: None,
+            namespaces: OnceLock::new(),
+            bindings: OnceLock::new(),
+            unbound: Mutex::default(),
+            last_used: Mutex::new(Instant::now()),
+        };
+        if workspace.backend.is_kcp() {
+            tracker.existence = Some(tracker.view(|index| &index.logical_clusters, LOGICAL_CLUSTERS));
+        }
+        tracker
+    }
+
+    pub fn view<T: Contents>(
+        &self,
+        slot: fn(&Index) -> &ReflectorSlot<T>,
+        path: &str,
+    ) -> Arc<ClusterView<T>> {
+        let workspace = &self.workspace;
+        Arc::new(match &self.index {
+            Some(index) => index.view(slot(index), &workspace.name, path),
+            None => ClusterView::alone(workspace.backend.own.clone(), workspace.url(path), self.resync),
+        })
+    }
+
+    pub fn describe(&self) -> Value {
+        fn summary<T: Contents>(view: Option<&Arc<ClusterView<T>>>) -> (Option<usize>, Option<String>) {
+            let Some(State { contents, failure, .. }) = view.map(|view| view.state()) else {
+                return (None, None);
+            };
+            (contents.as_ref().map(T::len), failure.map(|(_, error)| error.to_string()))
+        }
+        let existence = summary(self.existence.as_ref());
+        let (namespaces, bindings) = (summary(self.namespaces.get()), summary(self.bindings.get()));
+        json!({
+            "name": self.workspace.name,
+            "path": self.workspace.path.as_ref().ok(),
+            "index": self.index.as_ref().map(|index| &index.name),
+            "namespaces": namespaces.0,
+            "bindings": bindings.0,
+            "disconnected": existence.1.or(namespaces.1).or(bindings.1),
+        })
+    }
 }
 
 impl<T: Contents> Follower<T> {
     pub(super) fn new(tracker: Arc<Tracker>, collection: Option<Subscription<T>>) -> Self {
-        let existence = tracker.existence.as_ref().map(|part| Subscription::new("logicalclusters", part));
-        let epoch = collection.as_ref().map_or(0, |collection| collection.part.state().epoch);
+        let existence = tracker.existence.as_ref().map(|view| Subscription::new("logicalclusters", view));
+        let epoch = collection.as_ref().map_or(0, |collection| collection.view.state().epoch);
         Self { existence, collection, epoch, tracker }
     }
 
-    /// Waits for the first state, and for what was written through this instance.
+    /// Waits until the first list has arrived, and until the state includes the writes that went through this
+    /// proxy instance.
     pub(super) async fn sync(mut self) -> Result<Self, TrackerError> {
-        let is_current = self.existence.as_ref().is_none_or(|it| it.part.is_current())
-            && self.collection.as_ref().is_none_or(|it| it.part.is_current());
+        let is_current = self.existence.as_ref().is_none_or(|it| it.view.is_current())
+            && self.collection.as_ref().is_none_or(|it| it.view.is_current());
         if is_current && self.current().is_ok() {
             return Ok(self);
         }
@@ -74,18 +147,19 @@ impl<T: Contents> Follower<T> {
             }
             if let Some(collection) = &mut self.collection {
                 collection.sync().await?;
-                self.epoch = collection.part.state().epoch;
+                self.epoch = collection.view.state().epoch;
             }
             Ok(())
         };
-        let late = |_| Err(Error::Broken(format!("no answer within {FIRST_SYNC_TIMEOUT:?}")));
-        let synced = Box::pin(tokio::time::timeout(FIRST_SYNC_TIMEOUT, synced)).await.unwrap_or_else(late);
+        let timed_out = |_| Err(Error::Broken(format!("no answer within {FIRST_SYNC_TIMEOUT:?}")));
+        let synced =
+            Box::pin(tokio::time::timeout(FIRST_SYNC_TIMEOUT, synced)).await.unwrap_or_else(timed_out);
         synced.map_err(|error| TrackerError::cannot_follow(&self.tracker.workspace, &error))?;
         self.current()?;
         Ok(self)
     }
 
-    /// The collection; empty if none is followed.
+    /// Returns the collection's current contents, which are empty if no collection is followed.
     pub fn current(&mut self) -> Result<T, TrackerError> {
         let workspace = &self.tracker.workspace;
         let gone = || TrackerError::Gone(workspace.to_string());
@@ -103,13 +177,13 @@ impl<T: Contents> Follower<T> {
         }
     }
 
-    /// Whether the watches are up, so that `current` is behind by their delay at most.
+    /// Whether the watches are connected, so that `current` lags the server only by their delay.
     pub fn is_live(&self) -> bool {
         self.existence.as_ref().is_none_or(Subscription::is_live)
             && self.collection.as_ref().is_none_or(Subscription::is_live)
     }
 
-    /// Returns when `current` may have a new answer.
+    /// Waits until the result of `current` may have changed.
     pub async fn changed(&mut self) {
         async fn changed<T: Contents>(subscription: &mut Option<Subscription<T>>) {
             match subscription {
@@ -124,22 +198,22 @@ impl<T: Contents> Follower<T> {
         }
     }
 
-    /// Asks the server, for when the watch may be behind.
+    /// Lists the collection again and returns it, for a caller that cannot accept the watch's lag.
     pub async fn refresh(&mut self) -> Result<T, TrackerError> {
         if let Some(collection) = &self.collection {
-            collection.part.mark_behind();
-            let outcome = collection.part.catch_up().await;
+            collection.view.mark_behind();
+            let outcome = collection.view.catch_up().await;
             outcome.map_err(|error| collection.unavailable(&self.tracker.workspace, &error))?;
         }
         self.current()
     }
 
-    /// The collection at exactly `revision`, if the server still has it.
+    /// Lists the collection at exactly `revision`. Returns `None` if the server cannot serve that revision.
     pub async fn at(&self, revision: u64) -> Result<Option<T>, TrackerError> {
         let Some(collection) = &self.collection else {
             return Ok(None);
         };
-        match collection.part.at(revision).await {
+        match collection.view.at(revision).await {
             Ok(contents) => Ok(Some(contents)),
             Err(error) if matches!(error.code(), Some(400 | 410 | 422)) => Ok(None),
             Err(error) => Err(collection.unavailable(&self.tracker.workspace, &error)),
@@ -148,48 +222,50 @@ impl<T: Contents> Follower<T> {
 }
 
 impl Follower<Bindings> {
-    /// Whether the workspace was found to serve this type from none of these very bindings. A
-    /// new binding changes several times before it serves, so its first event is warning enough.
+    /// Whether an earlier request found that the workspace serves this type without an APIBinding, and
+    /// `bindings` have not changed since. The watch's lag does not matter here: a new APIBinding is updated
+    /// several times before it serves its types, so its first event arrives in time.
     pub fn is_unbound(&self, bindings: &Bindings, group: &str, resource: &str) -> bool {
-        self.is_live() && self.tracker.unbound().contains(bindings, group, resource)
+        self.is_live() && lock(&self.tracker.unbound).contains(bindings, group, resource)
     }
 
     pub fn set_unbound(&self, bindings: &Bindings, group: &str, resource: &str, is_unbound: bool) {
-        self.tracker.unbound().set(bindings, group, resource, is_unbound);
+        lock(&self.tracker.unbound).set(bindings, group, resource, is_unbound);
     }
 }
 
 impl<T: Contents> Drop for Follower<T> {
     fn drop(&mut self) {
-        self.tracker.touch();
+        *lock(&self.tracker.last_used) = Instant::now();
     }
 }
 
 impl<T: Contents> Subscription<T> {
-    pub(super) fn new(resource: &'static str, part: &Arc<ClusterView<T>>) -> Self {
-        Self { resource, changes: part.changes(), part: part.clone() }
+    pub(super) fn new(resource: &'static str, view: &Arc<ClusterView<T>>) -> Self {
+        Self { resource, changes: view.changes(), view: view.clone() }
     }
 
     async fn sync(&mut self) -> Result<(), Error> {
         loop {
             self.changes.mark_unchanged();
-            match self.part.state() {
-                State { contents: Some(_), .. } => return self.part.catch_up().await,
+            match self.view.state() {
+                State { contents: Some(_), .. } => return self.view.catch_up().await,
                 State { failure: Some(_), .. } => return Ok(()),
-                // The part keeps the sender alive.
+                // The first list has not arrived yet. This wait cannot fail, since the view keeps the sender
+                // alive.
                 _ => drop(self.changes.changed().await),
             }
         }
     }
 
     fn is_live(&self) -> bool {
-        matches!(self.part.state(), State { contents: Some(_), failure: None, .. })
+        matches!(self.view.state(), State { contents: Some(_), failure: None, .. })
     }
 
-    /// The contents and their epoch.
+    /// Returns the contents and their epoch. Fails if the watch has been down for too long, or is forbidden.
     fn current(&mut self, workspace: &Workspace) -> Result<(T, u64), TrackerError> {
         self.changes.mark_unchanged();
-        let State { contents, epoch, failure } = self.part.state();
+        let State { contents, epoch, failure } = self.view.state();
         match (contents, failure) {
             (Some(contents), None) => Ok((contents, epoch)),
             (Some(contents), Some((since, error)))

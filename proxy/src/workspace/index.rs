@@ -14,18 +14,18 @@ use crate::{
     },
 };
 
-/// A type's watch starts when a workspace first needs it.
+/// The reflectors of one shard. Each starts when a workspace first needs its type.
 pub struct Index {
     /// The shard's name, or `upstream`.
     pub name: String,
     pub(super) client: Arc<Client>,
     resync: Duration,
-    pub(super) logical_clusters: Slot<Snapshot>,
-    pub(super) namespaces: Slot<Snapshot>,
-    pub(super) bindings: Slot<Bindings>,
+    pub(super) logical_clusters: ReflectorSlot<Snapshot>,
+    pub(super) namespaces: ReflectorSlot<Snapshot>,
+    pub(super) bindings: ReflectorSlot<Bindings>,
 }
 
-pub(super) type Slot<T> = OnceLock<Arc<Reflector<T>>>;
+pub(super) type ReflectorSlot<T> = OnceLock<Arc<Reflector<T>>>;
 
 impl Index {
     pub(super) fn new(name: &str, client: Arc<Client>, resync: Duration) -> Arc<Self> {
@@ -33,19 +33,25 @@ impl Index {
         Arc::new(Self { name: name.to_owned(), client, resync, logical_clusters, namespaces, bindings })
     }
 
-    /// Whether the server lets this identity read across its workspaces.
+    /// Checks that the server lets this client list across all logical clusters.
     pub async fn probe(&self) -> Result<(), Error> {
         let target = format!("/clusters/*{LOGICAL_CLUSTERS}?limit=1");
         self.client.get_json::<serde::de::IgnoredAny>(&target).await.map(drop)
     }
 
-    /// Whether the shard was last seen to have the logical cluster.
-    pub(super) fn holds(&self, cluster: &str) -> bool {
+    /// Whether the shard has the logical cluster, as far as the watch on LogicalClusters has seen. No I/O.
+    pub(super) fn has_cluster(&self, cluster: &str) -> bool {
         let seen = self.logical_clusters.get().and_then(|reflector| reflector.state(cluster).contents);
         seen.is_some_and(|logical_clusters| logical_clusters.len() > 0)
     }
 
-    pub(super) fn part<T: Contents>(&self, slot: &Slot<T>, cluster: &str, path: &str) -> ClusterView<T> {
+    /// Returns one logical cluster's view of the reflector in `slot`.
+    pub(super) fn view<T: Contents>(
+        &self,
+        slot: &ReflectorSlot<T>,
+        cluster: &str,
+        path: &str,
+    ) -> ClusterView<T> {
         ClusterView::of(
             self.reflector(slot, path).clone(),
             cluster,
@@ -53,8 +59,12 @@ impl Index {
         )
     }
 
-    /// Starts the type's watch, if it is not running.
-    pub(super) fn reflector<'a, T: Contents>(&self, slot: &'a Slot<T>, path: &str) -> &'a Arc<Reflector<T>> {
+    /// Returns the reflector in `slot`, and starts it if it is not running.
+    pub(super) fn reflector<'a, T: Contents>(
+        &self,
+        slot: &'a ReflectorSlot<T>,
+        path: &str,
+    ) -> &'a Arc<Reflector<T>> {
         slot.get_or_init(|| {
             Reflector::start(
                 self.client.clone(),

@@ -1,6 +1,6 @@
-//! `upstream.shards.route`: sends each request to the shard that has its workspace.
+//! Implements `upstream.shards.route`, which sends each request to the shard that has its workspace.
 //!
-//! The result is a backend that behaves as kcp-front-proxy does, so nothing above it knows.
+//! The result is a backend that behaves like kcp-front-proxy, so the code that uses it needs no special case.
 
 use std::{sync::Arc, time::Duration};
 
@@ -18,27 +18,31 @@ use crate::{
     upstream::{Client, Error},
 };
 
-const MAX_KNOWN: u64 = 200_000;
-const MAX_RECENT: u64 = 10_000;
+const MAX_NAMES: u64 = 200_000;
+const MAX_LOOKUPS: u64 = 10_000;
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(10);
-const KNOWN: Duration = Duration::from_secs(86_400);
-/// Short, since a workspace is used as soon as it is made.
-const RECENT: Duration = Duration::from_millis(500);
+const NAME_TTL: Duration = Duration::from_secs(86_400);
+/// How long the result of a lookup is cached. It is short, since the result may be "not found", and a
+/// workspace is used as soon as it is created.
+const LOOKUP_TTL: Duration = Duration::from_millis(500);
 
 /// A logical cluster's name, and its shard.
-type Home = (String, Arc<Shard>);
+type Location = (String, Arc<Shard>);
 
 struct Router {
     upstream: Arc<Backend>,
     shards: Arc<Shards>,
-    /// The name that a path has led to. It holds for as long as a shard has that cluster.
-    known: Cache<String, String>,
-    recent: Cache<String, Result<Option<Home>, Error>>,
+    /// The logical cluster name of each path that was resolved. An entry is used only while a shard still has
+    /// that cluster.
+    names: Cache<String, String>,
+    /// The results of recent lookups, including failures, by name or path.
+    lookups: Cache<String, Result<Option<Location>, Error>>,
 }
 
+/// Returns a backend with the identities of `upstream` that routes each request to its shard.
 pub fn routed(upstream: Arc<Backend>, shards: Arc<Shards>) -> Backend {
-    let (known, recent) = (Cache::new(MAX_KNOWN), Cache::new(MAX_RECENT));
-    let router = Arc::new(Router { upstream, shards, known, recent });
+    let (names, lookups) = (Cache::new(MAX_NAMES), Cache::new(MAX_LOOKUPS));
+    let router = Arc::new(Router { upstream, shards, names, lookups });
     let client = |identity: fn(&Backend) -> &Arc<Client>| {
         let (direct, router) = (identity(&router.upstream), router.clone());
         Arc::new(direct.routed(Box::new(move |target| {
@@ -62,9 +66,10 @@ impl Router {
         let refused = |code, message| Error::Refused { code, message };
         let info = Uri::try_from(target).ok().and_then(|uri| RequestInfo::parse(&Method::GET, &uri).ok());
         let info = info.ok_or_else(|| refused(StatusCode::BAD_REQUEST, "cannot parse the URL".into()))?;
-        // A shard resolves a path only if all of it is local, so it gets the name.
+        // The path is replaced with the logical cluster name, since a shard can resolve a path only if every
+        // workspace along it is on that shard.
         if let Some(workspace) = &info.workspace {
-            let (name, shard) = self.home(workspace).await?;
+            let (name, shard) = self.location(workspace).await?;
             return Ok((shard.base.clone(), shard.base.url(&name, &target[info.prefix_len..])));
         }
         let backend = match info.service.as_ref().and_then(|service| service.cluster.as_deref()) {
@@ -74,12 +79,12 @@ impl Router {
                 return Err(refused(StatusCode::BAD_REQUEST, message.into()));
             }
             Some("*") | None => self.upstream.clone(),
-            Some(workspace) => self.home(workspace).await?.1.virtual_workspaces.clone(),
+            Some(workspace) => self.location(workspace).await?.1.virtual_workspaces.clone(),
         };
         Ok((backend, target.to_owned()))
     }
 
-    async fn home(&self, name_or_path: &str) -> Result<Home, Error> {
+    async fn location(&self, name_or_path: &str) -> Result<Location, Error> {
         let unknown = || Error::Refused {
             code: StatusCode::FORBIDDEN,
             message: format!("workspace access not permitted: {:?}", format!("{name_or_path:.256}")),
@@ -87,38 +92,39 @@ impl Router {
         if !is_workspace(name_or_path) {
             return Err(unknown());
         }
-        if let Some(home) = self.indexed(name_or_path) {
-            return Ok(home);
+        if let Some(location) = self.locate_cached(name_or_path) {
+            return Ok(location);
         }
         let load = || async {
-            let late = |_| Err(Error::Broken("a shard did not answer in time".into()));
-            (timeout(LOOKUP_TIMEOUT, self.walk(name_or_path)).await.unwrap_or_else(late), RECENT)
+            let timed_out = |_| Err(Error::Broken("a shard did not answer in time".into()));
+            (timeout(LOOKUP_TIMEOUT, self.resolve(name_or_path)).await.unwrap_or_else(timed_out), LOOKUP_TTL)
         };
-        let found = self.recent.get_or_load(name_or_path.to_owned(), load).await;
+        let found = self.lookups.get_or_load(name_or_path.to_owned(), load).await;
         let failed =
             |error| Error::Unreachable(format!("cannot tell which shard has {name_or_path}: {error}"));
         found.map_err(failed)?.ok_or_else(unknown)
     }
 
-    /// With no I/O.
-    fn indexed(&self, name_or_path: &str) -> Option<Home> {
+    /// Locates a workspace from the cache and the shards' indexes, with no I/O.
+    fn locate_cached(&self, name_or_path: &str) -> Option<Location> {
         let name = match name_or_path.contains(':') {
-            true => self.known.get(name_or_path)?,
+            true => self.names.get(name_or_path)?,
             false => name_or_path.to_owned(),
         };
-        self.shards.seen_holding(&name).map(|shard| (name, shard))
+        self.shards.holding_cached(&name).map(|shard| (name, shard))
     }
 
-    /// Follows `spec.cluster` of each Workspace object, which tenants cannot change.
-    async fn walk(&self, path: &str) -> Result<Option<Home>, Error> {
-        let mut parent: Option<Home> = None;
+    /// Resolves a path one segment at a time, by `spec.cluster` of each Workspace object, which tenants
+    /// cannot change.
+    async fn resolve(&self, path: &str) -> Result<Option<Location>, Error> {
+        let mut parent: Option<Location> = None;
         for end in path.match_indices(':').map(|(at, _)| at).chain([path.len()]) {
             let so_far = &path[..end];
             if so_far == "user" {
                 continue;
             }
-            if let Some(home) = self.indexed(so_far) {
-                parent = Some(home);
+            if let Some(location) = self.locate_cached(so_far) {
+                parent = Some(location);
                 continue;
             }
             let last = so_far.rsplit(':').next().unwrap_or_default();
@@ -130,7 +136,7 @@ impl Router {
             let Some(name) = name else { return Ok(None) };
             let Some(shard) = self.shards.holding(&name).await? else { return Ok(None) };
             if name != so_far {
-                self.known.insert(so_far.to_owned(), name.clone(), KNOWN);
+                self.names.insert(so_far.to_owned(), name.clone(), NAME_TTL);
             }
             parent = Some((name, shard));
         }
@@ -138,20 +144,22 @@ impl Router {
     }
 }
 
-/// `None` also for a mount, which has no cluster.
-async fn child((parent, shard): &Home, child: &str) -> Result<Option<String>, Error> {
+/// Returns the logical cluster name of a child workspace. Returns `None` if it does not exist, or is a mount,
+/// which has no logical cluster.
+async fn child((parent, shard): &Location, child: &str) -> Result<Option<String>, Error> {
     let url = shard.base.url(parent, &format!("/apis/tenancy.kcp.io/v1alpha1/workspaces/{child}"));
     match shard.look_up(&url).await {
         Ok(object) => {
             Ok(object["spec"]["cluster"].as_str().filter(|name| is_dns_label(name)).map(str::to_owned))
         }
-        // 403 is for a parent that is inactive.
+        // kcp returns 403 if the parent is inactive.
         Err(error) if matches!(error.code(), Some(403 | 404)) => Ok(None),
         Err(error) => Err(error),
     }
 }
 
-/// The name of `user:<user>`: eight bytes of SHA-224 in base 36, after a 0 for each leading zero byte.
+/// Returns the logical cluster name of the home workspace `user:<user>`, as kcp derives it: eight bytes of
+/// SHA-224 in base 36, after a 0 for each leading zero byte.
 fn home_cluster(user: &str) -> String {
     let hash = digest(&SHA224, user.as_bytes());
     let start = &hash.as_ref()[..8];

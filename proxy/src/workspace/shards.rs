@@ -1,4 +1,5 @@
-//! kcp's Shard objects: beside the config, the only source of hosts that the proxy dials.
+//! Tracks kcp's Shard objects, and finds the shard of a logical cluster. The proxy dials only the hosts in
+//! those objects and in the config.
 
 use std::{
     sync::{Arc, Mutex},
@@ -17,38 +18,40 @@ use super::{Backend, Index, LOGICAL_CLUSTERS};
 use crate::{api::names::is_dns_subdomain, cache::Cache, log::warn_once, sync::lock, upstream::Error};
 
 const SHARDS: &str = "/clusters/root/apis/core.kcp.io/v1alpha1/shards";
-const MAX_HOMES: u64 = 100_000;
+const MAX_LOCATIONS: u64 = 100_000;
 const MAX_SHARDS: usize = 1_000;
 const CONCURRENT_LOOKUPS: usize = 64;
-const LOOKUP_WAIT: Duration = Duration::from_secs(5);
-/// A name that is not known has Shards listed again, at most this often.
-const RELIST: Duration = Duration::from_secs(1);
-/// Older knowledge is used while it is renewed.
-const RENEW: Duration = Duration::from_secs(30);
-const WILDCARD_VERDICT: Duration = Duration::from_secs(60);
+const LOOKUP_QUEUE_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long a list of Shards, or a failed lookup, is cached. So requests for unknown names list Shards at
+/// most this often.
+const RELIST_INTERVAL: Duration = Duration::from_secs(1);
+/// The age at which the list of Shards is refreshed in the background. The old list is used meanwhile.
+const REFRESH_INTERVAL: Duration = Duration::from_secs(30);
+const WILDCARD_PROBE_TTL: Duration = Duration::from_secs(60);
 
 pub struct Shard {
     pub name: String,
     pub base_url: String,
-    /// What workspaces on the shard give as their URL.
+    /// The start of the URL in the Workspace objects of this shard's workspaces.
     pub external_url: String,
     pub(super) base: Arc<Backend>,
-    /// What the shard's published endpoints start with.
+    /// The start of the APIExport endpoint URLs that this shard publishes.
     virtual_workspace_url: String,
     pub virtual_workspaces: Arc<Backend>,
     pub index: Arc<Index>,
-    /// Its own, so that a silent shard holds up no lookup on another.
+    /// Limits concurrent lookups. Each shard has its own limit, so that an unresponsive shard delays no
+    /// lookup on another.
     lookups: Semaphore,
 }
 
 impl Shard {
     pub(super) async fn look_up(&self, target: &str) -> Result<Value, Error> {
-        let turn = timeout(LOOKUP_WAIT, self.lookups.acquire()).await;
-        let _turn = turn.map_err(|_| Error::Broken("earlier lookups have had no answer".into()))?;
+        let permit = timeout(LOOKUP_QUEUE_TIMEOUT, self.lookups.acquire()).await;
+        let _permit = permit.map_err(|_| Error::Broken("earlier lookups have had no answer".into()))?;
         self.index.client.get_object(target).await
     }
 
-    /// The rest of a URL that this shard has published, from `/services/` on.
+    /// If this shard published `url`, returns its path from `/services/` on.
     pub fn path_of<'a>(&self, url: &'a str) -> Option<&'a str> {
         url.strip_prefix(&self.virtual_workspace_url).filter(|path| path.starts_with("/services/"))
     }
@@ -58,21 +61,21 @@ pub struct Shards {
     kcp: Arc<Backend>,
     /// The server and identity of `upstream.shards`.
     admin: Option<Arc<Backend>>,
-    /// For an upstream that is one shard, if the proxy may read its wildcard.
+    /// The index to use if `upstream` is a single shard and the proxy may list across its logical clusters.
     upstream_index: Arc<Index>,
-    wildcard_is_open: Cache<(), bool>,
+    may_list_wildcard: Cache<(), bool>,
     resync: Duration,
-    /// Whether requests go by what is known here.
+    /// Whether `upstream.shards.route` is set, so that requests are routed by these lookups.
     routes: bool,
-    known: Mutex<Option<Known>>,
+    known: Mutex<Option<ShardList>>,
     listing: Cache<(), Result<(), Error>>,
-    /// By logical cluster name.
-    homes: Cache<String, Result<Option<Arc<Shard>>, Error>>,
+    /// The results of asking the shards for a logical cluster, by its name.
+    locations: Cache<String, Result<Option<Arc<Shard>>, Error>>,
 }
 
-struct Known {
+struct ShardList {
     shards: Arc<[Arc<Shard>]>,
-    renewed: Instant,
+    refreshed_at: Instant,
 }
 
 impl Shards {
@@ -84,10 +87,10 @@ impl Shards {
     ) -> Arc<Self> {
         Arc::new(Self {
             upstream_index: Index::new(kcp.name(), kcp.own.clone(), resync),
-            wildcard_is_open: Cache::new(1),
+            may_list_wildcard: Cache::new(1),
             known: Mutex::default(),
             listing: Cache::new(1),
-            homes: Cache::new(MAX_HOMES),
+            locations: Cache::new(MAX_LOCATIONS),
             kcp,
             admin,
             resync,
@@ -95,7 +98,7 @@ impl Shards {
         })
     }
 
-    /// The shards as last listed, by name.
+    /// Returns the shards from the last list. Lists them first if there is none.
     pub async fn all(self: &Arc<Self>) -> Result<Arc<[Arc<Shard>]>, Error> {
         match self.last_listed() {
             Some(shards) => Ok(shards),
@@ -106,63 +109,71 @@ impl Shards {
     fn last_listed(self: &Arc<Self>) -> Option<Arc<[Arc<Shard>]>> {
         let mut known = lock(&self.known);
         let known = known.as_mut()?;
-        if known.renewed.elapsed() > RENEW {
-            known.renewed = Instant::now();
+        if known.refreshed_at.elapsed() > REFRESH_INTERVAL {
+            known.refreshed_at = Instant::now();
             let shards = self.clone();
             tokio::spawn(async move { shards.relist().await });
         }
         Some(known.shards.clone())
     }
 
-    pub async fn find(self: &Arc<Self>, is_it: impl Fn(&Shard) -> bool) -> Result<Option<Arc<Shard>>, Error> {
-        let search = |shards: Arc<[Arc<Shard>]>| shards.iter().find(|shard| is_it(shard)).cloned();
+    /// Returns the first shard that matches. If none does, lists the shards again, since it may be new.
+    pub async fn find(
+        self: &Arc<Self>,
+        matches: impl Fn(&Shard) -> bool,
+    ) -> Result<Option<Arc<Shard>>, Error> {
+        let search = |shards: Arc<[Arc<Shard>]>| shards.iter().find(|shard| matches(shard)).cloned();
         match search(self.all().await?) {
             None => Ok(search(self.relist().await?)),
             found => Ok(found),
         }
     }
 
-    /// The rest of a URL on the configured upstream, from `/services/` on.
+    /// If `url` points at the configured upstream, returns its path from `/services/` on.
     pub fn upstream_path_of<'a>(&self, url: &'a str) -> Option<&'a str> {
         url.strip_prefix(self.kcp.own.server()).filter(|path| path.starts_with("/services/"))
     }
 
-    /// The shard that has the logical cluster.
+    /// Returns the shard that has the logical cluster. Asks the shards if no index has seen it.
     pub async fn holding(self: &Arc<Self>, cluster: &str) -> Result<Option<Arc<Shard>>, Error> {
         let known = self.all().await?;
-        if let Some(shard) = self.seen_holding(cluster) {
+        if let Some(shard) = self.holding_cached(cluster) {
             return Ok(Some(shard));
         }
         let load = || async {
-            let mut found = self.ask(&known, cluster).await;
+            let mut found = self.probe_shards(&known, cluster).await;
             if !matches!(found, Ok(Some(_)))
                 && let Ok(mut shards) = self.relist().await.map(|shards| shards.to_vec())
             {
                 shards.retain(|shard| !known.iter().any(|asked| Arc::ptr_eq(asked, shard)));
-                found =
-                    self.ask(&shards, cluster).await.and_then(|new| new.map_or(found, |new| Ok(Some(new))));
+                found = self
+                    .probe_shards(&shards, cluster)
+                    .await
+                    .and_then(|new| new.map_or(found, |new| Ok(Some(new))));
             }
-            let lifetime = if matches!(found, Ok(Some(_))) && !self.routes { RENEW } else { RELIST };
+            let lifetime =
+                if matches!(found, Ok(Some(_))) && !self.routes { REFRESH_INTERVAL } else { RELIST_INTERVAL };
             (found, lifetime)
         };
-        self.homes.get_or_load(cluster.to_owned(), load).await
+        self.locations.get_or_load(cluster.to_owned(), load).await
     }
 
-    /// The same, going by the indexes alone.
-    pub(super) fn seen_holding(self: &Arc<Self>, cluster: &str) -> Option<Arc<Shard>> {
-        self.last_listed()?.iter().find(|shard| shard.index.holds(cluster)).cloned()
+    /// Like `holding`, but consults only the indexes, and waits for no request.
+    pub(super) fn holding_cached(self: &Arc<Self>, cluster: &str) -> Option<Arc<Shard>> {
+        self.last_listed()?.iter().find(|shard| shard.index.has_cluster(cluster)).cloned()
     }
 
-    /// Lists on the wrong shard can be an empty 200; only the LogicalCluster tells.
-    async fn ask(&self, shards: &[Arc<Shard>], cluster: &str) -> Result<Option<Arc<Shard>>, Error> {
+    /// Gets the LogicalCluster from all `shards` at once, and returns the shard that has it. Listing another
+    /// type would not tell, since the wrong shard can return an empty list with 200.
+    async fn probe_shards(&self, shards: &[Arc<Shard>], cluster: &str) -> Result<Option<Arc<Shard>>, Error> {
         let target = &self.kcp.url(cluster, &format!("{LOGICAL_CLUSTERS}/cluster"));
-        let mut answers = FuturesUnordered::new();
+        let mut responses = FuturesUnordered::new();
         for shard in shards {
-            answers.push(async move { (shard, shard.look_up(target).await) });
+            responses.push(async move { (shard, shard.look_up(target).await) });
         }
         let mut failure = None;
-        while let Some((shard, answer)) = answers.next().await {
-            match answer {
+        while let Some((shard, response)) = responses.next().await {
+            match response {
                 Ok(_) => return Ok(Some(shard.clone())),
                 Err(error) if matches!(error.code(), Some(403 | 404)) => {}
                 Err(error) => failure = Some(Error::Broken(format!("shard {}: {error}", shard.name))),
@@ -171,32 +182,33 @@ impl Shards {
         failure.map_or(Ok(None), Err)
     }
 
-    /// The index that covers the logical cluster, or `None` if it needs watches of its own.
+    /// Returns the index that covers the logical cluster, or `None` if the cluster needs watches of its own.
     pub(super) async fn index_for(self: &Arc<Self>, cluster: &str) -> Result<Option<Arc<Index>>, Error> {
         if self.admin.is_none() {
             return Ok(self.upstream_is_indexed().await.then(|| self.upstream_index.clone()));
         }
-        let nowhere = || Error::Broken("no shard has it, or upstream.shards is not in system:masters".into());
+        let not_found =
+            || Error::Broken("no shard has it, or upstream.shards is not in system:masters".into());
         let shard = self
             .holding(cluster)
             .await
             .map_err(|error| Error::Broken(format!("with upstream.shards: {error}")))?;
-        Ok(Some(shard.ok_or_else(nowhere)?.index.clone()))
+        Ok(Some(shard.ok_or_else(not_found)?.index.clone()))
     }
 
     pub async fn upstream_is_indexed(&self) -> bool {
         let load = || async {
             match self.upstream_index.probe().await {
-                Ok(()) => (true, WILDCARD_VERDICT),
-                Err(error) if error.code() == Some(403) => (false, WILDCARD_VERDICT),
-                Err(_) => (false, RELIST),
+                Ok(()) => (true, WILDCARD_PROBE_TTL),
+                Err(error) if error.code() == Some(403) => (false, WILDCARD_PROBE_TTL),
+                Err(_) => (false, RELIST_INTERVAL),
             }
         };
-        self.wildcard_is_open.get_or_load((), load).await
+        self.may_list_wildcard.get_or_load((), load).await
     }
 
     async fn relist(&self) -> Result<Arc<[Arc<Shard>]>, Error> {
-        self.listing.get_or_load((), || async { (self.list().await, RELIST) }).await?;
+        self.listing.get_or_load((), || async { (self.list().await, RELIST_INTERVAL) }).await?;
         Ok(self.known_shards())
     }
 
@@ -214,11 +226,12 @@ impl Shards {
                 Err(error) => warn_once(&format!("shard {name:?} cannot be used: {error:#}")),
             }
         }
-        *lock(&self.known) = Some(Known { shards: shards.into(), renewed: Instant::now() });
+        *lock(&self.known) = Some(ShardList { shards: shards.into(), refreshed_at: Instant::now() });
         Ok(())
     }
 
-    /// Keeps the connections and watches of a shard whose URLs have not changed.
+    /// Builds a `Shard` from its spec. If a known shard has the same name and URLs, that one is returned, so
+    /// that it keeps its connections and watches.
     fn shard(&self, name: &str, spec: &Value, known: &[Arc<Shard>]) -> anyhow::Result<Arc<Shard>> {
         anyhow::ensure!(is_dns_subdomain(name), "its name is not a DNS name");
         let url = |key: &str| Some(spec[key].as_str()?.trim_end_matches('/')).filter(|url| !url.is_empty());

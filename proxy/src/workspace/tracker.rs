@@ -1,27 +1,25 @@
-//! Follows a workspace's existence, namespaces and bindings, from their first use until it is idle.
+//! Keeps a `Tracker` for each workspace in use, from its first request until it has been idle for a while.
 
 use std::{
-    sync::{Arc, Mutex, MutexGuard, OnceLock, Weak},
+    sync::{Arc, Weak},
     time::Duration,
 };
 
 use dashmap::DashMap;
-use serde_json::{Value, json};
-use tokio::time::Instant;
+use serde_json::Value;
 
 use super::{
-    Bindings, Follower, Index, LOGICAL_CLUSTERS, Shards, TrackerError, Workspace, bindings::Unbound,
-    follower::Subscription, index::Slot,
+    Bindings, Follower, Shards, TrackerError, Workspace,
+    follower::{Subscription, Tracker},
 };
 use crate::{
-    api::snapshot::Snapshot,
     config::Tracking,
     sync::lock,
     upstream::reflector::{ClusterView, Contents, State},
 };
 
 const NAMESPACES: &str = "/api/v1/namespaces";
-/// Every release serves this version, and the fields in use are the same in v1alpha2.
+/// Every kcp release serves v1alpha1, and the fields that the proxy reads are the same in v1alpha2.
 const BINDINGS: &str = "/apis/apis.kcp.io/v1alpha1/apibindings";
 
 pub struct Trackers {
@@ -30,23 +28,13 @@ pub struct Trackers {
     limits: Tracking,
 }
 
-pub(super) struct Tracker {
-    pub workspace: Arc<Workspace>,
-    /// Unset where the workspace has watches of its own.
-    index: Option<Arc<Index>>,
-    resync: Duration,
-    /// kcp answers an empty 200 for a cluster that it does not have; only the LogicalCluster tells.
-    pub existence: Option<Arc<ClusterView<Snapshot>>>,
-    namespaces: OnceLock<Arc<ClusterView<Snapshot>>>,
-    bindings: OnceLock<Arc<ClusterView<Bindings>>>,
-    unbound: Mutex<Unbound>,
-    last_used: Mutex<Instant>,
-}
-
 impl Trackers {
     pub(super) fn start(shards: Option<Arc<Shards>>, limits: Tracking) -> Arc<Self> {
         let trackers = Arc::new(Self { by_name: DashMap::new(), shards, limits });
-        tokio::spawn(sweep(Arc::downgrade(&trackers), Duration::from_secs(limits.workspace_idle_seconds)));
+        tokio::spawn(evict_idle(
+            Arc::downgrade(&trackers),
+            Duration::from_secs(limits.workspace_idle_seconds),
+        ));
         trackers
     }
 
@@ -59,8 +47,8 @@ impl Trackers {
         self.make_room_for(workspace);
         let tracker = self.tracker(workspace).await?;
         let namespaces = with_namespaces.then(|| {
-            let part = tracker.namespaces.get_or_init(|| tracker.part(|index| &index.namespaces, NAMESPACES));
-            Subscription::new("namespaces", part)
+            let view = tracker.namespaces.get_or_init(|| tracker.view(|index| &index.namespaces, NAMESPACES));
+            Subscription::new("namespaces", view)
         });
         self.sync(tracker, namespaces).await
     }
@@ -70,12 +58,13 @@ impl Trackers {
         workspace: &Arc<Workspace>,
     ) -> Result<Follower<Bindings>, TrackerError> {
         let tracker = self.tracker(workspace).await?;
-        let part = tracker.bindings.get_or_init(|| tracker.part(|index| &index.bindings, BINDINGS));
-        let bindings = Subscription::new("apibindings", part);
+        let view = tracker.bindings.get_or_init(|| tracker.view(|index| &index.bindings, BINDINGS));
+        let bindings = Subscription::new("apibindings", view);
         self.sync(tracker, Some(bindings)).await
     }
 
-    /// Any read of a custom type starts a tracker, and those must not crowd out a replica's.
+    /// If the limit on trackers is reached, drops the unused ones that do not watch namespaces. Any read of a
+    /// custom type starts such a tracker, and those must not keep replicas from being served.
     pub fn make_room_for(&self, workspace: &Workspace) {
         if !self.by_name.contains_key(&workspace.name) && self.by_name.len() >= self.limits.tracked_workspaces
         {
@@ -84,16 +73,18 @@ impl Trackers {
         }
     }
 
-    /// The workspace's bindings, if live watches follow them already. Starts nothing.
+    /// Returns a follower of the workspace's APIBindings, if connected watches already cover them. Starts no
+    /// watch.
     pub fn live_bindings(&self, name: &str) -> Option<Follower<Bindings>> {
         let tracker = self.by_name.get(name)?.clone();
         let bindings = Subscription::new("apibindings", tracker.bindings.get()?);
         Some(Follower::new(tracker, Some(bindings))).filter(Follower::is_live)
     }
 
-    /// Makes the next read of the named workspace, or of every one, ask the server for its namespaces.
+    /// Makes the next read in the named workspace list its namespaces again. With `None`, does so for every
+    /// workspace.
     pub fn mark_behind(&self, name: Option<&str>) {
-        let mark = |tracker: &Tracker| tracker.namespaces.get().map(|part| part.mark_behind());
+        let mark = |tracker: &Tracker| tracker.namespaces.get().map(|view| view.mark_behind());
         match name {
             Some(name) => drop(self.by_name.get(name).map(|tracker| mark(&tracker))),
             None => self.by_name.iter().for_each(|tracker| _ = mark(&tracker)),
@@ -110,10 +101,11 @@ impl Trackers {
         self.by_name.len()
     }
 
-    /// How long the watch that has been down the longest has been. A tenant can cause a 403, so that does not count.
+    /// Returns the longest time for which any watch has been down. A watch that fails with 403 does not
+    /// count, since a tenant can cause that.
     pub fn longest_outage(&self) -> Duration {
-        fn outage<T: Contents>(part: Option<&Arc<ClusterView<T>>>) -> Option<Duration> {
-            let (since, error) = part?.state().failure?;
+        fn outage<T: Contents>(view: Option<&Arc<ClusterView<T>>>) -> Option<Duration> {
+            let (since, error) = view?.state().failure?;
             (error.code() != Some(403)).then(|| since.elapsed())
         }
         let outages = self.by_name.iter().flat_map(|tracker| {
@@ -164,66 +156,13 @@ impl Trackers {
     }
 }
 
-async fn sweep(trackers: Weak<Trackers>, idle: Duration) {
+/// Periodically drops the trackers that no request has used for `idle`.
+async fn evict_idle(trackers: Weak<Trackers>, idle: Duration) {
     loop {
         tokio::time::sleep(idle / 4).await;
         let Some(trackers) = trackers.upgrade() else { return };
         trackers
             .by_name
             .retain(|_, tracker| Arc::strong_count(tracker) > 1 || lock(&tracker.last_used).elapsed() < idle);
-    }
-}
-
-impl Tracker {
-    fn start(workspace: &Arc<Workspace>, index: Option<Arc<Index>>, resync: Duration) -> Self {
-        let mut tracker = Self {
-            workspace: workspace.clone(),
-            index,
-            resync,
-            existence: None,
-            namespaces: OnceLock::new(),
-            bindings: OnceLock::new(),
-            unbound: Mutex::default(),
-            last_used: Mutex::new(Instant::now()),
-        };
-        if workspace.backend.is_kcp() {
-            tracker.existence = Some(tracker.part(|index| &index.logical_clusters, LOGICAL_CLUSTERS));
-        }
-        tracker
-    }
-
-    fn part<T: Contents>(&self, slot: fn(&Index) -> &Slot<T>, path: &str) -> Arc<ClusterView<T>> {
-        let workspace = &self.workspace;
-        Arc::new(match &self.index {
-            Some(index) => index.part(slot(index), &workspace.name, path),
-            None => ClusterView::alone(workspace.backend.own.clone(), workspace.url(path), self.resync),
-        })
-    }
-
-    pub fn touch(&self) {
-        *lock(&self.last_used) = Instant::now();
-    }
-
-    pub fn unbound(&self) -> MutexGuard<'_, Unbound> {
-        lock(&self.unbound)
-    }
-
-    fn describe(&self) -> Value {
-        fn summary<T: Contents>(part: Option<&Arc<ClusterView<T>>>) -> (Option<usize>, Option<String>) {
-            let Some(State { contents, failure, .. }) = part.map(|part| part.state()) else {
-                return (None, None);
-            };
-            (contents.as_ref().map(T::len), failure.map(|(_, error)| error.to_string()))
-        }
-        let existence = summary(self.existence.as_ref());
-        let (namespaces, bindings) = (summary(self.namespaces.get()), summary(self.bindings.get()));
-        json!({
-            "name": self.workspace.name,
-            "path": self.workspace.path.as_ref().ok(),
-            "index": self.index.as_ref().map(|index| &index.name),
-            "namespaces": namespaces.0,
-            "bindings": bindings.0,
-            "disconnected": existence.1.or(namespaces.1).or(bindings.1),
-        })
     }
 }

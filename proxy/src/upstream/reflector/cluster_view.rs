@@ -1,4 +1,4 @@
-//! A reader's hold on one part of a mirror.
+//! A reader's handle to one logical cluster's partition of a reflector.
 
 use std::sync::{
     Arc,
@@ -17,36 +17,38 @@ use crate::{
 pub struct ClusterView<T: Contents> {
     reflector: Arc<Reflector<T>>,
     key: String,
-    /// Where this part alone is listed.
+    /// The path that lists only this cluster's objects.
     path: String,
-    /// Unset only while dropping.
+    /// This is `None` only during `drop`.
     changes: Option<watch::Receiver<()>>,
-    /// Writes that were reported, and those that a list has covered.
-    reported: AtomicU64,
-    covered: AtomicU64,
+    /// The number of calls to `mark_behind`.
+    marks: AtomicU64,
+    /// How many of those calls came before the start of the last successful refresh.
+    refreshed_marks: AtomicU64,
     refreshing: Mutex<()>,
 }
 
 impl<T: Contents> ClusterView<T> {
-    /// All of the collection at `path`, with a watch of its own.
+    /// Starts a reflector for the collection at `path`, which only this view uses.
     pub fn alone(client: Arc<Client>, path: String, resync: std::time::Duration) -> Self {
         Self::new(Reflector::start(client, path.clone(), None, resync), "", path, 0)
     }
 
-    /// The part `key` of a shared mirror. Its first read lists it, and so is as fresh as one of `alone`.
+    /// Returns a view of the partition `key` of a shared reflector. The shared watch may lag, so the view
+    /// starts out marked as behind, and the first `catch_up` lists `path`.
     pub fn of(reflector: Arc<Reflector<T>>, key: &str, path: String) -> Self {
         Self::new(reflector, key, path, 1)
     }
 
-    fn new(reflector: Arc<Reflector<T>>, key: &str, path: String, reported: u64) -> Self {
+    fn new(reflector: Arc<Reflector<T>>, key: &str, path: String, marks: u64) -> Self {
         let changes = lock(&reflector.shared.store).subscribe(key);
         Self {
             reflector,
             key: key.to_owned(),
             path,
             changes: Some(changes),
-            reported: AtomicU64::new(reported),
-            covered: AtomicU64::new(0),
+            marks: AtomicU64::new(marks),
+            refreshed_marks: AtomicU64::new(0),
             refreshing: Mutex::new(()),
         }
     }
@@ -55,52 +57,54 @@ impl<T: Contents> ClusterView<T> {
         self.reflector.state(&self.key)
     }
 
-    /// Signals whenever `state` may have a new answer, other than a later revision.
+    /// Returns a receiver that is signalled whenever `state` may have changed, other than in its revision.
     pub fn changes(&self) -> watch::Receiver<()> {
         self.changes.clone().expect("set until the part is dropped")
     }
 
-    /// Notes that the server may be ahead of the watch.
+    /// Records that the server may be ahead of the watch, so that the next `catch_up` lists again.
     pub fn mark_behind(&self) {
-        self.reported.fetch_add(1, Ordering::SeqCst);
+        self.marks.fetch_add(1, Ordering::SeqCst);
     }
 
     /// Whether `catch_up` would have nothing to do.
     pub fn is_current(&self) -> bool {
-        let wanted = self.reported.load(Ordering::SeqCst);
-        self.covered.load(Ordering::SeqCst) >= wanted
+        let wanted = self.marks.load(Ordering::SeqCst);
+        self.refreshed_marks.load(Ordering::SeqCst) >= wanted
     }
 
     /// Returns once the state is at least as new as every `mark_behind` before this call.
     pub async fn catch_up(&self) -> Result<(), Error> {
-        let wanted = self.reported.load(Ordering::SeqCst);
-        if self.covered.load(Ordering::SeqCst) >= wanted {
+        let wanted = self.marks.load(Ordering::SeqCst);
+        if self.refreshed_marks.load(Ordering::SeqCst) >= wanted {
             return Ok(());
         }
-        let _turn = self.refreshing.lock().await;
-        if self.covered.load(Ordering::SeqCst) < wanted {
-            let covers = self.reported.load(Ordering::SeqCst);
-            Box::pin(self.overtake()).await?;
-            self.covered.store(covers, Ordering::SeqCst);
+        let _guard = self.refreshing.lock().await;
+        if self.refreshed_marks.load(Ordering::SeqCst) < wanted {
+            let marks = self.marks.load(Ordering::SeqCst);
+            Box::pin(self.refresh()).await?;
+            self.refreshed_marks.store(marks, Ordering::SeqCst);
         }
         Ok(())
     }
 
+    /// Lists the cluster's objects at exactly `revision`.
     pub async fn at(&self, revision: u64) -> Result<T, Error> {
         let query = Query::default().with("resourceVersion", revision).with("resourceVersionMatch", "Exact");
         let (contents, revision) = self.list(query).await?;
         Ok(contents.at(revision))
     }
 
-    async fn overtake(&self) -> Result<(), Error> {
+    /// Lists the cluster's objects and stores them, without waiting for the watch.
+    async fn refresh(&self) -> Result<(), Error> {
         let shared = &self.reflector.shared;
-        let asked_at = lock(&shared.store).highest;
+        let highest_before = lock(&shared.store).highest;
         let (contents, revision) = self.list(Query::default()).await?;
-        if revision < asked_at {
+        if revision < highest_before {
             shared.restart.notify_one();
             return Err(Error::Broken("the server's revisions went backwards".into()));
         }
-        lock(&shared.store).overtake(&self.key, contents, revision);
+        lock(&shared.store).replace_partition(&self.key, contents, revision);
         Ok(())
     }
 

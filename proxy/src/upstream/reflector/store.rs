@@ -1,4 +1,4 @@
-//! What a mirror holds, and the rules for moving it forward. No I/O.
+//! A reflector's data, and how events and lists update it. No I/O.
 
 use std::collections::HashMap;
 
@@ -7,17 +7,17 @@ use tokio::{sync::watch, time::Instant};
 use super::Contents;
 use crate::{rewrite::Malformed, upstream::Error};
 
-/// One part of a collection, as it stands.
+/// The current state of one partition.
 pub struct State<T> {
     /// `None` until the first list.
     pub contents: Option<T>,
     /// Counts the times that revisions went backwards, as after a restore.
     pub epoch: u64,
-    /// Since when the collection has not been followed, and the latest reason.
+    /// If the list or watch is failing: since when, and the latest error.
     pub failure: Option<(Instant, Error)>,
 }
 
-/// A list, by part.
+/// The result of a list, by partition key.
 #[derive(Default)]
 pub struct Listing<T> {
     pub revision: u64,
@@ -26,30 +26,31 @@ pub struct Listing<T> {
 
 #[derive(Default)]
 pub struct Store<T> {
-    /// How far the watch has come.
+    /// The revision that the watch has reached. `None` until the first list.
     revision: Option<u64>,
     /// The newest revision that the watch or any list has shown.
     pub highest: u64,
     epoch: u64,
     failure: Option<(Instant, Error)>,
-    parts: HashMap<Box<str>, Entry<T>>,
-    /// Objects in all parts.
+    parts: HashMap<Box<str>, Partition<T>>,
+    /// The number of objects in all partitions.
     pub size: usize,
 }
 
 #[derive(Default)]
-struct Entry<T> {
+struct Partition<T> {
     contents: T,
-    /// A list of this part alone can overtake the watch.
+    /// The revision at which this partition was last listed on its own, which can be ahead of the watch.
+    /// Events up to that revision are ignored.
     listed_at: u64,
-    /// Set while the part has readers.
+    /// Notifies the partition's readers. `None` while it has none.
     signal: Option<watch::Sender<()>>,
 }
 
 impl<T: Contents> Store<T> {
     pub fn state(&self, key: &str) -> State<T> {
         let contents = self.revision.map(|revision| match self.parts.get(key) {
-            Some(entry) => entry.contents.clone().at(revision.max(entry.listed_at)),
+            Some(partition) => partition.contents.clone().at(revision.max(partition.listed_at)),
             None => T::default().at(revision),
         });
         State { contents, epoch: self.epoch, failure: self.failure.clone() }
@@ -59,11 +60,12 @@ impl<T: Contents> Store<T> {
         self.parts.entry(key.into()).or_default().signal.get_or_insert_default().subscribe()
     }
 
-    /// Call after dropping a receiver.
+    /// Frees the partition if it is empty and has no readers. Call this after dropping a receiver from
+    /// `subscribe`.
     pub fn release(&mut self, key: &str) {
-        if let Some(entry) = self.parts.get_mut(key) {
-            entry.signal.take_if(|signal| signal.is_closed());
-            if entry.is_unused(self.revision.unwrap_or(0)) {
+        if let Some(partition) = self.parts.get_mut(key) {
+            partition.signal.take_if(|signal| signal.is_closed());
+            if partition.is_unused(self.revision.unwrap_or(0)) {
                 self.parts.remove(key);
             }
         }
@@ -74,7 +76,7 @@ impl<T: Contents> Store<T> {
         self.highest = self.highest.max(revision);
     }
 
-    /// Takes an event: `object` is unset for a deletion.
+    /// Applies a watch event. `object` is `None` for a deletion.
     pub fn apply(
         &mut self,
         key: &str,
@@ -82,49 +84,52 @@ impl<T: Contents> Store<T> {
         object: Option<&[u8]>,
         revision: u64,
     ) -> Result<(), Malformed> {
-        let entry = self.parts.entry(key.into()).or_default();
-        if revision > entry.listed_at.max(self.revision.unwrap_or(0)) {
-            let before = entry.contents.len();
+        let partition = self.parts.entry(key.into()).or_default();
+        if revision > partition.listed_at.max(self.revision.unwrap_or(0)) {
+            let before = partition.contents.len();
             match object {
-                Some(raw) => entry.contents.put(name, raw)?,
-                None => entry.contents.remove(name),
+                Some(raw) => partition.contents.put(name, raw)?,
+                None => partition.contents.remove(name),
             }
-            self.size = self.size - before + entry.contents.len();
-            entry.notify();
+            self.size = self.size - before + partition.contents.len();
+            partition.notify();
         }
         self.advance(revision);
         self.release(key);
         Ok(())
     }
 
-    /// Takes a list of everything. `asked_at` is what `highest` was before it was asked for.
-    pub fn replace(&mut self, Listing { revision, mut parts }: Listing<T>, asked_at: u64) {
-        let went_backwards = revision < asked_at;
+    /// Replaces all partitions with a full list, except those that were listed on their own at a later
+    /// revision. `highest_before` is the value of `highest` from before the list was requested. A list older than
+    /// that means that the server's revisions went backwards.
+    pub fn replace(&mut self, Listing { revision, mut parts }: Listing<T>, highest_before: u64) {
+        let went_backwards = revision < highest_before;
         if went_backwards {
             (self.epoch, self.highest) = (self.epoch + 1, 0);
         }
-        self.parts.retain(|key, entry| {
+        self.parts.retain(|key, partition| {
             let listed = parts.remove(key).unwrap_or_default();
-            if went_backwards || revision >= entry.listed_at {
-                (entry.contents, entry.listed_at) = (listed, 0);
+            if went_backwards || revision >= partition.listed_at {
+                (partition.contents, partition.listed_at) = (listed, 0);
             }
-            entry.notify();
-            !entry.is_unused(revision)
+            partition.notify();
+            !partition.is_unused(revision)
         });
-        self.parts
-            .extend(parts.into_iter().map(|(key, contents)| (key, Entry { contents, ..Entry::default() })));
-        self.size = self.parts.values().map(|entry| entry.contents.len()).sum();
+        self.parts.extend(
+            parts.into_iter().map(|(key, contents)| (key, Partition { contents, ..Partition::default() })),
+        );
+        self.size = self.parts.values().map(|partition| partition.contents.len()).sum();
         self.revision = None;
         self.advance(revision);
     }
 
-    /// Takes a list of one part, unless that part is newer already.
-    pub fn overtake(&mut self, key: &str, contents: T, revision: u64) {
-        let entry = self.parts.entry(key.into()).or_default();
-        if revision >= entry.listed_at.max(self.revision.unwrap_or(0)) {
-            self.size = self.size - entry.contents.len() + contents.len();
-            (entry.contents, entry.listed_at) = (contents, revision);
-            entry.notify();
+    /// Replaces one partition with a list of it, unless the store is already newer.
+    pub fn replace_partition(&mut self, key: &str, contents: T, revision: u64) {
+        let partition = self.parts.entry(key.into()).or_default();
+        if revision >= partition.listed_at.max(self.revision.unwrap_or(0)) {
+            self.size = self.size - partition.contents.len() + contents.len();
+            (partition.contents, partition.listed_at) = (contents, revision);
+            partition.notify();
         }
         self.highest = self.highest.max(revision);
     }
@@ -133,12 +138,12 @@ impl<T: Contents> Store<T> {
         if error.is_some() || self.failure.is_some() {
             let since = self.failure.take().map_or_else(Instant::now, |(since, _)| since);
             self.failure = error.map(|error| (since, error));
-            self.parts.values().for_each(Entry::notify);
+            self.parts.values().for_each(Partition::notify);
         }
     }
 }
 
-impl<T: Contents> Entry<T> {
+impl<T: Contents> Partition<T> {
     fn notify(&self) {
         self.signal.as_ref().inspect(|signal| signal.send_replace(()));
     }

@@ -1,4 +1,4 @@
-//! The rewriter with no I/O around it, for `loadtest/` to time. No part of the public surface.
+//! Runs the rewriter without I/O, so that `loadtest/` can time it. This is not a public API.
 
 use anyhow::Result;
 use bytes::Bytes;
@@ -9,12 +9,13 @@ use crate::{
     stamp::{parse_items, write_parts},
 };
 
-/// Gives `sink` a list as the cluster `me` sees it of the replica `widgets`.
+/// Filters a list as the replica `widgets` for the cluster `me`, which has `namespaces`. The output goes to
+/// `sink`.
 pub fn filter(chunks: &[Bytes], namespaces: &[String], sink: impl FnMut(Vec<u8>)) -> Result<()> {
     Ok(filter_list_for(chunks.iter().cloned(), namespaces, sink)?)
 }
 
-/// Gives `sink` a list with `path` on each object.
+/// Adds the annotation `kcp.io/path` to each object of a list. The output goes to `sink`.
 pub fn stamp(chunks: &[Bytes], path: &str, mut sink: impl FnMut(Vec<u8>)) -> Result<()> {
     let (mut splitter, mut list) = (ListSplitter::default(), ListWriter::default());
     for chunk in chunks {

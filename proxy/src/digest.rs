@@ -5,9 +5,10 @@ use smallvec::SmallVec;
 
 pub type Digest = [u8; 32];
 
-/// Each part is length-prefixed, so that different splits of the same bytes differ.
+/// Returns the SHA-256 of `parts`. Each is prefixed with its length, so that different splits of the same
+/// bytes have different digests.
 pub fn of<P: AsRef<[u8]>>(parts: impl IntoIterator<Item = P>) -> Digest {
-    // One call costs less than one for each part.
+    // Hashing one buffer is faster than updating the hash with each part.
     let mut all = SmallVec::<[u8; 512]>::new();
     for part in parts {
         all.extend_from_slice(&(part.as_ref().len() as u64).to_be_bytes());
@@ -16,6 +17,7 @@ pub fn of<P: AsRef<[u8]>>(parts: impl IntoIterator<Item = P>) -> Digest {
     digest(&SHA256, &all).as_ref().try_into().expect("SHA-256 has 32 bytes")
 }
 
+/// Returns the first 64 bits of `of(parts)`.
 pub fn short<P: AsRef<[u8]>>(parts: impl IntoIterator<Item = P>) -> u64 {
     let [a, b, c, d, e, f, g, h, ..] = of(parts);
     u64::from_be_bytes([a, b, c, d, e, f, g, h])

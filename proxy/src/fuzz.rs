@@ -1,5 +1,5 @@
-//! What must hold for any input to a parser. `proxy/fuzz` searches for inputs that break it, and
-//! the test here replays those that are kept in `proxy/fuzz/cases`.
+//! Properties that the parsers must have for any input. `proxy/fuzz` searches for inputs that violate them,
+//! and the test here replays the inputs saved in `proxy/fuzz/cases`.
 
 use http::{HeaderMap, HeaderValue, Method, Uri, header::ACCEPT};
 use serde_json::Value;
@@ -20,13 +20,14 @@ fn request(raw: &[u8]) -> Option<(Uri, RequestInfo)> {
     RequestInfo::parse(&Method::GET, &uri).ok().map(|info| (uri, info))
 }
 
-/// Every spelling of a path means the same, and a URL built from its parts means that too.
+/// Checks that a path parses the same however it is percent-encoded, and that a URL rebuilt from its parts
+/// names the same collection.
 pub fn path(data: &[u8]) {
     let Some((uri, info)) = request(data) else { return };
     let decoded = unescape(uri.path()).expect("it was parsed");
     let query = uri.query().unwrap_or_default();
-    let respelt = format!("/{}?{query}", escape(&decoded[1..]));
-    if let Some((_, again)) = request(respelt.as_bytes()) {
+    let reencoded = format!("/{}?{query}", escape(&decoded[1..]));
+    if let Some((_, again)) = request(reencoded.as_bytes()) {
         assert_eq!((&again.workspace, &again.shard), (&info.workspace, &info.shard));
         assert_eq!((&again.service, &again.target), (&info.service, &info.target));
     }
@@ -34,7 +35,7 @@ pub fn path(data: &[u8]) {
         assert_eq!(unescape(&uri.path()[..info.prefix_len]), Some(format!("/clusters/{workspace}").into()));
     }
     let Target::Resource(resource) = info.target else { return };
-    // Neither can be a replica's resource: one is refused with 400, and the others by the config.
+    // These never name a replica: an ambiguous path gets 400, and the config rejects these resource names.
     if resource.ambiguous || matches!(&*resource.resource, "" | "watch" | "proxy" | "status" | "finalize") {
         return;
     }
@@ -50,7 +51,8 @@ pub fn path(data: &[u8]) {
     }
 }
 
-/// A query survives being written, and no text becomes a parameter or a selector's term.
+/// Checks that a query is unchanged by being written and parsed again, and that no value can inject a
+/// parameter or widen a selector.
 pub fn query(data: &[u8]) {
     let text = String::from_utf8_lossy(data);
     let reread = |query: &Query| Query::parse(query.to_string().trim_start_matches('?'));
@@ -68,7 +70,8 @@ pub fn query(data: &[u8]) {
     }
 }
 
-/// Only JSON is ever asked of upstream, and asking for a format gets that format.
+/// Checks that upstream is only ever asked for JSON, and that each format's own `Accept` value negotiates to
+/// that format.
 pub fn accept(data: &[u8]) {
     let Ok(value) = HeaderValue::from_bytes(data) else { return };
     let headers = |value| HeaderMap::from_iter([(ACCEPT, value)]);
@@ -87,7 +90,8 @@ pub fn accept(data: &[u8]) {
     }
 }
 
-/// One cursor has one text, so none but those that the proxy writes is resumed.
+/// Checks that a cursor has exactly one text form, so that only text that the proxy could have written is
+/// accepted.
 pub fn cursor(data: &[u8]) {
     let Ok(text) = str::from_utf8(data) else { return };
     if let Some(cursor) = Cursor::parse(text) {
@@ -95,14 +99,15 @@ pub fn cursor(data: &[u8]) {
     }
 }
 
-/// The result does not depend on where a body is cut into chunks, is JSON, and has no hidden object.
+/// Checks that a rewritten body does not depend on how the input is split into chunks, is valid JSON, and has
+/// no object from a hidden namespace.
 pub fn body(data: &[u8]) {
     let chunks = || data.chunks(1 + data.len() % 7);
     let filtered = filter_list([data]).ok();
     assert_eq!(filter_list(chunks()).ok(), filtered);
     if let Some(filtered) = filtered {
         let (sent, got) = (pruned(data), pruned(&filtered));
-        // A key can be JSON that is no text, such as half a surrogate pair.
+        // `pruned` can fail on a key that is valid JSON but not valid Unicode, such as half a surrogate pair.
         if let (Ok(sent), Ok(got)) = (sent, got) {
             assert!(namespaces(&got).all(|namespace| namespace == "shown"), "a hidden object passed");
             let shown = namespaces(&sent).filter(|namespace| *namespace == "shown");
@@ -157,7 +162,7 @@ fn is_json(bytes: &[u8]) -> bool {
 }
 
 #[test]
-fn every_kept_case_holds() {
+fn every_saved_case_passes() {
     let checks = [
         ("path", path as fn(&[u8])),
         ("query", query),

@@ -1,4 +1,5 @@
-//! A token bucket in one word. Its rate is an argument, so that a reload needs no new buckets.
+//! A token bucket in one atomic integer. Each call passes the rate, so a reload can change it without new
+//! buckets.
 
 use std::{
     sync::{
@@ -9,20 +10,21 @@ use std::{
 };
 
 const SECOND: u64 = 1_000_000_000;
-/// A bucket holds this many nanoseconds' worth of tokens.
-const DEPTH: u64 = 2 * SECOND;
+/// The largest burst: a full bucket holds the tokens for this many nanoseconds.
+const BURST: u64 = 2 * SECOND;
 
-/// Holds the time at which it is full again. A rate of 0 is no limit.
+/// Stores the time at which the bucket will be full again. In all methods, a rate of 0 means no limit.
 #[derive(Default)]
 pub struct Bucket(AtomicU64);
 
 impl Bucket {
     pub fn take(&self, per_second: u32) -> bool {
-        per_second == 0 || self.0.fetch_update(Relaxed, Relaxed, |full_at| after(full_at, per_second)).is_ok()
+        per_second == 0
+            || self.0.fetch_update(Relaxed, Relaxed, |full_at| after_taking(full_at, per_second)).is_ok()
     }
 
     pub fn has_token(&self, per_second: u32) -> bool {
-        per_second == 0 || after(self.0.load(Relaxed), per_second).is_some()
+        per_second == 0 || after_taking(self.0.load(Relaxed), per_second).is_some()
     }
 
     pub fn give_back(&self, per_second: u32) {
@@ -31,10 +33,11 @@ impl Bucket {
     }
 }
 
-fn after(full_at: u64, per_second: u32) -> Option<u64> {
+/// Returns when the bucket will be full again if one more token is taken, or `None` if it has no token.
+fn after_taking(full_at: u64, per_second: u32) -> Option<u64> {
     static START: LazyLock<Instant> = LazyLock::new(Instant::now);
     let now = tokio::time::Instant::now().into_std().saturating_duration_since(*START).as_nanos() as u64;
-    Some(full_at.max(now) + SECOND / u64::from(per_second)).filter(|full_at| *full_at <= now + DEPTH)
+    Some(full_at.max(now) + SECOND / u64::from(per_second)).filter(|full_at| *full_at <= now + BURST)
 }
 
 #[cfg(test)]

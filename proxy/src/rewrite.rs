@@ -1,7 +1,7 @@
-//! JSON bytes in, JSON bytes out. No I/O.
+//! Rewrites JSON bodies as they stream, with no I/O.
 //!
-//! `split` cuts a stream into whole objects. Only an object's `metadata` is then rebuilt;
-//! all its other bytes are copied.
+//! `split` cuts a body into complete objects. Only an object's `metadata` is then rebuilt. All its other
+//! bytes are copied.
 
 mod endpoints;
 mod event;
@@ -21,11 +21,13 @@ pub use object::{Edit, Item, TypeMeta, parse_revision};
 pub use pruned::pruned;
 pub use split::{ListPart, ListSplitter, Split, WatchSplitter};
 
-/// Kubernetes accepts 3 MiB, which escaping can grow six-fold.
+/// The largest object that is read. Kubernetes accepts 3 MiB, and JSON escapes can make that six times as
+/// long.
 pub const MAX_OBJECT_BYTES: usize = 32 << 20;
-/// Kubernetes accepts 10,000 levels.
+/// The deepest nesting that is read. Kubernetes accepts 10,000 levels.
 pub const MAX_DEPTH: usize = 16_384;
 
+/// Why a body from upstream cannot be read.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum Malformed {
     #[error("the body ends in the middle of its JSON")]
@@ -41,7 +43,8 @@ pub enum Malformed {
 }
 
 impl From<serde_json::Error> for Malformed {
-    /// Gives the place only: serde's messages quote the data, which may be hidden.
+    /// Keeps only the position. serde's own message quotes the data, which the caller may not be allowed to
+    /// see.
     fn from(error: serde_json::Error) -> Self {
         Self::Syntax(format!("unexpected content at line {}, column {}", error.line(), error.column()))
     }

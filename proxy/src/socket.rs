@@ -16,18 +16,20 @@ use crate::sync::lock;
 /// Four full TLS records.
 const BATCH_BYTES: usize = 64 << 10;
 
-/// rustls reads 4 KB at a time.
+/// Reads from the socket in large batches, since rustls asks for only 4 KB at a time.
 pub struct ReadAhead<T> {
     inner: T,
     ahead: BytesMut,
 }
 
-/// h2 flushes after each DATA frame. This holds the frames back until its `Cork` is pulled.
-pub struct Corked<T>(Arc<Mutex<Held<T>>>);
+/// A stream that buffers writes and ignores flushes, like `TCP_CORK`. h2 flushes after each DATA frame, which
+/// would cost a system call each. `Cork::pull` does the real flush.
+pub struct Corked<T>(Arc<Mutex<WriteBuffer<T>>>);
 
-pub struct Cork<T>(Arc<Mutex<Held<T>>>);
+/// The handle that flushes a `Corked` stream.
+pub struct Cork<T>(Arc<Mutex<WriteBuffer<T>>>);
 
-struct Held<T> {
+struct WriteBuffer<T> {
     inner: T,
     out: Vec<u8>,
     written: usize,
@@ -90,34 +92,35 @@ impl<T: AsyncWrite + Unpin> AsyncWrite for ReadAhead<T> {
 }
 
 pub fn corked<T>(inner: T) -> (Corked<T>, Cork<T>) {
-    let held = Held { inner, out: Vec::new(), written: 0, needs_flush: false, has_read: false };
-    let held = Arc::new(Mutex::new(held));
-    (Corked(held.clone()), Cork(held))
+    let buffer = WriteBuffer { inner, out: Vec::new(), written: 0, needs_flush: false, has_read: false };
+    let buffer = Arc::new(Mutex::new(buffer));
+    (Corked(buffer.clone()), Cork(buffer))
 }
 
 impl<T: AsyncWrite + Unpin> Cork<T> {
-    /// Call after each poll of the connection that writes. Ready only with an error.
+    /// Writes out the buffered bytes. Call this after each poll of the HTTP/2 connection. It returns `Ready`
+    /// only with an error.
     pub fn pull(&self, cx: &mut Context<'_>) -> Poll<io::Error> {
-        let mut held = lock(&self.0);
-        let was_full = held.out.len() >= BATCH_BYTES;
-        if let Err(error) = ready!(held.flush(cx)) {
+        let mut buffer = lock(&self.0);
+        let was_full = buffer.out.len() >= BATCH_BYTES;
+        if let Err(error) = ready!(buffer.flush(cx)) {
             return Poll::Ready(error);
         }
-        held.out = Vec::new();
-        // The connection may be waiting for the very room that was just made.
+        buffer.out = Vec::new();
+        // The connection may have stopped writing because the buffer was full, so it must be polled again.
         if was_full {
             cx.waker().wake_by_ref();
         }
         Poll::Pending
     }
 
-    /// Whether anything has arrived since the last call.
+    /// Returns whether any read has completed since the last call.
     pub fn has_read(&self) -> bool {
         std::mem::take(&mut lock(&self.0).has_read)
     }
 }
 
-impl<T: AsyncWrite + Unpin> Held<T> {
+impl<T: AsyncWrite + Unpin> WriteBuffer<T> {
     fn flush(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         while self.written < self.out.len() {
             match ready!(Pin::new(&mut self.inner).poll_write(cx, &self.out[self.written..]))? {
@@ -136,9 +139,9 @@ impl<T: AsyncWrite + Unpin> Held<T> {
 
 impl<T: AsyncRead + Unpin> AsyncRead for Corked<T> {
     fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, out: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        let mut held = lock(&self.0);
-        let read = Pin::new(&mut held.inner).poll_read(cx, out);
-        held.has_read |= read.is_ready();
+        let mut buffer = lock(&self.0);
+        let read = Pin::new(&mut buffer.inner).poll_read(cx, out);
+        buffer.has_read |= read.is_ready();
         read
     }
 }
@@ -153,17 +156,17 @@ impl<T: AsyncWrite + Unpin> AsyncWrite for Corked<T> {
         cx: &mut Context<'_>,
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        let mut held = lock(&self.0);
-        if held.out.len() >= BATCH_BYTES {
-            ready!(held.flush(cx))?;
+        let mut buffer = lock(&self.0);
+        if buffer.out.len() >= BATCH_BYTES {
+            ready!(buffer.flush(cx))?;
         }
-        let before = held.out.len();
-        held.out.reserve_exact(BATCH_BYTES - before);
+        let before = buffer.out.len();
+        buffer.out.reserve_exact(BATCH_BYTES - before);
         for slice in slices {
-            let room = BATCH_BYTES - held.out.len();
-            held.out.extend_from_slice(&slice[..slice.len().min(room)]);
+            let room = BATCH_BYTES - buffer.out.len();
+            buffer.out.extend_from_slice(&slice[..slice.len().min(room)]);
         }
-        Poll::Ready(Ok(held.out.len() - before))
+        Poll::Ready(Ok(buffer.out.len() - before))
     }
 
     fn is_write_vectored(&self) -> bool {
@@ -175,9 +178,9 @@ impl<T: AsyncWrite + Unpin> AsyncWrite for Corked<T> {
     }
 
     fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        let mut held = lock(&self.0);
-        ready!(held.flush(cx))?;
-        Pin::new(&mut held.inner).poll_shutdown(cx)
+        let mut buffer = lock(&self.0);
+        ready!(buffer.flush(cx))?;
+        Pin::new(&mut buffer.inner).poll_shutdown(cx)
     }
 }
 
@@ -193,7 +196,7 @@ mod tests {
     proptest! {
         #![proptest_config(crate::seeded(64))]
 
-        /// The writer never shuts down, so only the cork can send its last bytes.
+        /// The writer never shuts down, so its last bytes arrive only if `Cork::pull` sends them.
         #[test]
         fn every_byte_arrives_in_order_whatever_the_sizes(
             lengths in prop::collection::vec(1..100_000_usize, 1..6),

@@ -1,4 +1,4 @@
-//! Locking for state that stays usable whatever its last holder did.
+//! Locks a mutex even if it is poisoned.
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

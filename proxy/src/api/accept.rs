@@ -1,10 +1,10 @@
-//! Content negotiation for answers that the proxy rewrites, which must be JSON.
+//! Content negotiation for the responses that the proxy rewrites, which must be JSON.
 
 use http::{HeaderMap, HeaderValue, StatusCode, header};
 
 use super::{Status, request::Verb};
 
-/// The representation of objects in an answer.
+/// How a response represents objects: in full, as PartialObjectMetadata, or as a Table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Format {
     Object,
@@ -13,9 +13,9 @@ pub enum Format {
 }
 
 impl Format {
-    /// The client's most preferred JSON representation for a request with this verb.
+    /// Returns the JSON format that the client prefers for a request with this verb, or a 406.
     pub fn negotiate(headers: &HeaderMap, verb: Verb) -> Result<Self, Status> {
-        // What client-go sends, which needs no sorting.
+        // A fast path for the values that client-go sends, which need no parsing.
         if headers
             .get(header::ACCEPT)
             .is_some_and(|accept| accept == "application/json, */*" || accept == "application/json")
@@ -49,7 +49,7 @@ impl Format {
         }
     }
 
-    /// The `Accept` value that asks for exactly this representation.
+    /// Returns the `Accept` value that asks for exactly this format.
     pub fn accept(self, verb: Verb) -> HeaderValue {
         let range = match (self, self.kind(verb)) {
             (Self::Metadata { version } | Self::Table { version }, Some(kind)) => {
@@ -61,13 +61,13 @@ impl Format {
     }
 }
 
-/// The client's `Accept` with everything but JSON taken out.
+/// Returns the client's `Accept` with only its JSON media ranges, or a 406 if it has none.
 pub fn json_only(headers: &HeaderMap) -> Result<HeaderValue, Status> {
     let ranges = json_ranges(headers).join(",");
     HeaderValue::try_from(ranges).ok().filter(|value| !value.is_empty()).ok_or_else(not_acceptable)
 }
 
-/// The ranges that JSON satisfies, best first.
+/// Returns the media ranges in `Accept` that allow JSON, the most preferred first.
 fn json_ranges(headers: &HeaderMap) -> Vec<&str> {
     let accept = headers.get(header::ACCEPT).and_then(|value| value.to_str().ok());
     let accept = accept.filter(|value| !value.trim().is_empty()).unwrap_or("application/json");

@@ -1,4 +1,4 @@
-//! Ends a watch from outside, between two of its events, whatever its encoding.
+//! Ends a watch response early, at a boundary between two events, in any encoding.
 
 use std::{pin::Pin, time::Duration};
 
@@ -10,23 +10,25 @@ use tokio::time::{Instant, sleep, timeout_at};
 
 use super::{Body, Response, Status, body::BoxError};
 
-/// How long the rest of an event may take before the watch is aborted.
-const PATIENCE: Duration = Duration::from_secs(3);
-/// Servers flush whole events, so a stream that cannot be read is between two once it is quiet.
-const QUIET: Duration = Duration::from_millis(200);
+/// How long to wait for the rest of a partly sent event. After that, the watch is aborted.
+const EVENT_TIMEOUT: Duration = Duration::from_secs(3);
+/// In an encoding that the proxy cannot parse, a pause this long is taken as the end of an event, since
+/// servers flush complete events.
+const QUIET_PERIOD: Duration = Duration::from_millis(200);
 
 #[derive(Default)]
 pub struct Ending {
-    /// Sent as an ERROR event, if the watch is plain JSON.
+    /// The status to send as a last ERROR event. It is sent only if the watch is uncompressed JSON.
     pub status: Option<Status>,
-    /// How long the client waits for the end. It gets no further event meanwhile.
+    /// How long to wait before the response ends. The client gets no further events meanwhile.
     pub delay: Duration,
 }
 
+/// Wraps a watch's response, so that it ends at an event boundary once `trigger` completes.
 pub fn end_on(response: Response, trigger: impl Future<Output = Ending> + Send + 'static) -> Response {
     let framing = Framing::of(response.headers());
     response.map(|body| {
-        let watch = Watch { body, framing, is_between: true, trigger: Box::pin(trigger), ending: None };
+        let watch = Watch { body, framing, is_at_boundary: true, trigger: Box::pin(trigger), ending: None };
         let frames = futures_util::stream::unfold(Some(watch), async |watch| watch?.next().await);
         StreamBody::new(frames).boxed_unsync()
     })
@@ -35,8 +37,9 @@ pub fn end_on(response: Response, trigger: impl Future<Output = Ending> + Send +
 struct Watch<F> {
     body: Body,
     framing: Framing,
-    is_between: bool,
+    is_at_boundary: bool,
     trigger: Pin<Box<F>>,
+    /// Set once `trigger` has completed: its result, and the deadline for the current event.
     ending: Option<Box<(Ending, Instant)>>,
 }
 
@@ -48,7 +51,7 @@ impl<F: Future<Output = Ending>> Watch<F> {
             Some(ending) => ending.1,
             None => tokio::select! {
                 biased;
-                ending = &mut self.trigger => self.ending.insert(Box::new((ending, Instant::now() + PATIENCE))).1,
+                ending = &mut self.trigger => self.ending.insert(Box::new((ending, Instant::now() + EVENT_TIMEOUT))).1,
                 frame = self.body.frame() => return Some((frame?.map(|frame| self.pass(frame)), Some(self))),
             },
         };
@@ -57,8 +60,8 @@ impl<F: Future<Output = Ending>> Watch<F> {
 
     async fn end(mut self, deadline: Instant) -> Step<F> {
         let is_opaque = matches!(self.framing, Framing::Opaque);
-        if !self.is_between {
-            let wait = if is_opaque { Instant::now() + QUIET } else { deadline };
+        if !self.is_at_boundary {
+            let wait = if is_opaque { Instant::now() + QUIET_PERIOD } else { deadline };
             match timeout_at(wait, self.body.frame()).await {
                 Ok(frame) if Instant::now() < deadline => {
                     return Some((frame?.map(|frame| self.pass(frame)), Some(self)));
@@ -74,26 +77,28 @@ impl<F: Future<Output = Ending>> Watch<F> {
         Some((Ok(Frame::data(status.to_event().into())), None))
     }
 
+    /// Tracks the event boundaries in `frame`. Once the watch is ending, cuts it after its last complete
+    /// event.
     fn pass(&mut self, frame: Frame<Bytes>) -> Frame<Bytes> {
         frame.map_data(|mut data| {
             if !data.is_empty() {
-                let end = self.framing.last_end(&data);
+                let end = self.framing.last_boundary(&data);
                 data.truncate(end.filter(|_| self.ending.is_some()).unwrap_or(data.len()));
-                self.is_between = end == Some(data.len());
+                self.is_at_boundary = end == Some(data.len());
             }
             data
         })
     }
 }
 
+/// How the events of a watch are delimited.
 enum Framing {
+    /// JSON: a newline follows each event.
     Lines,
-    /// Protobuf: a length in four bytes, of which `read` have come, and then `left` more.
-    Lengths {
-        read: u8,
-        left: usize,
-    },
-    /// Compressed, or CBOR.
+    /// Protobuf: a four-byte length precedes each event. `read` counts the bytes of the length seen so far.
+    /// Once it is 4, `left` is the number of bytes that remain of the event.
+    LengthPrefixed { read: u8, left: usize },
+    /// A compressed or CBOR stream, in which the proxy cannot find the boundaries.
     Opaque,
 }
 
@@ -104,16 +109,16 @@ impl Framing {
         };
         match headers.get(header::CONTENT_ENCODING) {
             None if is(b"application/json") => Self::Lines,
-            None if is(b"application/vnd.kubernetes.protobuf") => Self::Lengths { read: 0, left: 0 },
+            None if is(b"application/vnd.kubernetes.protobuf") => Self::LengthPrefixed { read: 0, left: 0 },
             _ => Self::Opaque,
         }
     }
 
-    /// Takes the next bytes, and gives the end of the last event that they complete.
-    fn last_end(&mut self, data: &[u8]) -> Option<usize> {
+    /// Consumes the next bytes, and returns the offset in them at which their last complete event ends.
+    fn last_boundary(&mut self, data: &[u8]) -> Option<usize> {
         let (read, left) = match self {
             Self::Lines => return memchr::memrchr(b'\n', data).map(|at| at + 1),
-            Self::Lengths { read, left } => (read, left),
+            Self::LengthPrefixed { read, left } => (read, left),
             Self::Opaque => return None,
         };
         let (mut at, mut end) = (0, None);
@@ -137,15 +142,15 @@ mod tests {
     use super::*;
 
     #[test]
-    fn protobuf_events_end_in_the_same_places_however_they_are_cut() {
+    fn protobuf_event_boundaries_do_not_depend_on_chunk_size() {
         let stream = [&[0, 0, 0, 2, 9, 9][..], &[0, 0, 0, 0], &[0, 0, 1, 0], &[b'\n'; 256]].concat();
         for size in 1..=stream.len() {
-            let mut framing = Framing::Lengths { read: 0, left: 0 };
+            let mut framing = Framing::LengthPrefixed { read: 0, left: 0 };
             for (index, chunk) in stream.chunks(size).enumerate() {
                 let start = index * size;
                 let expected =
                     [270, 10, 6].into_iter().find(|end| (start + 1..=start + chunk.len()).contains(end));
-                assert_eq!(framing.last_end(chunk).map(|end| start + end), expected, "chunks of {size}");
+                assert_eq!(framing.last_boundary(chunk).map(|end| start + end), expected, "chunks of {size}");
             }
         }
     }

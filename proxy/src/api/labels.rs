@@ -1,4 +1,4 @@
-//! Label selectors. Lists and watches leave them to the server; a get is matched here.
+//! Parses and matches label selectors, for the reads in which the server does not apply them, such as a get.
 
 use std::str::FromStr;
 
@@ -7,17 +7,17 @@ use super::names::{is_label_key, is_label_value};
 #[derive(Clone, Debug)]
 pub struct Selector {
     text: String,
-    requirements: Vec<(String, Test)>,
+    requirements: Vec<(String, Operator)>,
 }
 
 #[derive(Clone, Debug)]
-enum Test {
+enum Operator {
     Exists,
-    Absent,
+    DoesNotExist,
     In(Vec<String>),
     NotIn(Vec<String>),
-    Above(i64),
-    Below(i64),
+    GreaterThan(i64),
+    LessThan(i64),
 }
 
 impl Selector {
@@ -26,17 +26,17 @@ impl Selector {
     }
 
     pub fn matches<'a>(&self, label: impl Fn(&str) -> Option<&'a str>) -> bool {
-        self.requirements.iter().all(|(key, test)| {
+        self.requirements.iter().all(|(key, operator)| {
             let value = label(key);
             let listed = |values: &[String]| values.iter().any(|listed| Some(listed.as_str()) == value);
             let number = value.and_then(|value| value.parse::<i64>().ok());
-            match test {
-                Test::Exists => value.is_some(),
-                Test::Absent => value.is_none(),
-                Test::In(values) => listed(values),
-                Test::NotIn(values) => !listed(values),
-                Test::Above(bound) => number.is_some_and(|number| number > *bound),
-                Test::Below(bound) => number.is_some_and(|number| number < *bound),
+            match operator {
+                Operator::Exists => value.is_some(),
+                Operator::DoesNotExist => value.is_none(),
+                Operator::In(values) => listed(values),
+                Operator::NotIn(values) => !listed(values),
+                Operator::GreaterThan(bound) => number.is_some_and(|number| number > *bound),
+                Operator::LessThan(bound) => number.is_some_and(|number| number < *bound),
             }
         })
     }
@@ -56,36 +56,36 @@ impl FromStr for Selector {
     }
 }
 
-fn requirement(term: &str) -> Result<(String, Test), String> {
+fn requirement(term: &str) -> Result<(String, Operator), String> {
     let malformed =
         || format!("{term:?} is not a label requirement such as key=value, key in (a,b), key or !key");
-    let (key, test) = match term.strip_prefix('!') {
-        Some(key) => (key.trim_ascii(), Test::Absent),
+    let (key, operator) = match term.strip_prefix('!') {
+        Some(key) => (key.trim_ascii(), Operator::DoesNotExist),
         None => {
             let (key, rest) = term.split_at(term.find([' ', '=', '!', '<', '>']).unwrap_or(term.len()));
-            (key, test(rest.trim_ascii()).ok_or_else(malformed)?)
+            (key, parse_operator(rest.trim_ascii()).ok_or_else(malformed)?)
         }
     };
-    if is_label_key(key) { Ok((key.to_owned(), test)) } else { Err(malformed()) }
+    if is_label_key(key) { Ok((key.to_owned(), operator)) } else { Err(malformed()) }
 }
 
-fn test(text: &str) -> Option<Test> {
+fn parse_operator(text: &str) -> Option<Operator> {
     let value = |text: &str| Some(text.trim_ascii().to_owned()).filter(|value| is_label_value(value));
     let set = |text: &str| -> Option<Vec<String>> {
         text.trim_ascii().strip_prefix('(')?.strip_suffix(')')?.split(',').map(value).collect()
     };
     let operator = ["==", "=", "!=", "in", "notin", ">", "<"].into_iter().find(|op| text.starts_with(op));
     let Some(operator) = operator else {
-        return text.is_empty().then_some(Test::Exists);
+        return text.is_empty().then_some(Operator::Exists);
     };
     let operand = &text[operator.len()..];
     Some(match operator {
-        "==" | "=" => Test::In(vec![value(operand)?]),
-        "!=" => Test::NotIn(vec![value(operand)?]),
-        "in" => Test::In(set(operand)?),
-        "notin" => Test::NotIn(set(operand)?),
-        ">" => Test::Above(value(operand)?.parse().ok()?),
-        _ => Test::Below(value(operand)?.parse().ok()?),
+        "==" | "=" => Operator::In(vec![value(operand)?]),
+        "!=" => Operator::NotIn(vec![value(operand)?]),
+        "in" => Operator::In(set(operand)?),
+        "notin" => Operator::NotIn(set(operand)?),
+        ">" => Operator::GreaterThan(value(operand)?.parse().ok()?),
+        _ => Operator::LessThan(value(operand)?.parse().ok()?),
     })
 }
 
@@ -110,7 +110,7 @@ mod tests {
     }
 
     #[test]
-    fn refuses_what_a_callers_selector_could_complete() {
+    fn rejects_incomplete_and_invalid_selectors() {
         for text in ["", "a,", "a in (b", "a in", "a: b", "a=b c", "!a=b", "a=b\0", "a>x"] {
             assert!(text.parse::<Selector>().is_err(), "{text:?}");
         }

@@ -1,5 +1,7 @@
 //! The syntax of Kubernetes and kcp names.
 
+/// Whether `text` has 1 to 63 bytes, starts and ends with a byte that `edge` accepts, and otherwise has only
+/// such bytes and those in `inner`.
 fn is_word(text: &str, edge: fn(&u8) -> bool, inner: &[u8]) -> bool {
     let bytes = text.as_bytes();
     bytes.len() <= 63
@@ -8,7 +10,8 @@ fn is_word(text: &str, edge: fn(&u8) -> bool, inner: &[u8]) -> bool {
         && bytes.iter().all(|byte| edge(byte) || inner.contains(byte))
 }
 
-/// A namespace, a resource, or one segment of a workspace path.
+/// Whether `text` is an RFC 1123 label, as a namespace, a resource and each segment of a workspace path must
+/// be.
 pub fn is_dns_label(text: &str) -> bool {
     is_word(text, |byte| byte.is_ascii_lowercase() || byte.is_ascii_digit(), b"-")
 }
@@ -26,23 +29,25 @@ pub fn is_label_key(text: &str) -> bool {
     is_dns_subdomain(prefix) && !name.is_empty() && is_label_value(name)
 }
 
-/// A logical cluster name, or a path of them. The length bounds cache keys.
+/// Whether `text` is a logical cluster name or a workspace path. The length limit bounds the size of cache
+/// keys.
 pub fn is_workspace(text: &str) -> bool {
     text.len() <= 2048 && text.split(':').all(is_dns_label)
 }
 
-/// Whether kcp could know this workspace: `team` is a slip for `root:team`, since generated names have 16 characters.
+/// Whether a workspace of this name or path could exist in kcp. Generated cluster names have 16 characters,
+/// so `team` cannot, and is probably a typo for `root:team`.
 pub fn could_be_in_kcp(workspace: &str) -> bool {
     is_rooted(workspace)
         || workspace.split(':').next().is_some_and(|name| name == "system" || name.len() == 16)
 }
 
-/// A path that kcp resolves from the top. Other paths start at an arbitrary cluster name.
+/// Whether `path` starts at `root` or at a home workspace. Any other path starts with a logical cluster name.
 pub fn is_rooted(path: &str) -> bool {
     path == "root" || path.starts_with("root:") || path.starts_with("user:")
 }
 
-/// A group that every kcp workspace has from kcp itself, so that nothing in it is a namespaced virtual resource.
+/// Whether kcp itself serves `group` in every workspace. Such a group has no namespaced virtual resources.
 pub fn is_built_in(group: &str) -> bool {
     const KUBERNETES: [&str; 9] = [
         "admissionregistration",

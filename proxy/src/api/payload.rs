@@ -1,4 +1,4 @@
-//! The body of a write, in a form that can be edited and made conditional. No I/O.
+//! Parses the body of a write request, so that it can be edited and given preconditions. No I/O.
 
 use bytes::Bytes;
 use http::StatusCode;
@@ -8,7 +8,8 @@ use super::{Status, protobuf};
 
 const PROTOBUF_MAGIC: &[u8] = b"k8s\0";
 
-/// JSON and YAML are read once and written anew, so that the proxy and the server cannot read them differently.
+/// A parsed request body. JSON and YAML are forwarded as newly written JSON, never as the original bytes, so
+/// the server cannot read them differently from the proxy.
 #[derive(Clone)]
 pub enum Payload {
     /// A whole object, or DeleteOptions.
@@ -20,25 +21,26 @@ pub enum Payload {
     Protobuf(Bytes),
 }
 
-/// The state of an object that a write must find.
+/// The state that the stored object must have for a write to succeed.
 pub struct Precondition<'a> {
     pub resource_version: &'a str,
-    /// Without it, a write that may create would go through once the object is gone.
+    /// The UID makes the write fail if the object was deleted. Otherwise a write that can create, such as an
+    /// apply, would succeed.
     pub uid: Option<&'a str>,
 }
 
 impl Payload {
-    pub fn read(media_type: &str, content: Bytes) -> Result<Self, Status> {
-        let object = || read_object(media_type, &content);
+    pub fn read(media_type: &str, body: Bytes) -> Result<Self, Status> {
+        let object = || read_object(media_type, &body);
         Ok(match media_type {
             "" | "application/json" | "application/yaml" => Self::Object(object()?),
             "application/apply-patch+yaml" => Self::Apply(object()?),
             "application/merge-patch+json" => Self::MergePatch(object()?),
             "application/strategic-merge-patch+json" => Self::StrategicPatch(object()?),
             "application/json-patch+json" => {
-                Self::JsonPatch(serde_json::from_slice(&content).map_err(|error| unreadable(&error))?)
+                Self::JsonPatch(serde_json::from_slice(&body).map_err(|error| unreadable(&error))?)
             }
-            "application/vnd.kubernetes.protobuf" => Self::Protobuf(content),
+            "application/vnd.kubernetes.protobuf" => Self::Protobuf(body),
             _ => {
                 let message =
                     format!("vwproxy's admission cannot read {media_type:.100}; send JSON, YAML or protobuf");
@@ -47,7 +49,7 @@ impl Payload {
         })
     }
 
-    /// The media type and the bytes.
+    /// Serializes the body, and returns its media type and its bytes.
     pub fn write(&self) -> (&'static str, Bytes) {
         let (media_type, text) = match self {
             Self::Object(object) => ("application/json", object.to_string()),
@@ -60,7 +62,7 @@ impl Payload {
         (media_type, text.into())
     }
 
-    /// For an update or a patch.
+    /// Adds the precondition to the body of an update or a patch.
     pub fn require(
         &mut self,
         Precondition { resource_version, uid }: &Precondition<'_>,
@@ -76,15 +78,17 @@ impl Payload {
                 );
             }
             Self::Protobuf(bytes) => {
-                // ObjectMeta is every object's first field.
+                // Field 1 of every object is its ObjectMeta, in which 5 is the UID and 6 the resourceVersion.
                 let uid = uid.map(|uid| protobuf::field(5, uid.as_bytes())).unwrap_or_default();
-                *bytes = merged(bytes, 1, &[uid, protobuf::field(6, resource_version.as_bytes())].concat())?;
+                *bytes =
+                    append_field(bytes, 1, &[uid, protobuf::field(6, resource_version.as_bytes())].concat())?;
             }
         }
         Ok(())
     }
 
-    /// For DeleteOptions. Returns the resourceVersion that they required before.
+    /// Sets the resourceVersion precondition of DeleteOptions. Returns the one that the client had set, if
+    /// any.
     pub fn require_for_deletion(&mut self, resource_version: &str) -> Result<Option<String>, Status> {
         match self {
             Self::Object(options) => {
@@ -93,14 +97,14 @@ impl Payload {
                 Ok(before)
             }
             Self::Protobuf(bytes) => {
-                let before = protobuf::all(message_of(bytes)?, 2).and_then(|all| {
+                let before = protobuf::all(inner_message(bytes)?, 2).and_then(|all| {
                     Some(
                         protobuf::all(&all.concat(), 2)?
                             .last()
                             .map(|version| String::from_utf8_lossy(version).into_owned()),
                     )
                 });
-                *bytes = merged(bytes, 2, &protobuf::field(2, resource_version.as_bytes()))?;
+                *bytes = append_field(bytes, 2, &protobuf::field(2, resource_version.as_bytes()))?;
                 before.ok_or_else(|| unreadable(&"it is not protobuf"))
             }
             _ => Err(unreadable(&"a delete takes no patch")),
@@ -108,19 +112,19 @@ impl Payload {
     }
 }
 
-pub fn read_object(media_type: &str, content: &[u8]) -> Result<Value, Status> {
-    let read = match serde_json::from_slice(content) {
+pub fn read_object(media_type: &str, body: &[u8]) -> Result<Value, Status> {
+    let read = match serde_json::from_slice(body) {
         // Kubernetes reads YAML 1.1.
         Err(_) if media_type.ends_with("yaml") => {
             let options = serde_saphyr::options! { legacy_octal_numbers: true, with_snippet: false };
-            serde_saphyr::from_slice_with_options(content, options).map_err(|error| unreadable(&error))
+            serde_saphyr::from_slice_with_options(body, options).map_err(|error| unreadable(&error))
         }
         read => read.map_err(|error| unreadable(&error)),
     };
     Some(read?).filter(Value::is_object).ok_or_else(|| unreadable(&"it is not an object"))
 }
 
-/// Makes an object of whatever is in the way.
+/// Sets the field at `path`. A parent that is missing or is not an object is replaced with an object.
 pub fn set<K: AsRef<str>>(root: &mut Value, path: &[K], value: Value) {
     *path.iter().fold(root, |parent, key| {
         if !parent.is_object() {
@@ -130,28 +134,29 @@ pub fn set<K: AsRef<str>>(root: &mut Value, path: &[K], value: Value) {
     }) = value;
 }
 
-/// The object inside a `runtime.Unknown`.
-fn message_of(bytes: &[u8]) -> Result<&[u8], Status> {
+/// Returns the encoded object inside the `runtime.Unknown` that wraps a Kubernetes protobuf body.
+fn inner_message(bytes: &[u8]) -> Result<&[u8], Status> {
     let found = bytes.strip_prefix(PROTOBUF_MAGIC).and_then(|envelope| protobuf::all(envelope, 2));
     let message = found.map(|all| all.last().copied().unwrap_or_default());
-    // A cut field would swallow what is appended to it.
+    // A truncated message is rejected, since its last field would absorb the bytes that `append_field` appends.
     message
         .filter(|message| protobuf::fields(message).is_some())
         .ok_or_else(|| unreadable(&"it is not protobuf"))
 }
 
-/// Adds a message to the object's field `number`, which a reader merges into the one that is there.
-fn merged(bytes: &[u8], number: u64, content: &[u8]) -> Result<Bytes, Status> {
-    let message = [message_of(bytes)?, &protobuf::field(number, content)].concat();
+/// Appends the message `body` to the object as field `number`. A protobuf parser merges it into the
+/// existing field of that number.
+fn append_field(bytes: &[u8], number: u64, body: &[u8]) -> Result<Bytes, Status> {
+    let message = [inner_message(bytes)?, &protobuf::field(number, body)].concat();
     let envelope = protobuf::fields(&bytes[PROTOBUF_MAGIC.len()..]).unwrap_or_default();
     let others: Vec<&[u8]> =
         envelope.iter().filter(|field| field.number != 2).map(|field| field.raw).collect();
     Ok([PROTOBUF_MAGIC, &others.concat(), &protobuf::field(2, &message)].concat().into())
 }
 
-fn unreadable(why: &dyn std::fmt::Display) -> Status {
+fn unreadable(reason: &dyn std::fmt::Display) -> Status {
     Status::bad_request(format!(
         "vwproxy's admission cannot read the request's body: {:.300}",
-        why.to_string()
+        reason.to_string()
     ))
 }

@@ -1,14 +1,14 @@
-//! Just enough of protobuf's wire format to read, drop or add a field, whatever the message.
+//! Reads, drops and adds fields in protobuf's wire format, without a schema.
 
 pub struct Field<'a> {
     pub number: u64,
-    /// Empty unless the field is a string or a message.
+    /// The value of a length-delimited field, such as a string or a message. Empty for other fields.
     pub content: &'a [u8],
-    /// As it was written.
+    /// The field's original bytes, including its tag.
     pub raw: &'a [u8],
 }
 
-/// `None` if the message is broken.
+/// Splits a message into its fields. Returns `None` if it is malformed.
 pub fn fields(mut message: &[u8]) -> Option<Vec<Field<'_>>> {
     let mut fields = Vec::new();
     while !message.is_empty() {
@@ -28,7 +28,8 @@ pub fn fields(mut message: &[u8]) -> Option<Vec<Field<'_>>> {
     Some(fields)
 }
 
-/// The contents of each field with this number. Readers take the last string, and merge messages.
+/// Returns the value of every field with this number. Of a repeated string a parser takes the last, and
+/// repeated messages it merges.
 pub fn all(message: &[u8], number: u64) -> Option<Vec<&[u8]>> {
     Some(
         fields(message)?
@@ -39,7 +40,7 @@ pub fn all(message: &[u8], number: u64) -> Option<Vec<&[u8]>> {
     )
 }
 
-/// A string or a message as a field.
+/// Encodes a string or a message as field `number`.
 pub fn field(number: u64, content: &[u8]) -> Vec<u8> {
     let mut out = Vec::new();
     for mut value in [number << 3 | 2, content.len() as u64] {

@@ -1,4 +1,4 @@
-//! Query strings, read as the API server reads them and written so that text stays text.
+//! Parses query strings as the API server does, and writes them with every key and value escaped.
 
 use std::{
     borrow::Cow,
@@ -14,7 +14,7 @@ pub fn escape(text: &str) -> PercentEncode<'_> {
     utf8_percent_encode(text, RESERVED)
 }
 
-/// Percent-decodes once. `None` for a `%` without two hex digits, which Go refuses.
+/// Percent-decodes once. Returns `None` for a `%` without two hex digits, which Go also rejects.
 pub fn unescape(raw: &str) -> Option<Cow<'_, str>> {
     if !raw.contains('%') {
         return Some(raw.into());
@@ -30,7 +30,7 @@ pub fn unescape(raw: &str) -> Option<Cow<'_, str>> {
 pub struct Query(Vec<(String, String)>);
 
 impl Query {
-    /// Like Go, drops a pair that has a `;` or a bad escape.
+    /// Parses a query without its `?`. Like Go, it drops a pair that has a `;` or an invalid escape.
     pub fn parse(raw: &str) -> Self {
         let decode = |part: &str| unescape(&part.replace('+', " ")).map(Cow::into_owned);
         let pairs = raw.split('&').filter(|pair| !pair.is_empty() && !pair.contains(';'));
@@ -45,18 +45,19 @@ impl Query {
         self.0.iter().find(|(name, _)| name == key).map(|(_, value)| value.as_str())
     }
 
-    /// The first value of `key`, unless it is empty.
+    /// Returns the first value of `key`, unless it is empty.
     pub fn get(&self, key: &str) -> Option<&str> {
         self.first(key).filter(|value| !value.is_empty())
     }
 
-    /// Any value but `0` and `false` is true. Go's case folding takes `ſ` for an `s`.
+    /// Reads a boolean as the API server does: any value but `0` and `false` is true. Case is ignored, and
+    /// Go's case folding also treats `ſ` as `s`.
     pub fn flag(&self, key: &str) -> Option<bool> {
         let value = self.first(key)?;
         Some(value != "0" && !value.replace('ſ', "s").eq_ignore_ascii_case("false"))
     }
 
-    /// The first value of each of these keys.
+    /// Returns a query with only these keys, each with its first value.
     pub fn only(&self, keys: &[&str]) -> Self {
         keys.iter()
             .filter_map(|key| Some((key, self.first(key)?)))
@@ -74,7 +75,7 @@ impl Query {
     }
 }
 
-/// With the leading `?`, or nothing.
+/// Writes the query with its leading `?`. An empty query writes nothing.
 impl Display for Query {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for (index, (key, value)) in self.0.iter().enumerate() {
@@ -85,7 +86,7 @@ impl Display for Query {
     }
 }
 
-/// The name that a field selector requires, which RBAC's `resourceNames` applies to.
+/// Returns the `metadata.name` that a field selector requires. RBAC checks `resourceNames` against that name.
 pub fn selected_name(field_selector: &str) -> Option<&str> {
     let mut escaped = false;
     let mut terms = field_selector.split(|c| {
@@ -98,7 +99,7 @@ pub fn selected_name(field_selector: &str) -> Option<&str> {
     (!name.is_empty() && !name.contains(['\\', '=', '/', '%'])).then_some(name)
 }
 
-/// A field selector that requires `name`.
+/// Returns a field selector that matches only the object called `name`.
 pub fn name_selector(name: &str) -> String {
     let name = name.replace('\\', "\\\\").replace(',', "\\,").replace('=', "\\=");
     format!("metadata.name={name}")

@@ -4,8 +4,8 @@ use std::{collections::HashMap, sync::Arc};
 
 use crate::digest;
 
-/// Cheap to clone. Its digest is the sum of its names' hashes, so it follows a change
-/// without a rehash and does not depend on order.
+/// A set of names that is cheap to clone. Its digest is the sum of the names' hashes, so it does not depend
+/// on their order, and a change updates it without hashing the others again.
 #[derive(Clone, Debug, Default)]
 pub struct Snapshot {
     pub revision: u64,
@@ -40,7 +40,7 @@ impl Snapshot {
         self.sum
     }
 
-    /// The digest that the snapshot would have without all other names.
+    /// Returns the digest of a snapshot that has only `name`, or 0 if this one lacks it.
     pub fn digest_of(&self, name: &str) -> u64 {
         self.hashes.get(name).copied().unwrap_or(0)
     }

@@ -1,21 +1,23 @@
-//! Two histories in one resourceVersion.
+//! The resourceVersion of a replica, which encodes both the source's revision and that of the consumer's
+//! namespaces.
 
 use std::fmt;
 
 const WIDTH: usize = 20;
 
-/// Written as one decimal that grows along a watch: `source`, then `namespaces` in 20
-/// digits, `interim` in one, and `digest` in 20. Clients keep cursors across upgrades of
-/// the proxy, so a changed format costs each of them a relist.
+/// A cursor is written as one decimal number that grows along a watch: `source`, then `namespaces` in 20
+/// digits, `interim` in one, and `digest` in 20. Clients keep cursors across upgrades of the proxy, so
+/// changing the format makes all of them list again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Cursor {
     /// The source's revision.
     pub source: u64,
-    /// The consumer's revision; 0 on an object that was read alone or in a list.
+    /// The revision of the consumer's namespaces. It is 0 on an object from a get or a list.
     pub namespaces: u64,
-    /// Set inside a batch of events, where no watch can resume.
+    /// Whether this is the cursor of an event inside a batch. A watch cannot resume from such a cursor.
     pub interim: bool,
-    /// Of both clusters, the replica's config and the namespaces. In a batch, a counter.
+    /// A digest of both cluster names, the replica's config and the visible namespaces. Inside a batch it
+    /// counts the events instead.
     pub digest: u64,
 }
 
@@ -35,7 +37,8 @@ impl Cursor {
         })
     }
 
-    /// Appends the decimal. `write!` would take longer than the rest of an object's edit.
+    /// Appends the cursor to `out`. It avoids `write!`, which would take longer than all other edits to an
+    /// object.
     pub fn write(self, out: &mut String) {
         let (mut buffer, zeros) = (itoa::Buffer::new(), "00000000000000000000");
         for (number, width) in

@@ -1,22 +1,22 @@
-//! Merges the source's history and the consumer's namespaces into one watch. No I/O.
+//! Merges the source's events and the changes to the consumer's namespaces into one watch. No I/O.
 //!
-//! A client's cache is always the source's objects at one revision, seen through one
-//! `View`. A source event moves the revision; a `Batch`, built from a list at exactly
-//! that revision, moves the view.
+//! A client's cache always holds the source's objects at one revision, filtered by one `View`. A source event
+//! advances the revision. A `Batch`, built from a list at exactly that revision, changes the view.
 
 use super::Cursor;
 use crate::{api::snapshot::Snapshot, rewrite::EventType};
 
+/// The namespaces that a request addresses.
 #[derive(Clone, Debug, PartialEq)]
 pub enum NamespaceScope {
     Cluster,
     AllNamespaces,
     Namespace(String),
-    /// Everything, of a type that may be namespaced or not.
+    /// All objects of a type that is not known to be namespaced or cluster-scoped.
     Unknown,
 }
 
-/// What one request may see.
+/// The filter for one request: the objects in its scope whose namespace exists in the consumer's workspace.
 #[derive(Clone, Debug)]
 pub struct View {
     /// A digest of both cluster names and the replica's config.
@@ -49,23 +49,27 @@ impl View {
         Cursor { source, namespaces: self.namespaces.revision, interim: false, digest: self.digest() }
     }
 
-    /// Depends on the object alone, so every read shows the same version. It resumes a
-    /// watch in the object's own namespace, which is all that get-then-watch needs.
+    /// Returns the resourceVersion of a single object. It does not depend on other namespaces, so every read
+    /// shows the same version. It can resume a watch in the object's own namespace, which is what a client
+    /// needs that gets an object and then watches it.
     pub fn object_cursor(&self, source: u64, namespace: Option<&str>) -> Cursor {
         let digest =
             self.config_digest.wrapping_add(namespace.map_or(0, |name| self.namespaces.digest_of(name)));
         Cursor { source, namespaces: 0, interim: false, digest }
     }
 
-    /// Whether a client that holds `cursor` sees what this view shows.
+    /// Whether `cursor` came from a view with the same config and namespaces as this one, so that a watch can
+    /// resume from it.
     pub fn issued(&self, cursor: Cursor) -> bool {
-        // A list across namespaces may start a watch in one of them.
+        // The second digest is that of a list of all namespaces, whose cursor may start a watch in just one
+        // of them.
         !cursor.interim
             && [self.digest(), self.config_digest.wrapping_add(self.namespaces.digest())]
                 .contains(&cursor.digest)
     }
 
-    /// Covers only the namespaces in scope, so that others can neither show in it nor expire it.
+    /// Returns the digest for cursors. It covers only the namespaces in scope, so that a cursor reveals
+    /// nothing about the others, and a change to them does not invalidate it.
     fn digest(&self) -> u64 {
         self.config_digest.wrapping_add(match &self.scope {
             NamespaceScope::Namespace(name) => self.namespaces.digest_of(name),
@@ -74,7 +78,7 @@ impl View {
     }
 }
 
-/// Where a client stands.
+/// A watch's position: the view and the source revision that the client's cache reflects.
 #[derive(Debug)]
 pub struct Merge {
     pub view: View,
@@ -86,14 +90,15 @@ impl Merge {
         self.view.cursor(self.source)
     }
 
-    /// Takes a source event or bookmark, shown or not, and gives the cursor after it.
+    /// Advances to the revision of a source event or bookmark, whether or not the client gets it. Returns the
+    /// new cursor.
     pub fn advance(&mut self, revision: u64) -> Cursor {
         self.source = self.source.max(revision);
         self.cursor()
     }
 
-    /// Adopts newer namespaces at once if that changes nothing in scope. Otherwise the
-    /// client needs the returned batch first.
+    /// Handles a new snapshot of the consumer's namespaces. If nothing in scope changed, it is adopted at
+    /// once. Otherwise this returns the batch of events that the client must get first.
     pub fn observe<T>(&mut self, namespaces: Snapshot) -> Option<Batch<T>> {
         if namespaces.revision <= self.view.namespaces.revision {
             return None;
@@ -106,46 +111,47 @@ impl Merge {
         Some(Batch {
             cause: Cause::Change { before: self.view.clone(), from: self.cursor() },
             after,
-            held: None,
+            pending: None,
             count: 0,
         })
     }
 
-    /// The batch that takes everything from a client whose workspace has lost the replica.
+    /// Returns the batch that deletes every object, for a client whose workspace no longer has the replica.
     pub fn withdraw<T>(&self) -> Batch<T> {
         Batch {
             cause: Cause::Withdrawal { from: self.cursor() },
             after: self.view.clone(),
-            held: None,
+            pending: None,
             count: 0,
         }
     }
 }
 
-/// Events made from a list. Only the last one has a cursor that resumes, so a client
-/// that is cut off earlier is told to list again.
+/// A run of ADDED and DELETED events that are generated from a list. A watch cannot resume in the middle of
+/// one, so a client that disconnects there has to list again.
 pub struct Batch<T> {
     cause: Cause,
     after: View,
-    /// The latest event, until it is known whether it is the last.
-    held: Option<Emit<T>>,
+    /// The latest event. It is held back until it is known whether it is the last, which gets a different
+    /// cursor.
+    pending: Option<Emit<T>>,
     count: u64,
 }
 
 enum Cause {
-    Change {
-        before: View,
-        from: Cursor,
-    },
-    /// Never resumed, since the cache that it leaves matches no view.
-    Withdrawal {
-        from: Cursor,
-    },
+    /// Namespaces in scope were added or removed.
+    Change { before: View, from: Cursor },
+    /// The workspace lost the replica. No watch can resume afterwards, since no view matches the client's
+    /// empty cache.
+    Withdrawal { from: Cursor },
+    /// The initial events of a watch that has no resourceVersion.
     Initial,
-    /// Ended by a bookmark, and never resumed from before it.
+    /// The initial events of a WatchList. A bookmark ends them, and clients resume only from that bookmark
+    /// onwards.
     WatchList,
 }
 
+/// An event to send to the client.
 pub struct Emit<T> {
     pub kind: EventType,
     pub item: T,
@@ -157,12 +163,12 @@ impl<T> Batch<T> {
         Self {
             cause: if watch_list { Cause::WatchList } else { Cause::Initial },
             after: view,
-            held: None,
+            pending: None,
             count: 0,
         }
     }
 
-    /// The namespaces whose objects the batch is about.
+    /// Returns the namespaces whose objects the batch adds or deletes, sorted.
     pub fn namespaces(&self) -> Vec<String> {
         let before = match &self.cause {
             Cause::Change { before, .. } => Some(before.namespaces.names()),
@@ -170,19 +176,20 @@ impl<T> Batch<T> {
         };
         let candidates = before.into_iter().flatten().chain(self.after.namespaces.names());
         let mut changed: Vec<String> =
-            candidates.filter(|name| self.effect(Some(name)).is_some()).map(str::to_owned).collect();
+            candidates.filter(|name| self.event_type(Some(name)).is_some()).map(str::to_owned).collect();
         changed.sort();
         changed
     }
 
-    /// Whether the client may already hold a part of the batch.
+    /// Whether any event of the batch has been released to the client.
     pub fn has_begun(&self) -> bool {
         self.count > 1
     }
 
-    /// Takes a listed object, and gives the event that is now known not to be the last.
+    /// Adds a listed object, if the batch affects it. Returns the previous event, which is now known not to
+    /// be the last.
     pub fn push(&mut self, namespace: Option<&str>, revision: u64, item: T) -> Option<Emit<T>> {
-        let kind = self.effect(namespace)?;
+        let kind = self.event_type(namespace)?;
         self.count += 1;
         let cursor = match &self.cause {
             Cause::Change { from, .. } | Cause::Withdrawal { from } => {
@@ -191,27 +198,27 @@ impl<T> Batch<T> {
             Cause::Initial => Cursor { source: revision, namespaces: 0, interim: true, digest: 0 },
             Cause::WatchList => self.after.object_cursor(revision, namespace),
         };
-        self.held.replace(Emit { kind, item, cursor })
+        self.pending.replace(Emit { kind, item, cursor })
     }
 
-    /// Ends a batch that was listed at `source`. Gives the new position and the last event.
+    /// Ends a batch whose list was at revision `source`. Returns the watch's new position and the last event.
     pub fn finish(self, source: u64) -> (Merge, Option<Emit<T>>) {
         let merge = Merge { view: self.after, source };
         let last = match self.cause {
-            Cause::WatchList | Cause::Withdrawal { .. } => self.held,
-            _ => self.held.map(|held| Emit { cursor: merge.cursor(), ..held }),
+            Cause::WatchList | Cause::Withdrawal { .. } => self.pending,
+            _ => self.pending.map(|pending| Emit { cursor: merge.cursor(), ..pending }),
         };
         (merge, last)
     }
 
-    fn effect(&self, namespace: Option<&str>) -> Option<EventType> {
+    fn event_type(&self, namespace: Option<&str>) -> Option<EventType> {
         let shows = self.after.shows(namespace);
-        let (shown, shows) = match &self.cause {
+        let (was_visible, is_visible) = match &self.cause {
             Cause::Change { before, .. } => (before.shows(namespace), shows),
             Cause::Withdrawal { .. } => (shows, false),
             Cause::Initial | Cause::WatchList => (false, shows),
         };
-        match (shown, shows) {
+        match (was_visible, is_visible) {
             (false, true) => Some(EventType::Added),
             (true, false) => Some(EventType::Deleted),
             _ => None,

@@ -1,4 +1,4 @@
-//! The options of a read, checked as the API server checks them.
+//! Parses the query options of a replica read, and validates them as the API server does.
 
 use std::time::Duration;
 
@@ -18,17 +18,19 @@ pub struct Options {
     pub label_selector: Option<String>,
     pub field_selector: Option<String>,
     pub start: Start,
-    /// What `start` was read from, for a source whose versions are left alone.
+    /// The query parameters that `start` was parsed from. They are forwarded to a source whose
+    /// resourceVersions the proxy does not rewrite.
     pub versions: Query,
     pub bookmarks: bool,
     pub timeout: Option<Duration>,
-    /// Set if the options are wrong. The other fields then hold defaults.
+    /// Set if the options are invalid. The other fields then hold their defaults.
     pub invalid: Option<InvalidOptions>,
 }
 
 pub struct InvalidOptions {
     pub status: Status,
-    /// The options that may be at fault, for the source to refuse in its own words.
+    /// The parameters that may have caused the error. They are sent to the source, so that the client gets
+    /// the API server's own message.
     pub query: Query,
 }
 
@@ -39,29 +41,30 @@ pub enum IncludeObject {
     Object,
 }
 
+/// Where in the history a read starts.
 #[derive(PartialEq)]
 pub enum Start {
-    /// The current state: for a watch, as initial events.
+    /// The current state. A watch gets it as initial events.
     Current,
-    /// The same, ended by a marked bookmark.
+    /// The current state as initial events, followed by a bookmark that marks their end.
     WatchList,
     /// A watch with no initial events.
     Now,
-    /// A resumed watch, or an Exact list.
+    /// This resourceVersion, for a resumed watch or a list with `resourceVersionMatch=Exact`.
     At(String),
 }
 
 impl Options {
     pub fn parse(resource: &Resource, query: &Query, headers: &HeaderMap) -> Result<Self, Status> {
         let format = Format::negotiate(headers, resource.verb)?;
-        // Pagers answer a 410 by listing in one piece.
+        // A replica has no continue tokens. On a 410, client-go's pager falls back to one full list.
         if resource.verb == Verb::List && query.get("continue").is_some() {
             return Err(Status::expired(
                 "a replica's list comes in one piece and has no continue tokens; list again",
             ));
         }
-        Self::check(resource, query, format).or_else(|status| {
-            let mut at_fault = query.only(&[
+        Self::validate(resource, query, format).or_else(|status| {
+            let mut suspect = query.only(&[
                 "includeObject",
                 "limit",
                 "timeoutSeconds",
@@ -69,16 +72,16 @@ impl Options {
                 "sendInitialEvents",
             ]);
             if let Some(version) = query.get("resourceVersion") {
-                at_fault = at_fault
+                suspect = suspect
                     .with("resourceVersion", if Cursor::parse(version).is_some() { "1" } else { version });
             }
             let invalid =
-                Some(InvalidOptions { status, query: at_fault.with("watch", resource.verb == Verb::Watch) });
-            Ok(Self { invalid, ..Self::check(resource, &Query::default(), format)? })
+                Some(InvalidOptions { status, query: suspect.with("watch", resource.verb == Verb::Watch) });
+            Ok(Self { invalid, ..Self::validate(resource, &Query::default(), format)? })
         })
     }
 
-    fn check(resource: &Resource, query: &Query, format: Format) -> Result<Self, Status> {
+    fn validate(resource: &Resource, query: &Query, format: Format) -> Result<Self, Status> {
         let include_object =
             match query.get("includeObject").filter(|_| matches!(format, Format::Table { .. })) {
                 None | Some("Metadata") => IncludeObject::Metadata,
@@ -103,7 +106,7 @@ impl Options {
             Verb::List => list_start(query)?,
             _ => Start::Current,
         };
-        // A filtered list ignores limit, but a bad one is still the caller's mistake.
+        // A filtered list ignores `limit`, but an invalid value is still an error.
         number(query, "limit")?;
         let seconds = number(query, "timeoutSeconds")?.and_then(|seconds| u32::try_from(seconds).ok());
         Ok(Self {

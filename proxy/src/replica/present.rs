@@ -1,4 +1,4 @@
-//! Turns the source's objects into the consumer's. No I/O.
+//! Filters the source's objects, and rewrites their metadata for the consumer. No I/O.
 
 use std::borrow::Cow;
 
@@ -15,19 +15,20 @@ use crate::{
 
 const REPLICA_ANNOTATION: &str = "vwproxy/replica";
 
-/// What a client's resourceVersions are.
+/// The kind of resourceVersion that the client gets.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Versions {
-    /// Cursors in the source's history and the consumer's.
+    /// Cursors that combine the source's revision with that of the consumer's namespaces.
     Merged,
-    /// Cursors that sum up what the client holds, for a source with no history.
+    /// Cursors that are a digest of the client's objects, for a source that keeps no history.
     Digested,
-    /// The source's own, where the proxy only guesses that the type is virtual.
+    /// The source's own resourceVersions, for a type that the proxy only guesses to be virtual.
     Untouched,
 }
 
 impl Versions {
-    /// Sets `version` to that of an object that is read alone or in a list. `cursor` is the view's for its namespace.
+    /// Sets `version` to the resourceVersion of an object from a get or a list. `cursor` is the view's
+    /// `object_cursor` for the object's namespace.
     pub fn write(self, item: &Item<'_>, cursor: Cursor, version: &mut String) -> Result<(), Malformed> {
         version.clear();
         match self {
@@ -38,14 +39,16 @@ impl Versions {
     }
 }
 
+/// Writes objects with the annotations and the resourceVersion that the consumer sees.
 #[derive(Clone)]
 pub struct Presenter {
     /// The consumer's logical cluster name.
     pub cluster: String,
-    /// Unset for an object that is read in place.
+    /// The replica's name. `None` for a virtual resource, which is read from the consumer's own workspace.
     pub replica: Option<String>,
     pub keep_bookkeeping: bool,
-    /// Rows are always fetched with their metadata, since the namespace is in it.
+    /// Whether the client asked for `includeObject=None`. The proxy always fetches rows with their metadata,
+    /// since it needs the namespace, and removes it afterwards.
     pub omit_row_objects: bool,
 }
 
@@ -75,8 +78,8 @@ pub fn namespace_of<'a>(item: &Item<'a>, scope: &NamespaceScope) -> Result<Optio
     check_scope(namespace.as_deref(), scope).map(|()| namespace)
 }
 
-/// An object of the wrong scope means that the type has just been replaced; hiding it would make
-/// a short list look whole.
+/// Fails if an object has a namespace although its type is cluster-scoped, or the reverse. That means that
+/// the type has just been replaced. Hiding such objects would make an incomplete list look complete.
 pub fn check_scope(namespace: Option<&str>, scope: &NamespaceScope) -> Result<(), Malformed> {
     let fits =
         *scope == NamespaceScope::Unknown || namespace.is_none() == (*scope == NamespaceScope::Cluster);
@@ -88,12 +91,13 @@ pub struct ListFilter {
     presenter: Presenter,
     view: View,
     versions: Versions,
-    /// Set for a source with no history.
-    digest_of_set: Option<ObjectSetDigest>,
-    /// The last object's namespace, and its cursor if it is shown. Lists come sorted by namespace.
+    /// The digest of the objects written so far. Only for a source that keeps no history.
+    set_digest: Option<ObjectSetDigest>,
+    /// The previous object's namespace, and its cursor if that namespace is visible. Lists are sorted by
+    /// namespace, so this saves most lookups.
     last: Option<(Option<String>, Option<Cursor>)>,
     version: String,
-    /// The revision that an Exact list has to come back with.
+    /// The revision that the list must have, if it was requested with `resourceVersionMatch=Exact`.
     exact: Option<u64>,
     writer: ListWriter,
     has_metadata: bool,
@@ -103,7 +107,7 @@ pub struct ListFilter {
 
 impl ListFilter {
     pub fn new(presenter: Presenter, view: View, versions: Versions, exact: Option<u64>) -> Self {
-        let (digest_of_set, writer) = (
+        let (set_digest, writer) = (
             (versions == Versions::Digested).then(|| ObjectSetDigest::new(view.config_digest)),
             ListWriter::default(),
         );
@@ -111,7 +115,7 @@ impl ListFilter {
             presenter,
             view,
             versions,
-            digest_of_set,
+            set_digest,
             last: None,
             version: String::new(),
             exact,
@@ -157,14 +161,15 @@ impl ListFilter {
             self.hidden += 1;
             return Ok(());
         };
-        if let Some(digest_of_set) = &mut self.digest_of_set {
-            digest_of_set.add(Entry::of(item)?);
+        if let Some(set_digest) = &mut self.set_digest {
+            set_digest.add(Entry::of(item)?);
         }
         self.versions.write(item, cursor, &mut self.version)?;
         self.presenter.write(item, &self.version, Edit::default(), self.writer.entry())
     }
 
-    /// Counts, tokens and unknown fields could all tell of hidden objects.
+    /// Writes a top-level field of the list, if it is known to be safe. Counts, continue tokens and unknown
+    /// fields are dropped, since they could reveal hidden objects.
     fn field(&mut self, key: &str, raw: &[u8]) -> Result<(), Malformed> {
         match key {
             "kind" | "apiVersion" | "columnDefinitions" => self.writer.field(key, raw),
@@ -178,7 +183,7 @@ impl ListFilter {
                         }
                         fields.text("resourceVersion")?.unwrap_or_default().into_owned()
                     }
-                    // Written last, when the tally is complete.
+                    // `finish` writes the metadata, once the digest covers all objects.
                     Versions::Digested => return ListMeta::whole(Some(ListMeta::parse(raw)?)).map(drop),
                     Versions::Merged => match ListMeta::whole(Some(ListMeta::parse(raw)?))? {
                         revision if self.exact.is_none_or(|exact| exact == revision) => {
@@ -202,14 +207,14 @@ impl ListFilter {
         if !self.has_metadata {
             return Err(Malformed::Field("a list's metadata"));
         }
-        if let Some(digest_of_set) = self.digest_of_set.take() {
-            self.write_metadata(&digest_of_set.cursor().to_string());
+        if let Some(set_digest) = self.set_digest.take() {
+            self.write_metadata(&set_digest.cursor().to_string());
         }
         if self.has_items { Ok(self.writer.finish()) } else { Err(Malformed::Field("items")) }
     }
 }
 
-/// A whole list as a consumer gets it whose only namespace is `shown`.
+/// Filters a complete list for a consumer whose only namespace is `shown`.
 #[cfg(any(test, feature = "fuzz"))]
 pub fn filter_list<'a>(chunks: impl IntoIterator<Item = &'a [u8]>) -> Result<Vec<u8>, Malformed> {
     let (chunks, mut out) = (chunks.into_iter().map(bytes::Bytes::copy_from_slice), Vec::new());

@@ -1,26 +1,27 @@
-//! Keeps watches that end together from all listing the provider together.
+//! Spreads out the 410s of watches that end at the same time, so that their clients do not all list the
+//! provider at once.
 
 use std::time::Duration;
 
 use crate::{metrics::METRICS, rate::Bucket};
 
-/// A lone 410 need not wait.
-const PROMPT_PER_SECOND: u32 = 10;
+/// This many 410s a second are sent without delay.
+const UNDELAYED_PER_SECOND: u32 = 10;
 
 pub struct Relists {
-    prompt: Bucket,
+    undelayed: Bucket,
     spread: Duration,
 }
 
 impl Relists {
     pub fn new(spread: Duration) -> Self {
-        Self { prompt: Bucket::default(), spread }
+        Self { undelayed: Bucket::default(), spread }
     }
 
-    /// How long to hold back one watch's 410.
+    /// Counts one 410, and returns how long to delay it.
     pub fn delay(&self) -> Duration {
         METRICS.relists.inc();
-        if self.prompt.take(PROMPT_PER_SECOND) {
+        if self.undelayed.take(UNDELAYED_PER_SECOND) {
             Duration::ZERO
         } else {
             self.spread.mul_f64(fastrand::f64())

@@ -1,7 +1,7 @@
 //! Cursors for a source that keeps no history. No I/O.
 //!
-//! Such a source cannot say what has changed since a revision, so the cursor is a digest of
-//! the objects that the client holds. A watch resumes if a fresh list has the same ones.
+//! Such a source cannot say what has changed since a revision, so the cursor is a digest of the objects that
+//! the client has. A watch can resume if a fresh list has the same digest.
 
 use std::collections::HashMap;
 
@@ -13,7 +13,7 @@ use crate::{
 
 const MAX_OBJECTS: usize = 1_000_000;
 
-/// One version of one object.
+/// Identifies one version of one object, by a hash of its namespace and name, and by its revision.
 #[derive(Clone, Copy)]
 pub struct Entry {
     key: u64,
@@ -31,12 +31,13 @@ impl Entry {
     }
 }
 
-/// The cursor of a set of objects.
+/// Computes the cursor of a set of objects.
 pub struct ObjectSetDigest(Cursor);
 
 impl ObjectSetDigest {
     pub fn new(config_digest: u64) -> Self {
-        // Never the cursor of a source with a history, whose revisions mean something else.
+        // The config digest is hashed again, so that this never equals a cursor of a source with history,
+        // whose fields mean something else.
         Self(Cursor {
             source: 1,
             namespaces: 1,
@@ -55,54 +56,55 @@ impl ObjectSetDigest {
     }
 }
 
-/// What one client holds.
+/// The objects that one watch's client has, each with its revision.
 pub struct SentObjects {
-    digest_of_set: ObjectSetDigest,
+    set_digest: ObjectSetDigest,
     revisions: HashMap<u64, u64>,
 }
 
 impl SentObjects {
     pub fn new(config_digest: u64) -> Self {
-        Self { digest_of_set: ObjectSetDigest::new(config_digest), revisions: HashMap::new() }
+        Self { set_digest: ObjectSetDigest::new(config_digest), revisions: HashMap::new() }
     }
 
     pub fn cursor(&self) -> Cursor {
-        self.digest_of_set.cursor()
+        self.set_digest.cursor()
     }
 
     pub fn is_full(&self) -> bool {
         self.revisions.len() > MAX_OBJECTS
     }
 
-    /// Goes on from `cursor`, if its client holds exactly what has been recorded.
+    /// Continues from `cursor` if its digest matches the recorded objects, and returns whether it does.
     pub fn resume(&mut self, cursor: Cursor) -> bool {
         let is_same = !cursor.interim && cursor.digest == self.cursor().digest;
         if is_same {
-            self.digest_of_set = ObjectSetDigest(cursor);
+            self.set_digest = ObjectSetDigest(cursor);
         }
         is_same
     }
 
-    /// Takes word that an object is to be seen or not, and gives the event for the client.
-    /// The source replays what the client has, and older versions of it.
-    pub fn record(&mut self, entry: Entry, is_seen: bool) -> Option<EventType> {
-        let held = self.revisions.get(&entry.key).copied();
-        let kind = match held {
-            None if is_seen => EventType::Added,
-            Some(held) if is_seen && entry.revision > held => EventType::Modified,
-            Some(held) if !is_seen && entry.revision >= held => EventType::Deleted,
+    /// Records a version of an object and whether the client should see it. Returns the event to send, or
+    /// `None` if the client is up to date: the source replays versions that the client has, and older ones.
+    pub fn record(&mut self, entry: Entry, is_visible: bool) -> Option<EventType> {
+        let sent = self.revisions.get(&entry.key).copied();
+        let kind = match sent {
+            None if is_visible => EventType::Added,
+            Some(sent) if is_visible && entry.revision > sent => EventType::Modified,
+            Some(sent) if !is_visible && entry.revision >= sent => EventType::Deleted,
             _ => return None,
         };
         if let Some(revision) = self.revisions.remove(&entry.key) {
-            self.digest_of_set.0.digest =
-                self.digest_of_set.0.digest.wrapping_sub(Entry { revision, ..entry }.hash());
+            self.set_digest.0.digest =
+                self.set_digest.0.digest.wrapping_sub(Entry { revision, ..entry }.hash());
         }
-        if is_seen {
+        if is_visible {
             self.revisions.insert(entry.key, entry.revision);
-            self.digest_of_set.add(entry);
+            self.set_digest.add(entry);
         }
-        // Counts events, so that cursors grow where the source's versions do not.
-        self.digest_of_set.0.namespaces = self.digest_of_set.0.namespaces.saturating_add(1);
+        // The `namespaces` field counts events here, so that cursors grow even when the source's revisions do
+        // not.
+        self.set_digest.0.namespaces = self.set_digest.0.namespaces.saturating_add(1);
         Some(kind)
     }
 }

@@ -6,13 +6,13 @@ use serde_json::value::RawValue;
 
 use super::{Fields, Malformed, write::write_text};
 
-/// An event holds a Table, whose row holds the object.
+/// How many levels can surround an object: an event holds a Table, whose row holds the object.
 const MAX_WRAPPERS: usize = 3;
 
-/// The URLs in one object, Table, row or event, in the order of their bytes.
+/// The published URLs in one object, Table, row or event, in the order in which they appear.
 pub struct Endpoints<'a> {
     raw: &'a [u8],
-    /// Each with its JSON text.
+    /// Each URL, decoded, and the slice of `raw` that holds it as a JSON string.
     urls: Vec<(Cow<'a, str>, &'a str)>,
 }
 
@@ -28,7 +28,8 @@ impl<'a> Endpoints<'a> {
         self.urls.iter().map(|(url, _)| &**url)
     }
 
-    /// Takes one entry for each of `urls`; `None` keeps it. All other bytes are copied.
+    /// Writes the JSON with its URLs replaced. `replacements` has one entry for each of `urls`, and `None`
+    /// keeps that URL. All other bytes are copied.
     pub fn write(&self, replacements: &[Option<String>], out: &mut Vec<u8>) {
         let mut copied = 0;
         for ((_, text), replacement) in self.urls.iter().zip(replacements) {
@@ -48,7 +49,7 @@ impl<'a> Endpoints<'a> {
                 self.search(&inner, wrappers)?;
             }
         }
-        // That of a Status is text.
+        // A `Status` object's `status` is a string, and has no URLs.
         let Some(status) = fields.get("status")?.filter(|status| status.starts_with('{')) else {
             return Ok(());
         };

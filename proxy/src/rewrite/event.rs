@@ -1,4 +1,4 @@
-//! Watch events, and the one-row Tables that stand for single objects.
+//! Reads and writes watch events, and the one-row Tables that a server sends for single objects.
 
 use serde_json::{json, value::RawValue};
 
@@ -45,7 +45,7 @@ impl<'a> Event<'a> {
     }
 }
 
-/// The Table of a get or of an event.
+/// A Table with exactly one row, from a get or from a watch event.
 pub struct Table<'a> {
     fields: Fields<'a>,
     pub columns: Option<&'a [u8]>,
@@ -67,6 +67,7 @@ impl<'a> Table<'a> {
         self.row.as_bytes()
     }
 
+    /// Returns the Table's bytes before and after its row.
     pub fn around_row(&self) -> (&'a [u8], &'a [u8]) {
         self.fields.around(self.row)
     }
@@ -79,10 +80,11 @@ pub struct EventWriter {
     columns: Columns,
 }
 
-/// A Table watch has its columns in the first event only, which may be a hidden one.
+/// The column definitions of a Table watch. The server sends them with its first event only. That event may
+/// be filtered out, so they are kept for the first event that the client gets.
 enum Columns {
     Unknown,
-    Due(Vec<u8>),
+    Unsent(Vec<u8>),
     Sent,
 }
 
@@ -106,13 +108,14 @@ impl EventWriter {
         &self.type_meta
     }
 
+    /// Keeps the first column definitions that the server sends, for the next Table that is written.
     pub fn learn_columns(&mut self, columns: &[u8]) {
         if matches!(self.columns, Columns::Unknown) && columns != b"null" {
-            self.columns = Columns::Due(columns.to_vec());
+            self.columns = Columns::Unsent(columns.to_vec());
         }
     }
 
-    /// For a type that discovery did not describe.
+    /// Takes the kind from `item`, if discovery did not provide one.
     pub fn learn_kind(&mut self, item: &Item<'_>) -> Result<(), Malformed> {
         if self.type_meta.kind.is_empty() {
             self.type_meta.kind = item.kind()?.unwrap_or_default().into_owned();
@@ -120,7 +123,8 @@ impl EventWriter {
         Ok(())
     }
 
-    /// The object or row inside a single answer or an event's object.
+    /// Returns the row of `raw` if the format is Table, and otherwise `raw` itself. `raw` is the body of a
+    /// get or the object of an event.
     pub fn unwrap<'a>(&mut self, raw: &'a [u8]) -> Result<&'a [u8], Malformed> {
         if !self.is_table() {
             return Ok(raw);
@@ -130,7 +134,7 @@ impl EventWriter {
         Ok(table.row())
     }
 
-    /// The reverse of `unwrap`.
+    /// Writes `item`, inside a one-row Table if the format is Table. This is the reverse of `unwrap`.
     pub fn wrap(&mut self, item: &[u8], resource_version: &str, out: &mut Vec<u8>) {
         if !self.is_table() {
             return out.extend_from_slice(item);
@@ -139,7 +143,7 @@ impl EventWriter {
         table.text("kind", "Table");
         table.text("apiVersion", &self.type_meta.api_version);
         table.raw("metadata", &json!({"resourceVersion": resource_version}).to_string());
-        if let Columns::Due(columns) = &self.columns {
+        if let Columns::Unsent(columns) = &self.columns {
             table.key("columnDefinitions").extend_from_slice(columns);
             self.columns = Columns::Sent;
         } else {
@@ -155,7 +159,8 @@ impl EventWriter {
         event.text("type", kind.as_str());
         self.wrap(item, resource_version, event.key("object"));
         event.end();
-        // Some clients split on newlines. In JSON a raw one is only ever indentation.
+        // Some clients split events at newlines, so an event must be one line. JSON has raw newlines only as
+        // whitespace, which is safe to remove.
         if memchr::memchr(b'\n', &out[start..]).is_some() {
             let line = out.split_off(start);
             out.extend(line.into_iter().filter(|byte| *byte != b'\n'));

@@ -1,4 +1,4 @@
-//! One level of a JSON object, with its values left as raw text.
+//! Parses one level of a JSON object, and leaves its values as raw text.
 
 use std::borrow::Cow;
 
@@ -12,22 +12,23 @@ use super::{
 pub struct Fields<'a> {
     pub raw: &'a str,
     members: SmallVec<[Span; 12]>,
-    /// The text of each key that has an escape, by where it starts.
+    /// The offset and the decoded text of each key that contains an escape.
     unescaped: Vec<(u32, String)>,
 }
 
-/// Where a member's key starts and ends, with its quotes, and then its value.
+/// The offsets of one member: the start and end of its key, with the quotes, then those of its value.
 #[derive(Clone, Copy)]
 struct Span([u32; 4]);
 
 pub struct Member<'k, 'a> {
     pub key: &'k str,
-    /// The key and the value, as they were written.
+    /// The member's original text, from the start of its key to the end of its value.
     pub raw: &'a str,
 }
 
-/// What the scanner has already found in the value that starts at this address.
-pub type Known<'a> = Option<(&'a Outline, usize)>;
+/// The outline of a value that was already scanned, and the address of the value's first byte, which the
+/// outline's offsets count from.
+pub type KnownOutline<'a> = Option<(&'a Outline, usize)>;
 
 impl<'a> Fields<'a> {
     pub fn from_bytes(raw: &'a [u8]) -> Result<Self, Malformed> {
@@ -35,30 +36,31 @@ impl<'a> Fields<'a> {
     }
 
     pub fn parse(raw: &'a str) -> Result<Self, Malformed> {
-        Self::parse_known(raw, None)
+        Self::parse_with_outline(raw, None)
     }
 
-    /// Checks this level. Inside its values, only strings and brackets are checked.
+    /// Parses the object's own members, and skips nested values that `outline` covers without scanning them
+    /// again. Inside nested values, only strings and brackets are checked.
     #[inline]
-    pub fn parse_known(raw: &'a str, known: Known<'_>) -> Result<Self, Malformed> {
+    pub fn parse_with_outline(raw: &'a str, outline: KnownOutline<'_>) -> Result<Self, Malformed> {
         let mut fields = Self { raw: raw.trim_ascii(), members: SmallVec::new(), unescaped: Vec::new() };
-        fields.read(known).map(|()| fields)
+        fields.read(outline).map(|()| fields)
     }
 
-    fn read(&mut self, known: Known<'_>) -> Result<(), Malformed> {
+    fn read(&mut self, outline: KnownOutline<'_>) -> Result<(), Malformed> {
         let bytes = self.raw.as_bytes();
         u32::try_from(bytes.len()).map_err(|_| Malformed::TooLarge)?;
-        let mut at = after(bytes, 0, b'{')?;
+        let mut at = expect_punctuation(bytes, 0, b'{')?;
         while !self.members.is_empty() || bytes.get(at) != Some(&b'}') {
             let (key_end, has_escape) = string_end(bytes, at)?;
             if has_escape {
                 self.unescaped.push((at as u32, serde_json::from_str(&self.raw[at..key_end])?));
             }
-            let value = after(bytes, skip_blanks(bytes, key_end), b':')?;
-            let end = value_end(bytes, value, known)?;
+            let value = expect_punctuation(bytes, skip_whitespace(bytes, key_end), b':')?;
+            let end = value_end(bytes, value, outline)?;
             self.members.push(Span([at, key_end, value, end].map(|offset| offset as u32)));
-            at = skip_blanks(bytes, end);
-            match after(bytes, at, b',') {
+            at = skip_whitespace(bytes, end);
+            match expect_punctuation(bytes, at, b',') {
                 Ok(next) => at = next,
                 Err(Unexpected(_)) => break,
             }
@@ -90,13 +92,14 @@ impl<'a> Fields<'a> {
         &self.raw[start as usize..end as usize]
     }
 
-    /// A null counts as absent. A repeated key is refused, since readers disagree on which wins.
+    /// Returns the raw JSON value of `key`. A null counts as absent. A repeated key is an error, since JSON
+    /// parsers disagree on which value wins.
     #[inline]
     pub fn get(&self, key: &'static str) -> Result<Option<&'a str>, Malformed> {
         let mut found = None;
         for &span in &self.members {
-            let may_be = (span.0[1] - span.0[0]) as usize == key.len() + 2 || !self.unescaped.is_empty();
-            if may_be && self.key(span) == key && found.replace(span).is_some() {
+            let may_match = (span.0[1] - span.0[0]) as usize == key.len() + 2 || !self.unescaped.is_empty();
+            if may_match && self.key(span) == key && found.replace(span).is_some() {
                 return Err(Malformed::Field(key));
             }
         }
@@ -107,7 +110,7 @@ impl<'a> Fields<'a> {
         self.get(key)?.map(Self::parse).transpose()
     }
 
-    /// An empty string counts as absent, as it does in Go.
+    /// Returns the decoded string at `key`. An empty string counts as absent, as it does in Go.
     #[inline]
     pub fn text(&self, key: &'static str) -> Result<Option<Cow<'a, str>>, Malformed> {
         let Some(raw) = self.get(key)? else { return Ok(None) };
@@ -118,7 +121,7 @@ impl<'a> Fields<'a> {
         Ok(Some(text).filter(|text| !text.is_empty()))
     }
 
-    /// The text before and after `value`, which must be a slice of this object.
+    /// Returns the object's bytes before and after `value`, which must be a slice of this object.
     pub fn around(&self, value: &str) -> (&'a [u8], &'a [u8]) {
         let start = value.as_ptr() as usize - self.raw.as_ptr() as usize;
         (&self.raw.as_bytes()[..start], &self.raw.as_bytes()[start + value.len()..])
@@ -129,7 +132,7 @@ pub fn utf8(raw: &[u8]) -> Result<&str, Malformed> {
     simdutf8::basic::from_utf8(raw).map_err(|_| Malformed::Syntax("not UTF-8".into()))
 }
 
-/// Gives the place only, since the data may be hidden.
+/// A syntax error at this offset. It does not quote the data, which the caller may not be allowed to see.
 struct Unexpected(usize);
 
 impl From<Unexpected> for Malformed {
@@ -140,26 +143,26 @@ impl From<Unexpected> for Malformed {
 }
 
 #[inline(always)]
-fn skip_blanks(bytes: &[u8], mut at: usize) -> usize {
+fn skip_whitespace(bytes: &[u8], mut at: usize) -> usize {
     while matches!(bytes.get(at), Some(b' ' | b'\t' | b'\r' | b'\n')) {
         at += 1;
     }
     at
 }
 
-/// Where the token after this punctuation starts.
+/// Expects `punctuation` at `at`, and returns the offset of the next token.
 #[inline(always)]
-fn after(bytes: &[u8], at: usize, punctuation: u8) -> Result<usize, Unexpected> {
-    if bytes.get(at) == Some(&punctuation) { Ok(skip_blanks(bytes, at + 1)) } else { Err(Unexpected(at)) }
+fn expect_punctuation(bytes: &[u8], at: usize, punctuation: u8) -> Result<usize, Unexpected> {
+    if bytes.get(at) == Some(&punctuation) { Ok(skip_whitespace(bytes, at + 1)) } else { Err(Unexpected(at)) }
 }
 
 #[inline(always)]
-fn value_end(bytes: &[u8], start: usize, known: Known<'_>) -> Result<usize, Malformed> {
+fn value_end(bytes: &[u8], start: usize, outline: KnownOutline<'_>) -> Result<usize, Malformed> {
     let rest = &bytes[start..];
     let length = match rest.first() {
         Some(b'"') => return Ok(string_end(bytes, start)?.0),
         Some(b'{' | b'[') => {
-            match known.and_then(|(outline, base)| outline.length_at(rest.as_ptr() as usize - base)) {
+            match outline.and_then(|(outline, base)| outline.length_at(rest.as_ptr() as usize - base)) {
                 Some(length) => Some(length),
                 None => Scanner::default().feed(rest)?,
             }
@@ -175,7 +178,7 @@ fn value_end(bytes: &[u8], start: usize, known: Known<'_>) -> Result<usize, Malf
     Ok(start + length.filter(|length| *length <= rest.len()).ok_or(Unexpected(start))?)
 }
 
-/// Where the string at `start` ends, and whether it has an escape.
+/// Returns the end of the string that begins at `start`, and whether it contains an escape.
 #[inline(always)]
 fn string_end(bytes: &[u8], start: usize) -> Result<(usize, bool), Unexpected> {
     if bytes.get(start) != Some(&b'"') {
@@ -191,13 +194,15 @@ fn string_end(bytes: &[u8], start: usize) -> Result<(usize, bool), Unexpected> {
     }
 }
 
-/// Most strings end before a call of `memchr` would pay, so their start is searched a word at a time.
+/// Finds the first quote or backslash. Most strings are too short for a call to `memchr` to pay off, so the
+/// first 48 bytes are searched eight at a time.
 #[inline(always)]
 fn quote_or_backslash(bytes: &[u8]) -> Option<usize> {
     const ONES: u64 = u64::from_le_bytes([1; 8]);
     let mut at = 0;
     for word in bytes.as_chunks::<8>().0.iter().take(6) {
-        // The lowest byte that equals `wanted` borrows, which sets its top bit.
+        // XOR turns the bytes that equal `wanted` into zero. Subtracting 1 from every byte then sets the top
+        // bit of the first zero byte.
         let find = |wanted: u8| {
             let difference = u64::from_le_bytes(*word) ^ (ONES * u64::from(wanted));
             difference.wrapping_sub(ONES) & !difference & ONES << 7
@@ -236,7 +241,7 @@ mod tests {
                 let at = text.floor_char_boundary(at.index(text.len()));
                 text.replace_range(at..text.ceil_char_boundary(at + 1), with);
             }
-            // A value that serde refuses may pass here, but then it is passed on as it is.
+            // `Fields` may accept a value that serde rejects. The proxy copies such a value unchanged.
             let read = Fields::parse(&text).ok().and_then(|fields| {
                 fields.iter().map(|(key, raw)| Some((key.to_owned(), serde_json::from_str(raw).ok()?))).collect()
             });

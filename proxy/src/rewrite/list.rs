@@ -1,9 +1,10 @@
-//! Puts a split list back together.
+//! Reads a list's metadata, and writes a list from its parts.
 
 use super::{Fields, ListPart, Malformed, parse_revision, write::write_text};
 
 pub struct ListMeta {
     pub revision: u64,
+    /// Whether the list has a continue token.
     pub has_more: bool,
 }
 
@@ -16,7 +17,8 @@ impl ListMeta {
         })
     }
 
-    /// The revision of a list that was asked for in one piece.
+    /// Returns the revision of a list that was requested without `limit`. Fails if the list had no metadata,
+    /// or was only a first page.
     pub fn whole(meta: Option<Self>) -> Result<u64, Malformed> {
         match meta {
             Some(Self { revision, has_more: false }) => Ok(revision),
@@ -26,7 +28,7 @@ impl ListMeta {
     }
 }
 
-/// Writes its own punctuation, so that an item left out leaves no trace.
+/// Writes a list. It adds the commas and brackets itself, so the JSON stays valid when items are left out.
 pub struct ListWriter {
     out: Vec<u8>,
     /// Whether the innermost open object or array has no entry yet.
@@ -56,7 +58,7 @@ impl ListWriter {
         }
     }
 
-    /// Makes room for `parts` and their edits.
+    /// Reserves space for the items in `parts`, and for what editing adds to them.
     pub fn reserve(&mut self, parts: &[ListPart]) {
         let size = |part: &ListPart| if let ListPart::Item { raw, .. } = part { raw.len() + 128 } else { 0 };
         self.out.reserve(parts.iter().map(size).sum());
@@ -67,7 +69,7 @@ impl ListWriter {
         self.empty = true;
     }
 
-    /// Starts an entry; the caller appends it.
+    /// Writes a comma if one is needed, and returns the buffer for the caller to append an entry to.
     pub fn entry(&mut self) -> &mut Vec<u8> {
         if !std::mem::take(&mut self.empty) {
             self.out.push(b',');
@@ -80,12 +82,13 @@ impl ListWriter {
         self.empty = false;
     }
 
-    /// Hands over what has been written so far.
+    /// Returns the bytes written since the last call.
     pub fn take(&mut self) -> Vec<u8> {
         std::mem::take(&mut self.out)
     }
 
-    /// Call only when upstream's body has ended well: this makes the list look whole.
+    /// Writes the closing brace. Call this only after upstream's body has ended without an error, since the
+    /// client then takes the list to be complete.
     pub fn finish(mut self) -> Vec<u8> {
         self.out.extend_from_slice(b"}\n");
         self.out

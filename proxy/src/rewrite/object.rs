@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use super::{
     Malformed,
-    fields::{Fields, Known, utf8},
+    fields::{Fields, KnownOutline, utf8},
     scan::Outline,
     write::ObjectWriter,
 };
@@ -21,20 +21,24 @@ pub struct TypeMeta {
     pub kind: String,
 }
 
+/// The changes to make to an object as it is written.
 #[derive(Clone, Copy, Default)]
 pub struct Edit<'a> {
     pub resource_version: Option<&'a str>,
-    /// Set, or removed where the value is `None`.
+    /// The annotations to set. A value of `None` removes the annotation.
     pub annotations: &'a [(&'a str, Option<&'a str>)],
+    /// Remove `ownerReferences`, and the annotations that match `BOOKKEEPING_PREFIXES`.
     pub drop_bookkeeping: bool,
-    /// Keep only what identifies the object.
+    /// Drop the object's own fields, except for its type, name, namespace and UID.
     pub tombstone: bool,
-    /// Added where missing: items of built-in lists have none, but events need them.
+    /// The `kind` and `apiVersion` to add if the object has none. Items in lists of built-in types have none,
+    /// but objects in events need them.
     pub type_meta: Option<&'a TypeMeta>,
     /// Write a row as `includeObject=None` would.
     pub omit_row_object: bool,
 }
 
+/// One object, or one Table row with its object, parsed down to the members of `metadata`.
 pub struct Item<'a> {
     row: Option<Fields<'a>>,
     object: Fields<'a>,
@@ -46,27 +50,34 @@ impl<'a> Item<'a> {
         Self::parse_optional(raw, is_row)?.ok_or(Malformed::Field("object"))
     }
 
-    /// `None` for a row that carries no object.
+    /// Like `parse`, but returns `None` for a row that has no object.
     pub fn parse_optional(raw: &'a [u8], is_row: bool) -> Result<Option<Self>, Malformed> {
-        Self::parse_known(raw, is_row, None)
+        Self::parse_with_outline(raw, is_row, None)
     }
 
-    /// `parse_optional`, with what was found when the list was split.
+    /// Like `parse_optional`, but reuses the outline from splitting the list, so nested values are not
+    /// scanned again.
     pub fn parse_listed(raw: &'a [u8], is_row: bool, outline: &Outline) -> Result<Option<Self>, Malformed> {
-        Self::parse_known(raw, is_row, Some((outline, raw.as_ptr() as usize)))
+        Self::parse_with_outline(raw, is_row, Some((outline, raw.as_ptr() as usize)))
     }
 
-    fn parse_known(raw: &'a [u8], is_row: bool, known: Known<'_>) -> Result<Option<Self>, Malformed> {
-        let outer = Fields::parse_known(utf8(raw)?, known)?;
+    fn parse_with_outline(
+        raw: &'a [u8],
+        is_row: bool,
+        outline: KnownOutline<'_>,
+    ) -> Result<Option<Self>, Malformed> {
+        let outer = Fields::parse_with_outline(utf8(raw)?, outline)?;
         let (row, object) = match is_row {
             false => (None, outer),
             true => match outer.get("object")? {
-                Some(object) => (Some(outer), Fields::parse_known(object, known)?),
+                Some(object) => (Some(outer), Fields::parse_with_outline(object, outline)?),
                 None => return Ok(None),
             },
         };
-        let metadata =
-            Fields::parse_known(object.get("metadata")?.ok_or(Malformed::Field("metadata"))?, known)?;
+        let metadata = Fields::parse_with_outline(
+            object.get("metadata")?.ok_or(Malformed::Field("metadata"))?,
+            outline,
+        )?;
         Ok(Some(Self { row, object, metadata }))
     }
 
@@ -122,7 +133,8 @@ impl<'a> Item<'a> {
         Ok(())
     }
 
-    /// Cells show the object's content, so only the name's stays.
+    /// Returns a tombstone's row up to its object. Cells reveal the object's fields, so all but the name
+    /// become null.
     fn tombstone_row_start(&self, row: &Fields<'_>) -> Result<String, Malformed> {
         let name = self.name()?;
         let cells: Vec<Value> = serde_json::from_str(row.get("cells")?.unwrap_or("[]"))?;
@@ -196,7 +208,7 @@ impl<'a> Item<'a> {
     }
 }
 
-/// An etcd revision. Anything else cannot go into a cursor.
+/// Parses a resourceVersion as an etcd revision. A cursor can only be made from a number.
 pub fn parse_revision(resource_version: Option<&str>) -> Result<u64, Malformed> {
     resource_version.and_then(|text| text.parse().ok()).ok_or(Malformed::Field("a numeric resourceVersion"))
 }

@@ -1,21 +1,22 @@
-//! Reads an object of which only the shallow fields matter.
+//! Parses an object of any depth, for callers that need only its upper levels.
 
 use serde_json::{Value, value::RawValue};
 
 use super::{Fields, Malformed};
 
-/// Deeper than any field that the proxy looks up.
+/// The levels that are always kept. No field that the proxy looks up is deeper.
 const KEPT_LEVELS: usize = 8;
 
-/// Like `serde_json::from_slice`, with null for a branch that nests too deeply for that.
-/// Whoever may write an object can put such a branch in its `managedFields`.
+/// Parses like `serde_json::from_slice`, but replaces a branch that exceeds serde's recursion limit with
+/// null. Anyone who may write an object can put such a branch in its `managedFields`, and that must not make
+/// it unreadable.
 pub fn pruned(raw: &[u8]) -> Result<Value, Malformed> {
     prune(serde_json::from_slice::<&RawValue>(raw)?.get(), KEPT_LEVELS)
 }
 
 fn prune(raw: &str, levels: usize) -> Result<Value, Malformed> {
-    if let Ok(whole) = serde_json::from_str(raw) {
-        return Ok(whole);
+    if let Ok(value) = serde_json::from_str(raw) {
+        return Ok(value);
     }
     match (levels.checked_sub(1), raw.as_bytes().first()) {
         (Some(levels), Some(b'{')) => {

@@ -1,4 +1,4 @@
-//! Finds where one JSON value ends, however its bytes arrive.
+//! Finds the end of one JSON value, whose bytes may arrive in any number of chunks.
 
 mod blocks;
 
@@ -6,21 +6,21 @@ use fearless_simd::{Level, dispatch};
 
 use super::{MAX_DEPTH, Malformed};
 
-/// An object's members, and those of its `metadata`.
+/// The levels that an `Outline` records: the object, its members, and the members of its `metadata`.
 const OUTLINED_LEVELS: usize = 3;
 const OUTLINED_VALUES: usize = 12;
 
-/// Follows strings and brackets only; `Fields` checks the levels that are read.
+/// Tracks only strings and brackets. `Fields` checks the rest of the syntax, on the levels that are read.
 #[derive(Debug, Default)]
 pub struct Scanner {
     nesting: Nesting,
     in_string: bool,
     escaped: bool,
-    /// Bytes of this value in earlier calls.
-    taken: usize,
-    /// Where each of the outer levels that is open began.
+    /// How many bytes of the current value earlier calls have consumed.
+    consumed: usize,
+    /// The offset of the opening bracket of each outlined level that is open.
     starts: [u32; OUTLINED_LEVELS],
-    /// The levels beyond the 64 innermost, a word at a time.
+    /// Saved copies of `Nesting::kinds`, one for every 64 levels, since that holds only the 64 innermost.
     outer_kinds: Vec<u64>,
     pub outline: Outline,
 }
@@ -28,11 +28,12 @@ pub struct Scanner {
 #[derive(Clone, Copy, Debug, Default)]
 struct Nesting {
     depth: usize,
-    /// A bit for each open level, set for an object.
+    /// One bit for each open level: 1 for an object, 0 for an array. The lowest bit is the innermost level.
     kinds: u64,
 }
 
-/// Where some of a value's inner objects and arrays start and end, so that they are scanned once.
+/// The offsets of a value's first few nested objects and arrays. `Fields` uses them to skip those without a
+/// second scan.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Outline {
     spans: [[u32; 2]; OUTLINED_VALUES],
@@ -40,23 +41,23 @@ pub struct Outline {
 }
 
 impl Scanner {
-    /// Takes the value's next bytes. Returns how many belong to it, once it has ended;
-    /// the scanner is then ready for another value.
+    /// Scans the value's next bytes. If the value ends in them, returns how many of them belong to it, and
+    /// the scanner is ready for another value.
     pub fn feed(&mut self, bytes: &[u8]) -> Result<Option<usize>, Malformed> {
         self.feed_with(Some(Level::new()), bytes)
     }
 
-    /// With no `level`, a byte at a time.
+    /// Like `feed`, with the SIMD instruction set `level`. With `None`, scans one byte at a time.
     fn feed_with(&mut self, level: Option<Level>, bytes: &[u8]) -> Result<Option<usize>, Malformed> {
-        let is_nested = self.nesting.depth > 0 || self.taken == 0 && matches!(bytes, [b'{' | b'[', ..]);
-        if self.taken == 0 {
+        let is_nested = self.nesting.depth > 0 || self.consumed == 0 && matches!(bytes, [b'{' | b'[', ..]);
+        if self.consumed == 0 {
             self.outline.count = 0;
         }
         let end = match level.filter(|_| is_nested) {
             Some(level) => dispatch!(level, simd => self.feed_blocks(simd, bytes)),
             None => self.feed_bytes(bytes),
         }?;
-        self.taken = if end.is_some() { 0 } else { self.taken + bytes.len() };
+        self.consumed = if end.is_some() { 0 } else { self.consumed + bytes.len() };
         Ok(end)
     }
 
@@ -87,7 +88,7 @@ impl Scanner {
         Ok(None)
     }
 
-    /// Takes a bracket, or a backslash, that is outside any string.
+    /// Returns the nesting after a bracket outside any string. A backslash there is an error.
     #[inline(always)]
     fn bracket(
         &mut self,
@@ -95,7 +96,7 @@ impl Scanner {
         byte: u8,
         at: usize,
     ) -> Result<Nesting, Malformed> {
-        let (position, is_object) = ((self.taken + at) as u32, u64::from(byte >= b'{'));
+        let (position, is_object) = ((self.consumed + at) as u32, u64::from(byte >= b'{'));
         if byte | 0x20 == b'{' {
             match self.starts.get_mut(depth) {
                 Some(start) => *start = position,
@@ -144,7 +145,7 @@ mod tests {
 
     use super::*;
 
-    /// Where the value ends, and its outline.
+    /// Scans `bytes` in chunks of `size`, and returns the value's end and its outline.
     fn scan(level: Option<Level>, bytes: &[u8], size: usize) -> Result<Option<(usize, Outline)>, Malformed> {
         let mut scanner = Scanner::default();
         for (index, chunk) in bytes.chunks(size).enumerate() {
@@ -155,7 +156,7 @@ mod tests {
         Ok(None)
     }
 
-    /// Each instruction set that this processor has.
+    /// Returns every instruction set that this processor supports.
     fn levels() -> Vec<Level> {
         let mut levels = Vec::new();
         #[cfg(target_arch = "x86_64")]

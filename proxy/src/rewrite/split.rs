@@ -1,4 +1,4 @@
-//! Cuts list and watch bodies into whole values, holding one value at a time.
+//! Splits the bodies of lists and watches into complete JSON values. Buffers at most one value at a time.
 
 use bytes::{Buf, Bytes};
 
@@ -10,10 +10,11 @@ use super::{
 pub trait Split: Default {
     type Part;
 
-    /// Appends every part that `chunk` completes. One that lies within it is a slice of it.
+    /// Appends to `parts` every part that `chunk` completes. A part that lies entirely within `chunk` is not
+    /// copied.
     fn push(&mut self, chunk: Bytes, parts: &mut Vec<Self::Part>) -> Result<(), Malformed>;
 
-    /// Whether the body may end here.
+    /// Call at the end of the body. Fails if the body is truncated.
     fn finish(&self) -> Result<(), Malformed>;
 }
 
@@ -37,7 +38,7 @@ impl Split for WatchSplitter {
     }
 
     fn finish(&self) -> Result<(), Malformed> {
-        if self.0.begun.is_empty() { Ok(()) } else { Err(Malformed::Cut) }
+        if self.0.partial.is_empty() { Ok(()) } else { Err(Malformed::Cut) }
     }
 }
 
@@ -52,6 +53,7 @@ pub enum ListPart {
         is_row: bool,
         outline: Outline,
     },
+    /// The end of `items` or `rows`.
     Close,
 }
 
@@ -98,7 +100,8 @@ impl Split for ListSplitter {
 }
 
 impl ListSplitter {
-    /// Consumes the token that starts with `first`. `None` while it is incomplete.
+    /// Consumes the token that starts with `first`, and returns what must come next. Returns `None` if the
+    /// token continues in the next chunk.
     fn step(&mut self, first: u8, parts: &mut Vec<ListPart>) -> Result<Option<Expect>, Malformed> {
         let holds_items = matches!(self.key.as_str(), "items" | "rows");
         let after_punctuation = match (self.expect, first) {
@@ -147,7 +150,7 @@ impl ListSplitter {
                 return Ok(Expect::AfterItem);
             }
             _ if !holds_items => {
-                // Unlike `IgnoredAny`, this checks UTF-8 too.
+                // Validates the value. `RawValue` also checks UTF-8, which `IgnoredAny` does not.
                 serde_json::from_slice::<&serde_json::value::RawValue>(&value)?;
                 parts.push(ListPart::Field(self.key.clone(), value));
             }
@@ -163,35 +166,35 @@ struct Buffer {
     /// The rest of the latest chunk.
     bytes: Bytes,
     /// The start of a value that earlier chunks have not completed.
-    begun: Vec<u8>,
+    partial: Vec<u8>,
     scanner: Scanner,
 }
 
 impl Buffer {
-    /// The first byte of the next token, if there is something new to read.
+    /// Returns the first byte of the current token, or `None` once the chunk is used up.
     fn peek(&mut self) -> Option<u8> {
-        if self.begun.is_empty() {
+        if self.partial.is_empty() {
             self.bytes.advance(self.bytes.iter().take_while(|byte| byte.is_ascii_whitespace()).count());
         }
         let Some(next) = self.bytes.first() else {
-            // Even empty, it would keep the connection's buffer alive.
+            // An empty slice of the chunk would still keep the connection's buffer allocated.
             self.bytes = Bytes::new();
             return None;
         };
-        Some(*self.begun.first().unwrap_or(next))
+        Some(*self.partial.first().unwrap_or(next))
     }
 
     fn value(&mut self) -> Result<Option<Bytes>, Malformed> {
         let end = self.scanner.feed(&self.bytes)?;
         let taken = self.bytes.split_to(end.unwrap_or(self.bytes.len()));
-        if self.begun.len() + taken.len() > MAX_OBJECT_BYTES {
+        if self.partial.len() + taken.len() > MAX_OBJECT_BYTES {
             return Err(Malformed::TooLarge);
         }
-        if end.is_some() && self.begun.is_empty() {
+        if end.is_some() && self.partial.is_empty() {
             return Ok(Some(taken));
         }
-        self.begun.extend_from_slice(&taken);
-        Ok(end.map(|_| std::mem::take(&mut self.begun).into()))
+        self.partial.extend_from_slice(&taken);
+        Ok(end.map(|_| std::mem::take(&mut self.partial).into()))
     }
 }
 

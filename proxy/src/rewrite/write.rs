@@ -12,7 +12,7 @@ impl<'o> ObjectWriter<'o> {
         Self { out, empty: true }
     }
 
-    /// Starts a field; the caller appends its value.
+    /// Writes `key`, and returns the buffer for the caller to append the value to.
     #[inline]
     pub fn key(&mut self, key: &str) -> &mut Vec<u8> {
         self.member("");
@@ -21,7 +21,7 @@ impl<'o> ObjectWriter<'o> {
         self.out
     }
 
-    /// Takes a key and its value, as JSON.
+    /// Writes a member that is already JSON, such as `"a":1`.
     #[inline]
     pub fn member(&mut self, raw: &str) {
         if !std::mem::take(&mut self.empty) {
@@ -46,7 +46,7 @@ impl<'o> ObjectWriter<'o> {
 
 #[inline]
 pub fn write_text(out: &mut Vec<u8>, text: &str) {
-    // With no early exit, this is vectorised.
+    // `fold` is used in place of `any`, since the compiler vectorizes a loop that has no early exit.
     if text.bytes().fold(false, |found, byte| found | (byte < b' ') | (byte == b'"') | (byte == b'\\')) {
         return serde_json::to_writer(out, text).expect("a string always fits a Vec");
     }

@@ -1,4 +1,4 @@
-//! Holds the streaming rewriter to a whole-document parse.
+//! Compares the streaming list filter with the same edits on a fully parsed document.
 
 use proptest::{prelude::*, sample::select};
 use serde_json::{Map, Value, json};
@@ -25,7 +25,7 @@ fn filter(bytes: &[u8], sizes: &[usize]) -> Result<Vec<u8>, Malformed> {
     filter_list(chunks(bytes, sizes))
 }
 
-/// The same job, done on a parsed document.
+/// Returns what the filter should produce, computed on a parsed document.
 fn reference(mut list: Value) -> Value {
     let (key, pointer) =
         if list.get("rows").is_some() { ("rows", "/object/metadata") } else { ("items", "/metadata") };
@@ -114,7 +114,7 @@ proptest! {
     #![proptest_config(crate::seeded(300))]
 
     #[test]
-    fn any_chunking_equals_a_whole_parse(list in lists(), sizes in sizes(), pretty: bool, escaped: bool) {
+    fn any_chunking_matches_the_reference(list in lists(), sizes in sizes(), pretty: bool, escaped: bool) {
         let bytes = encode(&list, pretty, escaped);
         let out = filter(&bytes, &sizes).unwrap();
         prop_assert_eq!(&out, &filter(&bytes, &[usize::MAX]).unwrap());
@@ -122,7 +122,7 @@ proptest! {
     }
 
     #[test]
-    fn a_cut_list_never_looks_whole(list in lists(), sizes in sizes(), cut: prop::sample::Index) {
+    fn a_truncated_list_is_an_error(list in lists(), sizes in sizes(), cut: prop::sample::Index) {
         let bytes = encode(&list, false, false);
         prop_assert_eq!(filter(&bytes[..cut.index(bytes.len())], &sizes), Err(Malformed::Cut));
     }
@@ -131,7 +131,7 @@ proptest! {
     fn a_damaged_list_fails_or_is_still_filtered(list in lists(), at: prop::sample::Index, byte in select(&b"\"\\{}[],:x "[..])) {
         let mut bytes = encode(&list, false, false);
         *at.get_mut(&mut bytes) = byte;
-        // Damage between a value's brackets is passed on, for the client to refuse.
+        // Damage inside a nested value is passed on unchecked, and the client's parser rejects it.
         if let Ok(Ok(out)) = filter(&bytes, &[7]).map(|out| serde_json::from_slice::<Value>(&out)) {
             for item in out.get("items").unwrap_or(&out["rows"]).as_array().unwrap() {
                 prop_assert_eq!(&item.get("object").unwrap_or(item)["metadata"]["namespace"], "shown");
@@ -140,7 +140,7 @@ proptest! {
     }
 
     #[test]
-    fn events_are_split_whole(events in proptest::collection::vec(objects(), 0..5), sizes in sizes(), pretty: bool) {
+    fn a_watch_is_split_into_complete_events(events in proptest::collection::vec(objects(), 0..5), sizes in sizes(), pretty: bool) {
         let events: Vec<Vec<u8>> = events.iter().map(|event| encode(event, pretty, true)).collect();
         let (mut splitter, mut parts) = (WatchSplitter::default(), Vec::new());
         for chunk in chunks(&events.concat(), &sizes) {
@@ -174,7 +174,7 @@ fn limits_are_above_what_kubernetes_stores() {
 }
 
 #[test]
-fn doubtful_lists_are_refused() {
+fn ambiguous_or_incomplete_lists_are_rejected() {
     let good = list_of("1");
     for bad in [
         good.replace(r#""namespace":"shown""#, r#""namespace":"shown","namespace":"hidden""#),

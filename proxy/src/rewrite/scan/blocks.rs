@@ -1,4 +1,4 @@
-//! Scans 64 bytes at a time, with a bit for each.
+//! Scans 64 bytes at a time with SIMD. In the masks here, bit `n` stands for byte `n` of the block.
 
 use fearless_simd::{prelude::*, u8x64};
 
@@ -7,7 +7,8 @@ use super::{Malformed, Scanner};
 const EVEN: u64 = 0x5555_5555_5555_5555;
 
 impl Scanner {
-    /// `feed_bytes`, for an object or an array. Inlined into a copy for each instruction set.
+    /// Does what `feed_bytes` does, for an object or an array. It must be inlined, so that it is compiled
+    /// once for each instruction set.
     #[inline(always)]
     pub(super) fn feed_blocks<S: Simd>(&mut self, simd: S, bytes: &[u8]) -> Result<Option<usize>, Malformed> {
         let (mut nesting, mut in_string, mut is_escaped) = (self.nesting, self.in_string, self.escaped);
@@ -22,13 +23,13 @@ impl Scanner {
                 }
             };
             let vector = u8x64::from_slice(simd, block);
-            // Makes square brackets curly.
+            // Setting this bit turns `[` into `{` and `]` into `}`, so two comparisons find all four.
             let folded = vector | 0x20;
             let brackets = folded.simd_eq(b'{').to_bitmask() | folded.simd_eq(b'}').to_bitmask();
             let backslashes = vector.simd_eq(b'\\').to_bitmask();
 
             let escaped = escaped(backslashes, is_escaped, bytes.len() - start);
-            let strings = between(vector.simd_eq(b'"').to_bitmask() & !escaped.0)
+            let strings = string_mask(vector.simd_eq(b'"').to_bitmask() & !escaped.0)
                 ^ 0_u64.wrapping_sub(in_string.into());
             (in_string, is_escaped) = (strings >> 63 == 1, escaped.1);
 
@@ -48,21 +49,23 @@ impl Scanner {
     }
 }
 
-/// The bytes that follow an odd run of backslashes, and whether the one after the first `length` does.
+/// Returns the mask of escaped bytes, which follow an odd number of backslashes, and whether the next block's
+/// first byte is escaped. `length` is the number of bytes left in the input.
 #[inline(always)]
 fn escaped(backslashes: u64, first_is_escaped: bool, length: usize) -> (u64, bool) {
     let first = u64::from(first_is_escaped);
     let runs = backslashes & !first;
     let starts = runs & !(runs << 1);
-    // Adding its first bit to a run carries to the byte after it. The run is odd if the two differ in parity.
+    // Adding a run's first bit to the run carries into the bit after it. The run has an odd length if one of
+    // those two positions is even and the other is odd.
     let after_even = runs.wrapping_add(starts & EVEN) & !runs;
     let (after_odd, is_carried) = runs.overflowing_add(starts & !EVEN);
     let escaped = after_even & !EVEN | after_odd & !runs & EVEN | first;
     (escaped, if length < 64 { escaped >> length & 1 == 1 } else { is_carried })
 }
 
-/// Sets each bit from an opening quote up to its closing one.
+/// Returns the mask of bytes inside strings: from each opening quote up to, but without, its closing quote.
 #[inline(always)]
-fn between(quotes: u64) -> u64 {
+fn string_mask(quotes: u64) -> u64 {
     [1, 2, 4, 8, 16, 32].into_iter().fold(quotes, |bits, shift| bits ^ bits << shift)
 }

@@ -84,8 +84,10 @@ impl Clients {
             // delays.
             let due = match &schedule {
                 Some(schedule) => schedule.lock().await.recv().await,
-                None => Some(Instant::now())
-                    .filter(|now| *now - started < plan.time && sent.get() < plan.requests),
+                // The first request is sent however late it is, so that no sample is empty.
+                None => Some(Instant::now()).filter(|now| {
+                    sent.get() == 0 || *now - started < plan.time && sent.get() < plan.requests
+                }),
             };
             let Some(due) = due.filter(|_| plan.catches_up || started.elapsed() < plan.time) else {
                 return anyhow::Ok(());

@@ -14,8 +14,6 @@ use crate::{
 };
 
 const TABLE: &str = "Against the baseline";
-/// Every pair of values in this file is in this order.
-const BUILDS: [Peer; 2] = [Peer::Baseline, Peer::Vwproxy];
 
 #[derive(Clone, Copy)]
 enum Read {
@@ -43,22 +41,27 @@ const WORKLOADS: [(&str, Read, Protocol, Rate); 7] = [
 
 pub async fn run(run: &mut Run) -> Result<()> {
     let origin = Origin::start(&run.env, 10)?;
-    for _ in 0..run.sizes.rounds {
-        let proxies = for_both(async |build| run.env.start(build, &origin).await).await?;
+    for round in 0..run.sizes.rounds {
+        let proxies = for_both(round, async |build| run.env.start(build, &origin).await).await?;
         for (row, read, protocol, rate) in WORKLOADS {
             let cpu = cpu_per_request(run, &origin, &proxies, read, protocol, rate).await.context(row)?;
-            record(run, row, cpu);
+            record(run, round, row, cpu);
         }
     }
-    for _ in 0..run.sizes.memory_rounds() {
+    for round in 0..run.sizes.memory_rounds() {
         for (row, of_replica) in [("KB/idle passed watch", false), ("KB/idle replica watch", true)] {
             let measure = async |build| Ok(watches::measure_idle(run, build, of_replica).await?.kb_each);
-            let kb_each = for_both(measure).await.context(row)?;
-            record(run, row, kb_each);
+            let kb_each = for_both(round, measure).await.context(row)?;
+            record(run, round, row, kb_each);
         }
-        let idle = for_both(async |build| sidecar::measure(run, build, &origin).await).await?;
-        record(run, "Idle sidecar, RSS MB", idle.each_ref().map(|sample| sample.rss_mb));
-        record(run, "Idle sidecar, MB not mapped from files", idle.map(|sample| sample.anonymous_rss_mb));
+        let idle = for_both(round, async |build| sidecar::measure(run, build, &origin).await).await?;
+        record(run, round, "Idle sidecar, RSS MB", idle.each_ref().map(|sample| sample.rss_mb));
+        record(
+            run,
+            round,
+            "Idle sidecar, MB not mapped from files",
+            idle.map(|sample| sample.anonymous_rss_mb),
+        );
     }
     Ok(())
 }
@@ -95,13 +98,21 @@ async fn cpu_per_request(
     Ok(means)
 }
 
+/// Returns the order of the builds in a round, which every pair of values in this file follows. It alternates,
+/// so that any advantage of going first shows as noise and not as a difference between the builds.
+fn builds(round: usize) -> [Peer; 2] {
+    if round.is_multiple_of(2) { [Peer::Baseline, Peer::Vwproxy] } else { [Peer::Vwproxy, Peer::Baseline] }
+}
+
 /// Calls `action` for one build and then for the other. An error names the build that failed.
-async fn for_both<T>(action: impl AsyncFn(Peer) -> Result<T>) -> Result<[T; 2]> {
-    let [first, second] = BUILDS;
+async fn for_both<T>(round: usize, action: impl AsyncFn(Peer) -> Result<T>) -> Result<[T; 2]> {
+    let [first, second] = builds(round);
     Ok([action(first).await.context(first.name())?, action(second).await.context(second.name())?])
 }
 
-fn record(run: &mut Run, row: &str, [baseline, current]: [f64; 2]) {
+fn record(run: &mut Run, round: usize, row: &str, [first, second]: [f64; 2]) {
+    let (baseline, current) =
+        if builds(round)[0] == Peer::Baseline { (first, second) } else { (second, first) };
     run.report.add(TABLE, row, "baseline", baseline);
     run.report.add(TABLE, row, "vwproxy", current);
     run.report.add(TABLE, row, "vwproxy ÷ baseline", current / baseline);

@@ -8,14 +8,13 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use http::Method;
 use rcgen::{BasicConstraints, CertificateParams, DnType, IsCa, Issuer, KeyPair};
-use serde_json::{Value, json};
+use serde_json::json;
 use tempfile::TempDir;
 use tokio::time::{sleep, timeout};
 
 use crate::{
-    client::{Call, PATIENCE, Protocol, Server},
+    client::{RequestSpec, STEP_TIMEOUT, Server},
     origin::Origin,
     process::{Cores, Process, free_port},
 };
@@ -28,26 +27,32 @@ pub enum Peer {
     Nginx,
     FrontProxy,
     Vwproxy,
+    /// The build of vwproxy that `--baseline` names. Only the `baseline` scenario starts it.
+    Baseline,
 }
 
-#[derive(clap::Args)]
+#[derive(clap::Args, Default)]
 pub struct Binaries {
     /// Set by run.sh, from VWPROXY_BIN or its own build
     #[arg(long)]
     pub vwproxy: PathBuf,
+    /// Another build of vwproxy to compare with. Adds the baseline scenario, which --only baseline runs alone
+    #[arg(long, value_name = "PATH")]
+    pub baseline: Option<PathBuf>,
     /// Set by run.sh, from KCP_BIN or its own build
     #[arg(long)]
-    pub kcp: PathBuf,
-    /// Set by run.sh: the one beside kcp
+    pub kcp: Option<PathBuf>,
+    /// Set by run.sh, to the kcp-front-proxy in the same folder as kcp
     #[arg(long)]
-    pub front_proxy: PathBuf,
+    pub front_proxy: Option<PathBuf>,
 }
 
-/// A folder with one CA and one serving pair, which all servers use.
-pub struct Lab {
+/// What the scenarios share: the binaries, and a temporary folder for configs and logs. The folder has one CA
+/// and one serving certificate, which all servers use.
+pub struct TestEnv {
     dir: TempDir,
     ca: String,
-    /// Accepted by real kcp. The canned origin accepts any.
+    /// The bearer token that the real kcp is set up to accept. The fake kcp accepts any token.
     pub token: String,
     pub binaries: Binaries,
 }
@@ -70,13 +75,15 @@ impl Peer {
             Self::Nginx => "nginx",
             Self::FrontProxy => "kcp-front-proxy",
             Self::Vwproxy => "vwproxy",
+            Self::Baseline => "baseline",
         }
     }
 }
 
-impl Lab {
+impl TestEnv {
     pub fn new(mut binaries: Binaries) -> Result<Self> {
-        for path in [&mut binaries.vwproxy, &mut binaries.kcp, &mut binaries.front_proxy] {
+        let optional = [&mut binaries.baseline, &mut binaries.kcp, &mut binaries.front_proxy];
+        for path in optional.into_iter().flatten().chain([&mut binaries.vwproxy]) {
             *path = path.canonicalize().with_context(|| path.display().to_string())?;
         }
         let (mut params, ca_key, key) =
@@ -88,20 +95,20 @@ impl Lab {
         let (certificate, key) =
             (names.signed_by(&key, &Issuer::new(params, ca_key))?.pem(), key.serialize_pem());
         let token = std::iter::repeat_with(fastrand::alphanumeric).take(64).collect();
-        let lab = Self { dir: TempDir::new()?, ca, token, binaries };
-        lab.write("ca.crt", &lab.ca)?;
-        lab.write("tls.crt", &certificate)?;
-        lab.write("tls.key", &key)?;
-        lab.write("tls.pem", &(certificate + &key))?;
-        Ok(lab)
+        let env = Self { dir: TempDir::new()?, ca, token, binaries };
+        env.write("ca.crt", &env.ca)?;
+        env.write("tls.crt", &certificate)?;
+        env.write("tls.key", &key)?;
+        env.write("tls.pem", &(certificate + &key))?;
+        Ok(env)
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
         self.dir.path().join(name)
     }
 
-    pub fn write(&self, name: &str, content: &str) -> Result<()> {
-        fs::write(self.path(name), content).with_context(|| format!("cannot write {name}"))
+    pub fn write(&self, name: &str, text: &str) -> Result<()> {
+        fs::write(self.path(name), text).with_context(|| format!("cannot write {name}"))
     }
 
     pub fn command(&self, program: impl AsRef<Path>) -> Command {
@@ -114,11 +121,11 @@ impl Lab {
         Server::local(port, &self.ca)
     }
 
-    pub fn call(&self, target: &str) -> Result<Call> {
-        Call::new(target, Some(&self.token))
+    pub fn request(&self, target: &str) -> Result<RequestSpec> {
+        RequestSpec::new(target, Some(&self.token))
     }
 
-    /// Returns the file's name.
+    /// Writes a kubeconfig for the server on `port`, and returns the file's name.
     pub fn kubeconfig(&self, port: u16) -> Result<String> {
         let cluster =
             json!({"server": format!("https://127.0.0.1:{port}"), "certificate-authority": "ca.crt"});
@@ -132,13 +139,14 @@ impl Lab {
         self.write(&name, &kubeconfig.to_string()).map(|()| name)
     }
 
-    /// In front of the canned origin.
+    /// Starts `peer` in front of the fake kcp.
     pub async fn start(&self, peer: Peer, origin: &Origin) -> Result<Running> {
-        self.start_before(peer, origin.port, origin).await
+        self.start_in_front_of(peer, origin.port, origin).await
     }
 
-    /// kcp-front-proxy also needs a root shard, for which `stub` stands in.
-    pub async fn start_before(&self, peer: Peer, upstream: u16, stub: &Origin) -> Result<Running> {
+    /// Starts `peer` in front of the server on port `upstream`, and waits until it serves requests.
+    /// kcp-front-proxy also needs a root shard, and is given `stub` for that.
+    pub async fn start_in_front_of(&self, peer: Peer, upstream: u16, stub: &Origin) -> Result<Running> {
         let port = if peer == Peer::Direct { upstream } else { free_port()? };
         let configure = |name: &str, template: &str, alpn: &str| {
             let text =
@@ -162,7 +170,9 @@ impl Lab {
             Peer::FrontProxy => {
                 configure("mapping.yaml", include_str!("../peers/front-proxy.yaml"), "")?;
                 let root = self.kubeconfig(stub.port)?;
-                command = self.command(&self.binaries.front_proxy);
+                command = self.command(
+                    self.binaries.front_proxy.as_ref().context("this scenario needs --front-proxy")?,
+                );
                 command
                     .env("GOMAXPROCS", "1")
                     .args(["--bind-address=127.0.0.1", "--mapping-file=mapping.yaml"]);
@@ -174,13 +184,13 @@ impl Lab {
                 command.args(["--root-kubeconfig", &root, "--shards-kubeconfig", &root]);
                 command.arg(format!("--secure-port={port}"));
             }
-            Peer::Vwproxy => command = self.vwproxy(port, upstream, "gateway", free_port()?)?,
+            Peer::Vwproxy | Peer::Baseline => {
+                command = self.vwproxy(peer, port, upstream, "gateway", free_port()?)?
+            }
         }
         let mut process = Process::spawn(&mut command, Cores::Proxy, self.path(&format!("{port}.log")))?;
-        let (server, call) = (self.server(port)?, self.call("/clusters/root/api")?);
-        let answers =
-            async || server.connect(Protocol::Http2).await?.json(Method::GET, &call, Value::Null).await;
-        retry(&mut process, PATIENCE, answers)
+        let (server, request) = (self.server(port)?, self.request("/clusters/root/api")?);
+        retry(&mut process, STEP_TIMEOUT, async || server.get_json(&request).await)
             .await
             .with_context(|| format!("{} did not start", peer.name()))?;
         Ok(Running { peer, server, process: Some(process) })
@@ -194,9 +204,12 @@ impl Lab {
         Ok(all)
     }
 
-    pub fn vwproxy(&self, port: u16, upstream: u16, mode: &str, admin: u16) -> Result<Command> {
+    /// Returns the command that starts `build`, which is `Peer::Vwproxy` or `Peer::Baseline`. Under
+    /// `--check` without `--baseline`, both are the same binary.
+    pub fn vwproxy(&self, build: Peer, port: u16, upstream: u16, mode: &str, admin: u16) -> Result<Command> {
         self.write("vwproxy.yaml", include_str!("../peers/vwproxy.yaml"))?;
-        let mut command = self.command(&self.binaries.vwproxy);
+        let baseline = self.binaries.baseline.as_ref().filter(|_| build == Peer::Baseline);
+        let mut command = self.command(baseline.unwrap_or(&self.binaries.vwproxy));
         command.args([
             "serve",
             "--config",
@@ -213,7 +226,7 @@ impl Lab {
 }
 
 impl Running {
-    /// `None` without a proxy.
+    /// Returns the proxy's process, or `None` for `Peer::Direct`.
     pub fn process(&self) -> Option<&Process> {
         self.process.as_ref()
     }
@@ -223,7 +236,7 @@ impl Running {
     }
 }
 
-/// Repeats `attempt` until it succeeds, for as long as `process` runs.
+/// Repeats `attempt` until it succeeds. Fails when `process` exits or `limit` has passed.
 pub async fn retry<T>(
     process: &mut Process,
     limit: Duration,
@@ -231,9 +244,9 @@ pub async fn retry<T>(
 ) -> Result<T> {
     let started = Instant::now();
     loop {
-        match timeout(PATIENCE / 6, attempt()).await.map_err(Into::into).flatten() {
+        match timeout(STEP_TIMEOUT / 6, attempt()).await.map_err(Into::into).flatten() {
             Ok(value) => return Ok(value),
-            Err(error) if started.elapsed() > limit => return Err(error.context(process.log_end())),
+            Err(error) if started.elapsed() > limit => return Err(error.context(process.log_tail())),
             Err(_) => process.check_running()?,
         }
         sleep((started.elapsed() / 20).min(Duration::from_millis(200))).await;

@@ -1,4 +1,4 @@
-//! Samples, and the tables of their medians.
+//! Collects samples, and prints their medians as tables or JSON.
 
 use std::fmt::Write;
 
@@ -15,7 +15,7 @@ struct Figure {
     table: String,
     subject: String,
     measure: &'static str,
-    /// Sorted.
+    /// In ascending order.
     samples: Vec<f64>,
 }
 
@@ -60,7 +60,7 @@ impl Report {
         self.figures.iter().position(|it| it.table == table && it.subject == subject && it.measure == measure)
     }
 
-    /// In Markdown.
+    /// Formats the figures and the targets as Markdown tables.
     pub fn tables(&self) -> String {
         let mut text = String::new();
         for table in distinct(self.figures.iter().map(|figure| &*figure.table)) {
@@ -79,6 +79,9 @@ impl Report {
                 );
             }
             text += &aligned(&rows);
+        }
+        if self.targets.is_empty() {
+            return text;
         }
         let mut rows = vec![["Target", "Bound", "Measured", "Met"].map(String::from).to_vec()];
         rows.extend(self.targets.iter().map(|target| {
@@ -118,7 +121,7 @@ impl Figure {
         (self.samples[(self.samples.len() - 1) / 2] + self.samples[self.samples.len() / 2]) / 2.0
     }
 
-    /// The median, and half the samples' range.
+    /// Formats the median ± half the range of the samples.
     fn cell(&self) -> String {
         match self.samples[..] {
             [least, .., most] if most > least => {
@@ -146,8 +149,9 @@ fn rounded(value: f64) -> String {
     if value.fract() == 0.0 { format!("{value}") } else { rounded_like(value, value) }
 }
 
-fn rounded_like(value: f64, model: f64) -> String {
-    let decimals = [10.0, 100.0].iter().filter(|limit| model < **limit).count();
+/// Formats `value` with the decimals that suit `reference`: two below 10, one below 100, otherwise none.
+fn rounded_like(value: f64, reference: f64) -> String {
+    let decimals = [10.0, 100.0].iter().filter(|limit| reference < **limit).count();
     format!("{value:.decimals$}")
 }
 
@@ -156,6 +160,7 @@ fn distinct<'a>(all: impl Iterator<Item = &'a str>) -> Vec<&'a str> {
     all.filter(|text| seen.insert(*text)).collect()
 }
 
+/// Formats `rows` as a Markdown table with aligned columns. The first row is the header.
 fn aligned(rows: &[Vec<String>]) -> String {
     let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
     let rule: Vec<String> = (0..rows[0].len()).map(|column| "-".repeat(width(column))).collect();

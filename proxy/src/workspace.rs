@@ -5,13 +5,13 @@ mod binding_watch;
 mod bindings;
 mod destination;
 mod directory;
-mod follower;
 mod index;
 mod resource_type;
 mod router;
 mod selector;
 mod shards;
 mod tracker;
+mod trackers;
 
 use std::sync::Arc;
 
@@ -20,12 +20,12 @@ pub use binding_watch::BindingWatch;
 pub use bindings::{Binding, Bindings, BoundResource, Export};
 pub use destination::{Destination, Scope, Via, no_server, no_workspace};
 pub use directory::{LookupError, Workspaces};
-pub use follower::{Follower, TrackerError};
 use index::Index;
 pub use resource_type::{ResourceType, Version};
 pub use selector::Match;
 pub use shards::Shards;
-pub use tracker::Tracked;
+pub use tracker::{Follower, TrackerError};
+pub use trackers::Tracked;
 
 const LOGICAL_CLUSTERS: &str = "/apis/core.kcp.io/v1alpha1/logicalclusters";
 

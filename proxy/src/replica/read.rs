@@ -70,7 +70,7 @@ impl Read {
     }
 
     fn present(&mut self, raw: &[u8]) -> Result<Option<Vec<u8>>, Error> {
-        let item = Item::parse(self.events.unwrap(raw)?, self.events.is_table())?;
+        let item = Item::parse(self.events.unwrap_table(raw)?, self.events.is_table())?;
         let namespace = item.namespace()?;
         if let Some(selector) = self.selector() {
             let labels = item.labels()?;
@@ -85,7 +85,7 @@ impl Read {
         self.versions.write(&item, self.view.object_cursor(0, namespace.as_deref()), &mut version)?;
         self.presenter.write(&item, &version, Edit::default(), &mut out)?;
         if self.events.is_table() {
-            self.events.wrap(&std::mem::take(&mut out), &version, &mut out);
+            self.events.wrap_table(&std::mem::take(&mut out), &version, &mut out);
         }
         out.push(b'\n');
         Ok(Some(out))
@@ -123,12 +123,12 @@ impl Read {
         if cursor.namespaces > self.view.namespaces.revision {
             return Err(cannot_resume("it is ahead of this workspace"));
         }
-        if self.view.issued(cursor) {
+        if self.view.can_resume(cursor) {
             return Ok((self.view.clone(), cursor));
         }
         let then =
             if cursor.namespaces == 0 { None } else { self.consumer_state.at(cursor.namespaces).await? };
-        let view = then.map(|namespaces| self.view.with(namespaces)).filter(|view| view.issued(cursor));
+        let view = then.map(|namespaces| self.view.with(namespaces)).filter(|view| view.can_resume(cursor));
         Ok((
             view.ok_or_else(|| cannot_resume("the namespaces or the replica's config have changed since"))?,
             cursor,

@@ -28,8 +28,8 @@ const TICK: Duration = Duration::from_secs(10);
 
 /// The source's response, which is requested before the client gets its 200.
 enum Opening {
-    Merged(driver::Opening),
-    Relayed(Box<relay::Opening>),
+    Merged(driver::MergedStart),
+    Relayed(Box<relay::RelayedStart>),
 }
 
 pub async fn serve(

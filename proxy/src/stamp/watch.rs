@@ -80,7 +80,7 @@ impl Stamper {
         let mut parsed = Vec::with_capacity(events.len());
         for raw in events {
             let Event { kind, object } = Event::parse(raw)?;
-            let inner = if kind == EventType::Error { None } else { Some(self.events.unwrap(object)?) };
+            let inner = if kind == EventType::Error { None } else { Some(self.events.unwrap_table(object)?) };
             let item =
                 inner.map(|inner| Item::parse_optional(inner, self.events.is_table())).transpose()?.flatten();
             parsed.push((kind, inner.zip(item)));

@@ -5,7 +5,7 @@ use std::{borrow::Cow, sync::Arc, time::Duration};
 use tokio::{sync::Semaphore, task::JoinHandle, time::timeout};
 
 use super::{
-    Backend, Backends, Export, LOGICAL_CLUSTERS, Shards, Tracked, Workspace, router, tracker::Trackers,
+    Backend, Backends, Export, LOGICAL_CLUSTERS, Shards, Tracked, Workspace, router, trackers::Trackers,
 };
 use crate::{
     api::{
@@ -118,8 +118,9 @@ impl Workspaces {
     /// The workspace that a logical cluster name or a path leads to now.
     pub async fn resolve(&self, name_or_path: &str) -> Result<Arc<Workspace>, LookupError> {
         // A path leads to the same cluster for as long as a watch shows that the cluster exists.
-        let is_current =
-            |known: &Arc<Workspace>| known.name == name_or_path || self.trackers.sees(&known.name);
+        let is_current = |known: &Arc<Workspace>| {
+            known.name == name_or_path || self.trackers.is_known_to_exist(&known.name)
+        };
         if let Some(workspace) = self.last_verified(name_or_path).filter(is_current) {
             return Ok(workspace);
         }

@@ -1,194 +1,83 @@
-//! Follows a workspace's existence, namespaces and bindings, from their first use until it is idle.
+//! The `Tracker` that watches one workspace, and the `Follower` through which a request reads it.
 
 use std::{
-    sync::{Arc, Mutex, MutexGuard, OnceLock, Weak},
+    sync::{Arc, Mutex, OnceLock},
     time::Duration,
 };
 
-use dashmap::DashMap;
 use serde_json::{Value, json};
-use tokio::time::Instant;
+use tokio::{sync::watch, time::Instant};
 
-use super::{
-    Bindings, Follower, Index, LOGICAL_CLUSTERS, Shards, TrackerError, Workspace, bindings::Unbound,
-    follower::Subscription, index::Slot,
-};
+use super::{Bindings, Index, LOGICAL_CLUSTERS, Workspace, bindings::Unbound, index::ReflectorSlot};
 use crate::{
-    api::snapshot::Snapshot,
-    config::LiveLimits,
+    api::{Status, snapshot::Snapshot},
     sync::lock,
-    upstream::reflector::{ClusterView, Contents, Resync, State},
+    upstream::{
+        Error,
+        reflector::{ClusterView, Contents, Resync, State},
+    },
 };
 
-const NAMESPACES: &str = "/api/v1/namespaces";
-/// Every release serves this version, and the fields in use are the same in v1alpha2.
-const BINDINGS: &str = "/apis/apis.kcp.io/v1alpha1/apibindings";
+const FIRST_SYNC_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long the last known state is still used while its watch is down.
+const STALE_AFTER: Duration = Duration::from_secs(30);
 
-pub struct Trackers {
-    by_name: DashMap<String, Arc<Tracker>>,
-    shards: Option<Arc<Shards>>,
-    limits: LiveLimits,
-    resync: Resync,
+/// Why a workspace's state cannot be used.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum TrackerError {
+    /// The workspace no longer exists as it was, so anything read from it earlier is invalid.
+    #[error("workspace {0} has been deleted, moved or restored")]
+    Gone(String),
+    #[error("{0}")]
+    Unavailable(String),
 }
 
-/// A collection that trackers follow and that callers write.
-#[derive(Clone, Copy)]
-pub enum Tracked {
-    Namespaces,
-    Bindings,
+impl TrackerError {
+    pub(super) fn cannot_follow(workspace: &Workspace, error: &Error) -> Self {
+        Self::Unavailable(format!("vwproxy cannot follow workspace {workspace}: {error}"))
+    }
 }
 
+impl From<TrackerError> for Status {
+    fn from(error: TrackerError) -> Self {
+        Self::unavailable(error.to_string())
+    }
+}
+
+/// The watched state of one workspace, which all requests to it share.
 pub(super) struct Tracker {
     pub workspace: Arc<Workspace>,
-    /// Unset where the workspace has watches of its own.
-    index: Option<Arc<Index>>,
+    /// The shard's shared watches. `None` if the workspace has watches of its own.
+    pub index: Option<Arc<Index>>,
     resync: Resync,
-    /// kcp answers an empty 200 for a cluster that it does not have; only the LogicalCluster tells.
+    /// The workspace's LogicalCluster, which shows whether it exists. Other types do not, since kcp returns
+    /// an empty list with 200 for a cluster that it does not have. `None` for a plain cluster.
     pub existence: Option<Arc<ClusterView<Snapshot>>>,
-    namespaces: OnceLock<Arc<ClusterView<Snapshot>>>,
-    bindings: OnceLock<Arc<ClusterView<Bindings>>>,
+    pub namespaces: OnceLock<Arc<ClusterView<Snapshot>>>,
+    pub bindings: OnceLock<Arc<ClusterView<Bindings>>>,
     unbound: Mutex<Unbound>,
-    last_used: Mutex<Instant>,
+    pub last_used: Mutex<Instant>,
 }
 
-impl Trackers {
-    pub(super) fn start(shards: Option<Arc<Shards>>, limits: LiveLimits, resync: Resync) -> Arc<Self> {
-        let trackers = Arc::new(Self { by_name: DashMap::new(), shards, limits: limits.clone(), resync });
-        tokio::spawn(sweep(Arc::downgrade(&trackers), limits));
-        trackers
-    }
-
-    /// Follows the workspace's existence and, if asked, its namespaces. Waits for their first state.
-    pub async fn follow(
-        &self,
-        workspace: &Arc<Workspace>,
-        with_namespaces: bool,
-    ) -> Result<Follower, TrackerError> {
-        self.make_room_for(workspace);
-        let tracker = self.tracker(workspace).await?;
-        let namespaces = with_namespaces.then(|| {
-            let part = tracker.namespaces.get_or_init(|| tracker.part(|index| &index.namespaces, NAMESPACES));
-            Subscription::new("namespaces", part)
-        });
-        self.sync(tracker, namespaces).await
-    }
-
-    pub async fn follow_bindings(
-        &self,
-        workspace: &Arc<Workspace>,
-    ) -> Result<Follower<Bindings>, TrackerError> {
-        let tracker = self.tracker(workspace).await?;
-        let part = tracker.bindings.get_or_init(|| tracker.part(|index| &index.bindings, BINDINGS));
-        let bindings = Subscription::new("apibindings", part);
-        self.sync(tracker, Some(bindings)).await
-    }
-
-    /// Any read of a custom type starts a tracker, and those must not crowd out a replica's.
-    pub fn make_room_for(&self, workspace: &Workspace) {
-        if !self.by_name.contains_key(&workspace.name)
-            && self.by_name.len() >= self.limits.load().tracking().tracked_workspaces
-        {
-            self.by_name
-                .retain(|_, tracker| Arc::strong_count(tracker) > 1 || tracker.namespaces.get().is_some());
-        }
-    }
-
-    /// The workspace's bindings, if live watches follow them already. Starts nothing.
-    pub fn live_bindings(&self, name: &str) -> Option<Follower<Bindings>> {
-        let tracker = self.by_name.get(name)?.clone();
-        let bindings = Subscription::new("apibindings", tracker.bindings.get()?);
-        Some(Follower::new(tracker, Some(bindings))).filter(Follower::is_live)
-    }
-
-    /// Makes the next read of the named workspace, or of every one, ask the server for the collection.
-    pub fn mark_behind(&self, name: Option<&str>, collection: Tracked) {
-        let mark = |tracker: &Tracker| match collection {
-            Tracked::Namespaces => tracker.namespaces.get().map(|part| part.mark_behind()),
-            Tracked::Bindings => tracker.bindings.get().map(|part| part.mark_behind()),
-        };
-        match name {
-            Some(name) => drop(self.by_name.get(name).map(|tracker| mark(&tracker))),
-            None => self.by_name.iter().for_each(|tracker| _ = mark(&tracker)),
-        }
-    }
-
-    /// Whether a live watch shows that the logical cluster exists.
-    pub(super) fn sees(&self, name: &str) -> bool {
-        let state = self.by_name.get(name).and_then(|tracker| Some(tracker.existence.as_ref()?.state()));
-        matches!(state, Some(State { contents: Some(contents), failure: None, .. }) if contents.len() > 0)
-    }
-
-    pub fn count(&self) -> usize {
-        self.by_name.len()
-    }
-
-    /// How long the watch that has been down the longest has been. A tenant can cause a 403, so that does not count.
-    pub fn longest_outage(&self) -> Duration {
-        fn outage<T: Contents>(part: Option<&Arc<ClusterView<T>>>) -> Option<Duration> {
-            let (since, error) = part?.state().failure?;
-            (error.code() != Some(403)).then(|| since.elapsed())
-        }
-        let outages = self.by_name.iter().flat_map(|tracker| {
-            [
-                outage(tracker.existence.as_ref()),
-                outage(tracker.namespaces.get()),
-                outage(tracker.bindings.get()),
-            ]
-        });
-        outages.flatten().max().unwrap_or_default()
-    }
-
-    pub fn describe(&self) -> Vec<Value> {
-        self.by_name.iter().map(|tracker| tracker.describe()).collect()
-    }
-
-    async fn sync<T: Contents>(
-        &self,
-        tracker: Arc<Tracker>,
-        collection: Option<Subscription<T>>,
-    ) -> Result<Follower<T>, TrackerError> {
-        let synced = Follower::new(tracker.clone(), collection).sync().await;
-        // The workspace or its shard may have moved, so the next request looks for it again.
-        if synced.is_err() && tracker.index.is_some() {
-            self.by_name.remove_if(&tracker.workspace.name, |_, listed| Arc::ptr_eq(listed, &tracker));
-        }
-        synced
-    }
-
-    async fn tracker(&self, workspace: &Arc<Workspace>) -> Result<Arc<Tracker>, TrackerError> {
-        if let Some(tracker) = self.by_name.get(&workspace.name) {
-            return Ok(tracker.clone());
-        }
-        let index = match self.shards.as_ref().filter(|_| workspace.backend.is_kcp()) {
-            Some(shards) => Box::pin(shards.index_for(&workspace.name)).await,
-            None => Ok(None),
-        };
-        let index = index.map_err(|error| TrackerError::cannot_follow(workspace, &error))?;
-        let limit = self.limits.load().tracking().tracked_workspaces;
-        if self.by_name.len() >= limit && !self.by_name.contains_key(&workspace.name) {
-            return Err(TrackerError::Unavailable(format!(
-                "vwproxy already tracks {limit} workspaces; raise limits.trackedWorkspaces"
-            )));
-        }
-        let start = || Arc::new(Tracker::start(workspace, index, self.resync.clone()));
-        Ok(self.by_name.entry(workspace.name.clone()).or_insert_with(start).clone())
-    }
+/// One request's handle to a tracker. It reports whether the workspace still exists, and follows at most one
+/// of its collections.
+pub struct Follower<T: Contents = Snapshot> {
+    existence: Option<ViewSubscription<Snapshot>>,
+    collection: Option<ViewSubscription<T>>,
+    epoch: u64,
+    tracker: Arc<Tracker>,
 }
 
-async fn sweep(trackers: Weak<Trackers>, limits: LiveLimits) {
-    loop {
-        let idle = Duration::from_secs(limits.load().tracking().workspace_idle_seconds);
-        // At least once a minute, so that a reload can shorten the time.
-        tokio::time::sleep((idle / 4).min(Duration::from_secs(60))).await;
-        let Some(trackers) = trackers.upgrade() else { return };
-        trackers
-            .by_name
-            .retain(|_, tracker| Arc::strong_count(tracker) > 1 || lock(&tracker.last_used).elapsed() < idle);
-    }
+pub(super) struct ViewSubscription<T: Contents> {
+    resource: &'static str,
+    /// Declared before `view`, so that it is dropped first. The view can free its partition only if no other
+    /// receiver is left.
+    changes: watch::Receiver<()>,
+    view: Arc<ClusterView<T>>,
 }
 
 impl Tracker {
-    fn start(workspace: &Arc<Workspace>, index: Option<Arc<Index>>, resync: Resync) -> Self {
+    pub fn start(workspace: &Arc<Workspace>, index: Option<Arc<Index>>, resync: Resync) -> Self {
         let mut tracker = Self {
             workspace: workspace.clone(),
             index,
@@ -200,32 +89,28 @@ impl Tracker {
             last_used: Mutex::new(Instant::now()),
         };
         if workspace.backend.is_kcp() {
-            tracker.existence = Some(tracker.part(|index| &index.logical_clusters, LOGICAL_CLUSTERS));
+            tracker.existence = Some(tracker.view(|index| &index.logical_clusters, LOGICAL_CLUSTERS));
         }
         tracker
     }
 
-    fn part<T: Contents>(&self, slot: fn(&Index) -> &Slot<T>, path: &str) -> Arc<ClusterView<T>> {
+    pub fn view<T: Contents>(
+        &self,
+        slot: fn(&Index) -> &ReflectorSlot<T>,
+        path: &str,
+    ) -> Arc<ClusterView<T>> {
         let workspace = &self.workspace;
         Arc::new(match &self.index {
-            Some(index) => index.part(slot(index), &workspace.name, path),
+            Some(index) => index.view(slot(index), &workspace.name, path),
             None => {
                 ClusterView::alone(workspace.backend.own.clone(), workspace.url(path), self.resync.clone())
             }
         })
     }
 
-    pub fn touch(&self) {
-        *lock(&self.last_used) = Instant::now();
-    }
-
-    pub fn unbound(&self) -> MutexGuard<'_, Unbound> {
-        lock(&self.unbound)
-    }
-
-    fn describe(&self) -> Value {
-        fn summary<T: Contents>(part: Option<&Arc<ClusterView<T>>>) -> (Option<usize>, Option<String>) {
-            let Some(State { contents, failure, .. }) = part.map(|part| part.state()) else {
+    pub fn describe(&self) -> Value {
+        fn summary<T: Contents>(view: Option<&Arc<ClusterView<T>>>) -> (Option<usize>, Option<String>) {
+            let Some(State { contents, failure, .. }) = view.map(|view| view.state()) else {
                 return (None, None);
             };
             (contents.as_ref().map(T::len), failure.map(|(_, error)| error.to_string()))
@@ -240,5 +125,167 @@ impl Tracker {
             "bindings": bindings.0,
             "disconnected": existence.1.or(namespaces.1).or(bindings.1),
         })
+    }
+}
+
+impl<T: Contents> Follower<T> {
+    pub(super) fn new(tracker: Arc<Tracker>, collection: Option<ViewSubscription<T>>) -> Self {
+        let existence = tracker.existence.as_ref().map(|view| ViewSubscription::new("logicalclusters", view));
+        let epoch = collection.as_ref().map_or(0, |collection| collection.view.state().epoch);
+        Self { existence, collection, epoch, tracker }
+    }
+
+    /// Waits until the first list has arrived, and until the state includes the writes that went through this
+    /// proxy instance.
+    pub(super) async fn sync(mut self) -> Result<Self, TrackerError> {
+        let is_current = self.existence.as_ref().is_none_or(|it| it.view.is_current())
+            && self.collection.as_ref().is_none_or(|it| it.view.is_current());
+        if is_current && self.current().is_ok() {
+            return Ok(self);
+        }
+        let synced = async {
+            if let Some(existence) = &mut self.existence {
+                existence.sync().await?;
+            }
+            if let Some(collection) = &mut self.collection {
+                collection.sync().await?;
+                self.epoch = collection.view.state().epoch;
+            }
+            Ok(())
+        };
+        let timed_out = |_| Err(Error::Broken(format!("no answer within {FIRST_SYNC_TIMEOUT:?}")));
+        let synced =
+            Box::pin(tokio::time::timeout(FIRST_SYNC_TIMEOUT, synced)).await.unwrap_or_else(timed_out);
+        synced.map_err(|error| TrackerError::cannot_follow(&self.tracker.workspace, &error))?;
+        self.current()?;
+        Ok(self)
+    }
+
+    /// Returns the collection's current contents, which are empty if no collection is followed.
+    pub fn current(&mut self) -> Result<T, TrackerError> {
+        let workspace = &self.tracker.workspace;
+        let gone = || TrackerError::Gone(workspace.to_string());
+        if let Some(existence) = &mut self.existence
+            && existence.current(workspace)?.0.len() == 0
+        {
+            return Err(gone());
+        }
+        match &mut self.collection {
+            None => Ok(T::default()),
+            Some(collection) => match collection.current(workspace)? {
+                (contents, epoch) if epoch == self.epoch => Ok(contents),
+                _ => Err(gone()),
+            },
+        }
+    }
+
+    /// Whether the watches are connected, so that `current` lags the server only by their delay.
+    pub fn is_live(&self) -> bool {
+        self.existence.as_ref().is_none_or(ViewSubscription::is_live)
+            && self.collection.as_ref().is_none_or(ViewSubscription::is_live)
+    }
+
+    /// Waits until the result of `current` may have changed.
+    pub async fn changed(&mut self) {
+        async fn changed<T: Contents>(subscription: &mut Option<ViewSubscription<T>>) {
+            match subscription {
+                Some(subscription) => drop(subscription.changes.changed().await),
+                None => std::future::pending().await,
+            }
+        }
+        tokio::select! {
+            biased;
+            () = changed(&mut self.existence) => {}
+            () = changed(&mut self.collection) => {}
+        }
+    }
+
+    /// Lists the collection again and returns it, for a caller that cannot accept the watch's lag.
+    pub async fn refresh(&mut self) -> Result<T, TrackerError> {
+        if let Some(collection) = &self.collection {
+            collection.view.mark_behind();
+            let outcome = collection.view.catch_up().await;
+            outcome.map_err(|error| collection.unavailable(&self.tracker.workspace, &error))?;
+        }
+        self.current()
+    }
+
+    /// Lists the collection at exactly `revision`. Returns `None` if the server cannot serve that revision.
+    pub async fn at(&self, revision: u64) -> Result<Option<T>, TrackerError> {
+        let Some(collection) = &self.collection else {
+            return Ok(None);
+        };
+        match collection.view.at(revision).await {
+            Ok(contents) => Ok(Some(contents)),
+            Err(error) if matches!(error.code(), Some(400 | 410 | 422)) => Ok(None),
+            Err(error) => Err(collection.unavailable(&self.tracker.workspace, &error)),
+        }
+    }
+}
+
+impl Follower<Bindings> {
+    /// Whether an earlier request found that the workspace serves this type without an APIBinding, and
+    /// `bindings` have not changed since. The watch's lag does not matter here: a new APIBinding is updated
+    /// several times before it serves its types, so its first event arrives in time.
+    pub fn is_unbound(&self, bindings: &Bindings, group: &str, resource: &str) -> bool {
+        self.is_live() && lock(&self.tracker.unbound).contains(bindings, group, resource)
+    }
+
+    pub fn set_unbound(&self, bindings: &Bindings, group: &str, resource: &str, is_unbound: bool) {
+        lock(&self.tracker.unbound).set(bindings, group, resource, is_unbound);
+    }
+}
+
+impl<T: Contents> Drop for Follower<T> {
+    fn drop(&mut self) {
+        *lock(&self.tracker.last_used) = Instant::now();
+    }
+}
+
+impl<T: Contents> ViewSubscription<T> {
+    pub(super) fn new(resource: &'static str, view: &Arc<ClusterView<T>>) -> Self {
+        Self { resource, changes: view.changes(), view: view.clone() }
+    }
+
+    async fn sync(&mut self) -> Result<(), Error> {
+        loop {
+            self.changes.mark_unchanged();
+            match self.view.state() {
+                State { contents: Some(_), .. } => return self.view.catch_up().await,
+                State { failure: Some(_), .. } => return Ok(()),
+                // The first list has not arrived yet. This wait cannot fail, since the view keeps the sender
+                // alive.
+                _ => drop(self.changes.changed().await),
+            }
+        }
+    }
+
+    fn is_live(&self) -> bool {
+        matches!(self.view.state(), State { contents: Some(_), failure: None, .. })
+    }
+
+    /// Returns the contents and their epoch. Fails if the watch has been down for too long, or is forbidden.
+    fn current(&mut self, workspace: &Workspace) -> Result<(T, u64), TrackerError> {
+        self.changes.mark_unchanged();
+        let State { contents, epoch, failure } = self.view.state();
+        match (contents, failure) {
+            (Some(contents), None) => Ok((contents, epoch)),
+            (Some(contents), Some((since, error)))
+                if since.elapsed() < STALE_AFTER && error.code() != Some(403) =>
+            {
+                Ok((contents, epoch))
+            }
+            (_, Some((_, error))) => Err(self.unavailable(workspace, &error)),
+            (None, None) => {
+                Err(TrackerError::Unavailable(format!("vwproxy is still reading workspace {workspace}")))
+            }
+        }
+    }
+
+    fn unavailable(&self, workspace: &Workspace, error: &Error) -> TrackerError {
+        TrackerError::Unavailable(format!(
+            "vwproxy cannot list and watch {} in workspace {workspace}: {error}",
+            self.resource
+        ))
     }
 }

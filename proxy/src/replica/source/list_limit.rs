@@ -36,6 +36,6 @@ impl ListLimit {
         let chunks = list.await?;
         let (reading, finished) = oneshot::channel::<()>();
         tokio::spawn(async move { drop((timeout(MAX_STREAMING, finished).await, permit)) });
-        Ok(chunks.holding(reading))
+        Ok(chunks.with_guard(reading))
     }
 }

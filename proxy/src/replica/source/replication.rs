@@ -196,7 +196,7 @@ impl Sources {
         };
         let shard = match shards.all().await {
             Ok(all) if all.len() == 1 => Ok(Some(all[0].clone())),
-            Ok(_) => shards.holding(&consumer.name).await,
+            Ok(_) => shards.shard_of(&consumer.name).await,
             Err(_) if on_upstream.is_some() => Ok(None),
             Err(error) => Err(error),
         };

@@ -11,7 +11,7 @@ use crate::{
     metrics::METRICS,
     replica::{
         Replicas,
-        merge::{Batch, Emit, Merge},
+        merge::{Batch, BatchEvent, Merge},
         options::Start,
         present::{check_scope, namespace_of},
         read::Read,
@@ -26,16 +26,16 @@ const OUTAGE_TOLERANCE: Duration = Duration::from_secs(30);
 /// With more changed namespaces than this, one list of all is cheaper than one for each.
 const MAX_SEPARATE_LISTS: usize = 8;
 
-pub enum Opening {
+pub enum MergedStart {
     Listed(Box<Reader<ListSplitter>>),
     Resumed(Merge, Subscription),
 }
 
-pub async fn open(replicas: &Replicas, read: &mut Read) -> Result<Opening, Status> {
+pub async fn open(replicas: &Replicas, read: &mut Read) -> Result<MergedStart, Status> {
     let merge = match &read.options.start {
         Start::Current | Start::WatchList => {
             let list = read.list_source(None).await;
-            return list.map(|list| Opening::Listed(Box::new(list))).map_err(|error| read.status(error));
+            return list.map(|list| MergedStart::Listed(Box::new(list))).map_err(|error| read.status(error));
         }
         Start::Now => Merge {
             source: read.source_revision().await.map_err(|error| read.status(error))?,
@@ -47,7 +47,7 @@ pub async fn open(replicas: &Replicas, read: &mut Read) -> Result<Opening, Statu
         }
     };
     let events = replicas.feeds.group(read.topic()).subscribe(merge.source).await;
-    Ok(Opening::Resumed(merge, events.map_err(|error| read.status(error))?))
+    Ok(MergedStart::Resumed(merge, events.map_err(|error| read.status(error))?))
 }
 
 /// A quiet source's revision can be compacted under a healthy watch, and then cannot be
@@ -99,10 +99,10 @@ impl<'w> Driver<'w> {
     }
 
     /// Rare steps are boxed, so that an idle watch keeps no memory for their futures.
-    pub async fn run(&mut self, opening: Opening) -> Result<(), Stop> {
+    pub async fn run(&mut self, opening: MergedStart) -> Result<(), Stop> {
         match opening {
-            Opening::Listed(list) => Box::pin(self.send_initial_events(*list)).await?,
-            Opening::Resumed(merge, events) => {
+            MergedStart::Listed(list) => Box::pin(self.send_initial_events(*list)).await?,
+            MergedStart::Resumed(merge, events) => {
                 (self.merge, self.source) = (merge, Some((events, Instant::now())))
             }
         }
@@ -177,7 +177,7 @@ impl<'w> Driver<'w> {
     async fn back_off(&mut self, error: Error) -> Result<(), Stop> {
         let lasted = self.outage.get_or_insert_with(Instant::now).elapsed();
         match &error {
-            Error::Malformed(malformed) if *malformed != Malformed::Cut => Err(Stop::Source(error)),
+            Error::Malformed(malformed) if *malformed != Malformed::Truncated => Err(Stop::Source(error)),
             _ if error.code() == Some(404) => {
                 Err(Stop::relist("the replica's source no longer serves the type"))
             }
@@ -277,7 +277,7 @@ impl<'w> Driver<'w> {
             Ok(false) => {
                 Err(Stop::relist("a namespace changed, and the source cannot list at a past revision"))
             }
-            Err(Stop::Source(_)) if batch.has_begun() => {
+            Err(Stop::Source(_)) if batch.has_sent_events() => {
                 Err(Stop::relist("the source failed while a namespace change was sent"))
             }
             Err(Stop::Source(error)) if error.code() == Some(410) && self.catch_up == CatchUp::Untried => {
@@ -316,7 +316,7 @@ impl<'w> Driver<'w> {
             }
             self.writer.send(out).await?;
         }
-        Ok(ListMeta::whole(meta)?)
+        Ok(ListMeta::complete_revision(meta)?)
     }
 
     async fn finish(&mut self, batch: Batch<Bytes>, revision: u64, watch_list: bool) -> Result<(), Stop> {
@@ -328,7 +328,7 @@ impl<'w> Driver<'w> {
         if needs_bookmark { self.send_bookmark(watch_list).await } else { Ok(()) }
     }
 
-    async fn send_last(&mut self, last: Option<Emit<Bytes>>) -> Result<(), Stop> {
+    async fn send_last(&mut self, last: Option<BatchEvent<Bytes>>) -> Result<(), Stop> {
         let mut out = Vec::new();
         last.map(|last| self.write_listed(last, &mut out)).transpose()?;
         Ok(self.writer.send(out).await?)
@@ -349,7 +349,7 @@ impl<'w> Driver<'w> {
     /// A listed object is DELETED only because it is now hidden, so its data is left out.
     fn write_listed(
         &mut self,
-        Emit { kind, item, cursor }: Emit<Bytes>,
+        BatchEvent { kind, item, cursor }: BatchEvent<Bytes>,
         out: &mut Vec<u8>,
     ) -> Result<(), Malformed> {
         if self.is_past_initial_events {

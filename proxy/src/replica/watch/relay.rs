@@ -14,7 +14,7 @@ use crate::{
         options::Start,
         present::{Versions, namespace_of},
         read::{Read, cannot_resume, resumable},
-        sent_objects::{Entry, SentObjects},
+        sent_objects::{ObjectVersion, SentObjects},
     },
     rewrite::{Edit, Event, EventType, Item, ListMeta, ListPart, ListSplitter, Malformed, WatchSplitter},
     upstream::{Error, Reader},
@@ -23,7 +23,7 @@ use crate::{
 /// For objects that are newer than a client's cursor, until the cursor is proved.
 const MAX_HELD_BYTES: usize = 4 << 20;
 
-pub struct Opening {
+pub struct RelayedStart {
     events: Reader<WatchSplitter>,
     /// `None` where the source's versions are left alone.
     digested: Option<(Reader<ListSplitter>, Digested)>,
@@ -36,9 +36,9 @@ struct Digested {
     resumed: Option<Cursor>,
 }
 
-pub async fn open(read: &mut Read) -> Result<Opening, Status> {
+pub async fn open(read: &mut Read) -> Result<RelayedStart, Status> {
     if read.versions == Versions::Untouched {
-        return Ok(Opening {
+        return Ok(RelayedStart {
             events: read.watch_as_asked().await.map_err(|error| read.status(error))?,
             digested: None,
         });
@@ -53,7 +53,7 @@ pub async fn open(read: &mut Read) -> Result<Opening, Status> {
     let asked =
         read.options.label_selector.as_deref().map(str::parse).transpose().map_err(Status::bad_request)?;
     let selectors = read.selector().cloned().into_iter().chain(asked).collect();
-    Ok(Opening {
+    Ok(RelayedStart {
         events,
         digested: Some((
             list,
@@ -64,11 +64,11 @@ pub async fn open(read: &mut Read) -> Result<Opening, Status> {
 
 pub async fn run(
     read: &mut Read,
-    opening: Opening,
+    opening: RelayedStart,
     writer: &Writer,
     deadline: Option<Instant>,
 ) -> Result<(), Stop> {
-    let Opening { mut events, digested } = opening;
+    let RelayedStart { mut events, digested } = opening;
     let mut digested = match digested {
         Some((list, mut digested)) => {
             digested.catch_up(read, list, writer).await?;
@@ -83,7 +83,7 @@ pub async fn run(
             return Err(Stop::unbound());
         }
         let namespaces = read.namespaces()?;
-        if !read.view.shows_the_same(&read.view.with(namespaces)) {
+        if !read.view.has_same_digest(&read.view.with(namespaces)) {
             return Err(Stop::relist("a namespace changed, and the source cannot list at a past revision"));
         }
         let mut out = Vec::new();
@@ -111,7 +111,7 @@ fn translate(
     if kind == EventType::Error {
         return Err(Stop::Error(read.status(Error::refusal(StatusCode::INTERNAL_SERVER_ERROR, object))));
     }
-    let item = Item::parse(read.events.unwrap(object)?, read.events.is_table())?;
+    let item = Item::parse(read.events.unwrap_table(object)?, read.events.is_table())?;
     if kind == EventType::Bookmark {
         if digested.is_none() {
             let ends_initial_events = item.annotation("k8s.io/initial-events-end")?.is_some();
@@ -161,7 +161,7 @@ impl Digested {
                     _ => continue,
                 };
                 let item = Item::parse(&raw, read.events.is_table())?;
-                let entry = Entry::of(&item)?;
+                let entry = ObjectVersion::of(&item)?;
                 if !is_shown(read, &item)? {
                     continue;
                 } else if sends_all {
@@ -179,7 +179,7 @@ impl Digested {
             }
             writer.send(out).await?;
         }
-        ListMeta::whole(meta)?;
+        ListMeta::complete_revision(meta)?;
         read.source_exists()?;
         if self.resumed.is_some_and(|cursor| !self.sent_objects.resume(cursor)) {
             return Err(changed());
@@ -206,7 +206,8 @@ impl Digested {
     ) -> Result<(), Stop> {
         let labels = item.labels()?;
         let selected = self.selectors.iter().all(|selector| selector.matches(|key| labels[key].as_str()));
-        if let Some(kind) = self.sent_objects.record(Entry::of(item)?, selected && kind != EventType::Deleted)
+        if let Some(kind) =
+            self.sent_objects.record(ObjectVersion::of(item)?, selected && kind != EventType::Deleted)
         {
             // What an object has become outside the selector is not the client's to see.
             read.write_event(kind, item, &self.sent_objects.cursor().to_string(), !selected, out)?;

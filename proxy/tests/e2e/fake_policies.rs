@@ -1,6 +1,15 @@
 //! Policies against the scripted upstream, which counts lookups and fails them on demand.
 
-use crate::harness::{fake::Fake, *};
+use futures_util::{StreamExt, stream::FuturesUnordered};
+
+use crate::{
+    eventually,
+    harness::{
+        fake::{Answer, Fake},
+        *,
+    },
+    policies::SLOW,
+};
 
 pub async fn the_webhook_port_serves_reviews_and_nothing_else() {
     let fake = Fake::start("h2").await;
@@ -72,4 +81,29 @@ pub async fn requests_that_no_policy_matches_cost_no_lookup() {
     );
     via.send("POST", "/apis/a.io/v1/passes", &json!({})).await.status(503);
     assert_eq!(fake.seen("passes").len(), requests.len());
+}
+
+pub async fn one_tenants_slow_expressions_hold_up_no_other_tenant() {
+    let fake = Fake::start("h2").await;
+    let mut setup = fake.setup(json!({}));
+    let rule = json!({"name": "slow", "match": {"group": "", "resources": ["pods"]}, "validations": [{"expression": SLOW}]});
+    setup.config["admission"] = json!({"rules": [rule]});
+    let proxy = setup.start().await;
+    fake.on("/pods", |seen| Some(Answer::Json(201, serde_json::from_slice(&seen.body).unwrap())));
+    let write = async |workspace: &str, items: usize| {
+        let pod = json!({"spec": {"items": vec![1; items]}});
+        proxy.client().at(workspace).user("alice").send("POST", "/api/v1/pods", &pod).await.code
+    };
+    // The slow tenant uses both spellings of its workspace.
+    let mut slow: FuturesUnordered<_> =
+        ["root:slow", "slow"].repeat(4).into_iter().map(|at| write(at, 2_000)).collect();
+    let quick = async {
+        eventually!(fake.seen("/pods").len() == 8);
+        write("root:quick", 1).await
+    };
+    let three_slow_writes = async { slow.by_ref().take(3).collect::<Vec<_>>().await };
+    tokio::select! {
+        code = quick => assert_eq!(code, 201),
+        codes = three_slow_writes => panic!("the quick write waited for {codes:?}"),
+    }
 }

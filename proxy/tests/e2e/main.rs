@@ -29,6 +29,8 @@ mod faults;
 mod gateway;
 mod harness;
 mod identity;
+mod imports;
+mod policies;
 mod providers;
 mod reading;
 mod replication;
@@ -161,7 +163,18 @@ fn main() -> ExitCode {
     at_doors!([(Kcp, Inline), (Kcp, Webhook), (Kcp, Both), (PlainConsumer, Webhook)], classes: a_claim_gets_its_class_and_keeps_it);
     at_doors!([(Kcp, Inline), (Kcp, Webhook)], classes: a_composition_ref_is_filled_too);
     staged!([Kcp], classes: one_manifest_fits_each_workspace_and_ambiguity_is_an_error);
-    alone!(fake_policies: the_webhook_port_serves_reviews_and_nothing_else, requests_that_no_policy_matches_cost_no_lookup);
+    alone!(fake_policies: the_webhook_port_serves_reviews_and_nothing_else, requests_that_no_policy_matches_cost_no_lookup, one_tenants_slow_expressions_hold_up_no_other_tenant);
+    staged!([Kcp], policies:
+        a_type_counts_under_every_spelling_of_its_workspace,
+        rules_apply_to_a_provider_as_to_a_tenant,
+        refusals_name_their_rule,
+        invalid_options_beside_a_cursor_get_the_sources_refusal,
+    );
+    staged!([Kcp, Sharded, Routed], policies: a_misspelt_workspace_or_a_bad_credential_gets_kcps_own_refusal);
+    staged!([Kcp, PlainConsumer], policies: constrained_impersonation_covers_the_read_itself);
+    at_doors!([(Kcp, Webhook), (Kcp, Inline)], policies: a_rule_on_scale_decides_by_the_scale);
+    alone!(policies: admit_prints_each_rules_verdict);
+    alone!(imports: imports_go_downward);
     alone!(shipping: the_api_server_accepts_the_manifests);
     alone!(stamping: every_answer_is_stamped, mixed_streams_are_stamped_per_object, false_paths_are_removed);
     alone!(commands:

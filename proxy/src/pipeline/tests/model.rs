@@ -3,8 +3,6 @@
 
 mod informer;
 mod kcp;
-#[path = "../../../tests/support/store.rs"]
-mod store;
 
 use std::{
     collections::{BTreeMap, BTreeSet},

@@ -64,9 +64,13 @@ impl Space {
 
     /// Makes an APIResourceSchema, and returns its name.
     pub async fn add_schema(&self, group: &str, kind: &str, scope: &str) -> String {
+        self.add_schema_with(group, kind, scope, json!({})).await
+    }
+
+    pub async fn add_schema_with(&self, group: &str, kind: &str, scope: &str, subresources: Value) -> String {
         let plural = kind.to_lowercase() + "s";
         let name = format!("r1.{plural}.{group}");
-        let version = json!({"name": "v1", "served": true, "storage": true, "schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
+        let version = json!({"name": "v1", "served": true, "storage": true, "subresources": subresources, "schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
         let names = json!({"kind": kind, "listKind": format!("{kind}List"), "plural": plural, "singular": kind.to_lowercase()});
         let schema = json!({
             "apiVersion": "apis.kcp.io/v1alpha1", "kind": "APIResourceSchema", "metadata": {"name": name},
@@ -100,8 +104,8 @@ impl Space {
         remove_namespace(&self.admin, name).await;
     }
 
-    /// Lets `user` in, and grants `rule` in `namespace` or everywhere. Returns the binding's URL once it works.
-    pub async fn grant(&self, user: &str, namespace: Option<&str>, rule: Value) -> String {
+    /// Lets `user` in, and grants `rule` in `namespace` or everywhere. Returns the binding's URL at once.
+    pub async fn grant_to(&self, user: &str, namespace: Option<&str>, rule: Value) -> String {
         let bind = async |collection: String, rule: &Value| {
             let name = unique("grant");
             self.admin
@@ -113,12 +117,13 @@ impl Space {
         };
         let everywhere = format!("{RBAC}/clusterrolebindings");
         bind(everywhere.clone(), &json!({"nonResourceURLs": ["/"], "verbs": ["access"]})).await;
-        let binding = bind(
-            namespace.map_or(everywhere, |name| format!("{RBAC}/namespaces/{name}/rolebindings")),
-            &rule,
-        )
-        .await;
+        bind(namespace.map_or(everywhere, |name| format!("{RBAC}/namespaces/{name}/rolebindings")), &rule)
+            .await
+    }
 
+    /// `grant_to` for a user who has a token. Returns once the grant works.
+    pub async fn grant(&self, user: &str, namespace: Option<&str>, rule: Value) -> String {
+        let binding = self.grant_to(user, namespace, rule.clone()).await;
         let attributes = json!({
             "verb": rule["verbs"][0], "group": rule["apiGroups"][0], "resource": rule["resources"][0],
             "name": rule["resourceNames"][0], "namespace": namespace,

@@ -2,15 +2,14 @@
 
 use std::{path::Path, sync::Arc};
 
-use bytes::Bytes;
-use futures_util::StreamExt;
-use http_body::Frame;
-use http_body_util::{BodyExt, StreamBody};
 use serde_json::{Value, json};
 
-use super::store::{Reply, Store};
+use crate::pipeline::tests::{
+    store::{Reply, Store},
+    to_response,
+};
 use crate::{
-    api::{Request, Response, body},
+    api::{Request, Response},
     auth::Authenticator,
     config::{self, Overrides},
     pipeline::{Generation, Pipeline},
@@ -110,13 +109,6 @@ impl Kcp {
             ),
             _ => self.source.answer(cluster, path),
         };
-        match reply {
-            Reply::Json(code, value) => {
-                http::Response::builder().status(code).body(body::full(value.to_string())).unwrap()
-            }
-            Reply::Events(events) => Response::new(
-                StreamBody::new(events.map(|line| Ok(Frame::data(Bytes::from(line))))).boxed_unsync(),
-            ),
-        }
+        to_response(reply)
     }
 }

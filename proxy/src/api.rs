@@ -1,4 +1,4 @@
-//! The Kubernetes API's vocabulary: requests, media types, selectors, `Status`.
+//! Types and helpers for the Kubernetes API: requests, media types, selectors and `Status`.
 
 pub mod accept;
 pub mod body;
@@ -23,14 +23,14 @@ pub type Response = http::Response<Body>;
 pub const CLUSTER_ANNOTATION: &str = "kcp.io/cluster";
 /// The annotation that holds a workspace's path.
 pub const PATH_ANNOTATION: &str = "kcp.io/path";
-/// Only the proxy sets it, for a user whose certificate it has verified.
+/// The header that names a user whose client certificate the proxy has verified. Only the proxy sets it.
 pub const REMOTE_USER: http::HeaderName = http::HeaderName::from_static("x-remote-user");
 
 pub fn bearer_token(headers: &http::HeaderMap) -> Option<&[u8]> {
     token_in(headers.get(http::header::AUTHORIZATION)?)
 }
 
-/// The part of an `Authorization` header that the API server takes for the bearer token.
+/// Extracts the bearer token from an `Authorization` header, as the API server does.
 pub fn token_in(authorization: &http::HeaderValue) -> Option<&[u8]> {
     let (scheme, rest) = authorization.as_bytes().split_at_checked(7)?;
     let token = &rest[..memchr::memchr(b' ', rest).unwrap_or(rest.len())];
@@ -64,7 +64,7 @@ pub fn group_version_path(group: &str, version: &str) -> String {
     }
 }
 
-/// The raw path of a type's objects in `namespace`, or everywhere.
+/// The escaped path of a resource's collection, in `namespace` or across all namespaces.
 pub fn collection_path(group: &str, version: &str, namespace: Option<&str>, resource: &str) -> String {
     let start: &[&str] = if group.is_empty() { &["api", version] } else { &["apis", group, version] };
     let within = namespace.into_iter().flat_map(|name| ["namespaces", name]);
@@ -76,7 +76,6 @@ pub fn collection_path(group: &str, version: &str, namespace: Option<&str>, reso
     path
 }
 
-/// An object's `apiVersion`.
 pub fn api_version(group: &str, version: &str) -> String {
     match group {
         "" => version.to_owned(),

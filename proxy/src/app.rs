@@ -31,7 +31,7 @@ pub async fn run(file: ConfigFile) -> anyhow::Result<()> {
     let inputs = Inputs::load(file.read(&mut files)?, &Default::default(), &mut files).await?;
     let config = &inputs.loaded.config;
     log::use_json(config.log.format == LogFormat::Json);
-    // Container runtimes start processes with 1,024, and Go programs raise that by themselves.
+    // Container runtimes often allow only 1,024 open files. Raise the limit, as Go programs do.
     if let Err(error) = rlimit::increase_nofile_limit(u64::MAX) {
         tracing::warn!("cannot raise the limit on open files: {error}");
     }
@@ -89,7 +89,7 @@ fn bind(address: &str) -> anyhow::Result<TcpListener> {
         let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
         socket.set_reuseaddr(true)?;
         socket.bind(address)?;
-        // After a restart, every client connects at once.
+        // The backlog is large because all clients reconnect at once after a restart.
         socket.listen(4096)
     };
     listen().with_context(|| format!("cannot listen on {address}"))

@@ -1,4 +1,4 @@
-//! Prometheus metrics. A label's values are constants, status codes or names from the config, so no request can add a series.
+//! Prometheus metrics. Label values are constants, status codes or config names, so requests cannot add unbounded series.
 
 use std::{
     sync::{LazyLock, atomic::AtomicU64},
@@ -81,7 +81,7 @@ impl Metrics {
             ($name:literal, $help:literal) => {
                 add(&mut registry, $name, $help, Default::default())
             };
-            // Every series is there from the start, so that its first increase shows in a rate.
+            // Create every series at startup, so that its first increase shows in `rate()`.
             ($name:literal, $help:literal, $label:literal: $values:expr) => {{
                 let by = By($label, metric!($name, $help));
                 $values.into_iter().for_each(|value| drop(by.of(value)));

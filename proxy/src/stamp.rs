@@ -72,7 +72,7 @@ async fn single(raw: &[u8], mut paths: Paths) -> Result<Vec<u8>, Malformed> {
 async fn list(mut reader: Reader<ListSplitter>, mut paths: Paths, writer: Writer) -> Result<(), BoxError> {
     let mut list = ListWriter::default();
     while let Some(parts) = reader.next().await? {
-        // The whole chunk is parsed first, so that its lookups run side by side.
+        // Parse the whole chunk first, so that its path lookups run concurrently.
         let items = parse_items(&parts)?;
         paths.look_up(items.iter().flatten()).await?;
         writer.send(write_parts(&mut list, &parts, &items, |item| paths.of(item))?).await?;
@@ -80,7 +80,7 @@ async fn list(mut reader: Reader<ListSplitter>, mut paths: Paths, writer: Writer
     Ok(writer.send(list.finish()).await?)
 }
 
-/// The object of each part that has one.
+/// Parses the list's items. The result has one entry for each part, which is `None` if the part has no object.
 pub fn parse_items(parts: &[ListPart]) -> Result<Vec<Option<Item<'_>>>, Malformed> {
     let mut items = Vec::with_capacity(parts.len());
     for part in parts {
@@ -108,7 +108,7 @@ pub fn write_parts<'p>(
     Ok(list.take())
 }
 
-/// Without a verified path the annotation is removed, even if kcp has stored one.
+/// Writes the object with `kcp.io/path` set. Without a verified path, removes the annotation, even a stored one.
 fn write_stamped(item: &Item<'_>, path: Option<&str>, out: &mut Vec<u8>) -> Result<(), Malformed> {
     METRICS.stamped.of(if path.is_some() { "verified" } else { "unknown" }).inc();
     item.write(&Edit { annotations: &[(PATH_ANNOTATION, path)], ..Edit::default() }, out)

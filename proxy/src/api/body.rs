@@ -1,4 +1,4 @@
-//! Request and response bodies, whole or streamed from a task.
+//! Request and response bodies, either buffered or streamed from a task.
 
 use std::{
     pin::Pin,
@@ -28,10 +28,10 @@ pub fn full(bytes: impl Into<Bytes>) -> Body {
     Full::new(bytes.into()).map_err(|never| match never {}).boxed_unsync()
 }
 
-/// A body written by its own task, which is dropped when the client leaves.
+/// A body that a spawned task writes. The task is cancelled when the client disconnects.
 ///
 /// Only `Ok` ends the body cleanly. An error or a panic aborts the response, so a
-/// truncated body never looks whole.
+/// truncated body never looks complete.
 pub fn streamed<F, E>(write: impl FnOnce(Writer) -> F) -> Body
 where
     F: Future<Output = Result<(), E>> + Send + 'static,

@@ -13,11 +13,11 @@ use super::{
 pub struct RequestInfo {
     /// The `<x>` of a leading `/clusters/<x>`.
     pub workspace: Option<String>,
-    /// The `<x>` of a leading `/shards/<x>`, which rewritten endpoint URLs have.
+    /// The `<x>` of a leading `/shards/<x>`, the prefix that the proxy adds to endpoint URLs.
     pub shard: Option<String>,
     /// The length of `/clusters/<x>` or `/shards/<x>` in the raw path.
     pub prefix_len: usize,
-    /// Set under `/services/`.
+    /// The virtual workspace, for a path under `/services/`.
     pub service: Option<Box<Service>>,
     pub target: Target,
     pub query: Query,
@@ -25,7 +25,7 @@ pub struct RequestInfo {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Service {
-    /// The logical cluster, or `*`, that the virtual workspace is asked about.
+    /// The logical cluster, or `*`, that the path names inside the virtual workspace.
     pub cluster: Option<String>,
     /// The workspace of the APIExport or WorkspaceType that the virtual workspace belongs to.
     pub owner: Option<String>,
@@ -35,7 +35,7 @@ pub struct Service {
 pub enum Target {
     Resource(Resource),
     Discovery(Document),
-    /// `/vwproxy/classes`, which the proxy answers itself.
+    /// `/vwproxy/classes`, which the proxy serves itself.
     Classes,
     Other,
 }
@@ -46,7 +46,7 @@ pub struct Resource {
     pub group: String,
     pub version: String,
     pub namespace: Option<String>,
-    /// Without kcp's `:<identity>` suffix.
+    /// The plural name, without kcp's `:<identity>` suffix.
     pub resource: String,
     pub name: Option<String>,
     pub subresource: Option<String>,
@@ -150,13 +150,13 @@ impl RequestInfo {
         }
     }
 
-    /// Whether a pod, a service or a node sends the response, which may take any time.
+    /// Whether this is a `proxy` subresource, where a pod, a service or a node may take any time to respond.
     pub fn is_proxied(&self) -> bool {
         self.resource().is_some_and(|resource| resource.subresource.as_deref() == Some("proxy"))
     }
 }
 
-/// Whether `path` is in an APIExport's virtual workspace, however a server resolves dots.
+/// Whether `path` is in an APIExport's virtual workspace. Dot segments could lead out of it, so they give false.
 pub fn is_export_service(path: &str) -> bool {
     path.starts_with("/services/apiexport/") && !path.split('/').any(|segment| matches!(segment, "." | ".."))
 }
@@ -189,7 +189,7 @@ fn split_service<'a>(segments: &'a [&'a str]) -> (Option<Box<Service>>, &'a [&'a
 }
 
 impl Document {
-    /// `None` for a document that covers all groups.
+    /// The document's API group, or `None` if it covers all groups.
     pub fn group(&self) -> Option<&str> {
         match self {
             Self::Core => Some(""),
@@ -273,7 +273,7 @@ impl Resource {
         self.resource == resource && self.group == group
     }
 
-    /// Whether this could be a read of namespaced objects that kcp serves from elsewhere.
+    /// Whether this could be a read of a namespaced virtual resource.
     pub fn may_be_virtual(&self) -> bool {
         let names_cluster_scoped = self.verb == Verb::Get && self.namespace.is_none();
         self.verb.is_read() && !names_cluster_scoped && !is_built_in(&self.group)
@@ -283,7 +283,7 @@ impl Resource {
         collection_path(&self.group, &self.version, namespace, &self.resource)
     }
 
-    /// The name that authorization sees.
+    /// The object name for authorization: from the path, or from the field selector of a list or watch.
     pub fn authorized_name<'a>(&'a self, query: &'a Query) -> Option<&'a str> {
         match (&self.name, self.verb) {
             (Some(name), _) => Some(name),

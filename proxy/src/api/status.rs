@@ -1,4 +1,4 @@
-//! The Kubernetes `Status` in which the proxy reports every error of its own.
+//! The Kubernetes `Status` object, in which the proxy reports its own errors.
 
 use http::{StatusCode, header};
 use serde_json::{Value, json};
@@ -42,7 +42,7 @@ impl Status {
         Self::new(StatusCode::UNPROCESSABLE_ENTITY, message)
     }
 
-    /// In the form of the API server's own validation, which kubectl prints field by field.
+    /// A 422 in the format of the API server's validation errors, which kubectl prints field by field.
     pub fn invalid_object(group: &str, kind: &str, name: &str, causes: &[Cause]) -> Self {
         let all = causes.iter().map(Cause::to_string).collect::<Vec<_>>().join(", ");
         let all = if causes.len() > 1 { format!("[{all}]") } else { all };
@@ -51,23 +51,23 @@ impl Status {
         Self { details: Some(Box::new(details)), ..Self::invalid(message) }
     }
 
-    /// Word for word what the API server says of a type that it lacks.
+    /// The API server's exact 404 for an unknown resource.
     pub fn no_such_resource() -> Self {
         let status = Self::new(StatusCode::NOT_FOUND, "the server could not find the requested resource");
         Self { details: Some(Box::new(json!({}))), ..status }
     }
 
-    /// Tells a client to list again.
+    /// A 410, which tells a client to list again.
     pub fn expired(message: impl Into<String>) -> Self {
         Self::new(StatusCode::GONE, message)
     }
 
-    /// For a request that had no effect, so that clients may retry it.
+    /// A 503. Use it only if the request had no effect, since clients retry it.
     pub fn unavailable(message: impl Into<String>) -> Self {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, message).retry_after(1)
     }
 
-    /// The random `Retry-After` keeps clients that were refused together from retrying together.
+    /// A 429 with a random `Retry-After`, so that clients that were throttled together do not retry together.
     pub fn too_many(message: impl Into<String>) -> Self {
         Self::new(StatusCode::TOO_MANY_REQUESTS, message).retry_after(fastrand::u8(1..=3))
     }
@@ -76,7 +76,7 @@ impl Status {
         Self { details: Some(Box::new(json!({"retryAfterSeconds": seconds}))), ..self }
     }
 
-    /// Word for word what the API server says of a missing object.
+    /// The API server's exact 404 for a missing object.
     pub fn object_not_found(group: &str, resource: &str, name: &str) -> Self {
         let message = format!("{} {name:?} not found", qualified_resource(group, resource));
         Self::new(StatusCode::NOT_FOUND, message).about(group, resource, Some(name))
@@ -131,7 +131,7 @@ impl Status {
         format!("{{\"type\":\"ERROR\",\"object\":{}}}\n", self.to_json())
     }
 
-    /// A watch that holds only this error. Some clients retry an HTTP 410 for ever.
+    /// A 200 watch response with this error as its only event, since some clients retry an HTTP 410 forever.
     pub fn into_watch_response(self) -> Response {
         json_response(body::full(self.to_event()))
     }

@@ -7,11 +7,11 @@ use http::{HeaderMap, HeaderName, HeaderValue};
 pub const AUDIT_ID: HeaderName = HeaderName::from_static("audit-id");
 const TRACEPARENT: HeaderName = HeaderName::from_static("traceparent");
 
-/// A caller's IDs are kept only if they are well-formed, since they are sent to a source with the proxy's rights.
+/// A request's trace IDs. Malformed ones are dropped, since they are sent to sources under the proxy's identity.
 pub struct Trace {
     audit_id: OnceLock<HeaderValue>,
     pub parent: Option<HeaderValue>,
-    /// The replica that took the request.
+    /// The name of the replica that served the request.
     pub replica: OnceLock<String>,
 }
 

@@ -1,4 +1,4 @@
-//! The config, and the files that it names.
+//! Loads the config and the files that it names.
 
 use std::{path::PathBuf, sync::Arc};
 
@@ -36,7 +36,7 @@ impl ConfigFile {
 }
 
 impl Inputs {
-    /// Fails with the errors of the config and of its files together.
+    /// Loads the files that the config names, and reports their errors together with the config's.
     pub async fn load(mut loaded: Loaded, previous: &Backends, files: &mut Files) -> Result<Self> {
         let Loaded { config, report } = &mut loaded;
         let (backends, renewals) = Backends::load(config, previous, files, report).await;

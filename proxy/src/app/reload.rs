@@ -21,7 +21,7 @@ use crate::{
 };
 
 const POLL: Duration = Duration::from_millis(500);
-/// A failed reload is repeated, since a credential plugin or a full disk can recover without any file changing.
+/// When to retry a failed reload. A credential plugin or a full disk can recover without any file changing.
 const RETRY: Duration = Duration::from_secs(30);
 /// A daily reload renews the generated certificate in time.
 const REFRESH: Duration = Duration::from_secs(86_400);
@@ -34,7 +34,7 @@ pub struct Reloader {
     /// The config in effect.
     loaded: Loaded,
     address: SocketAddr,
-    /// Read once, since an application reads its kubeconfig once.
+    /// The sidecar's token. Reloads keep it, since an application reads its kubeconfig only once.
     sidecar_token: Option<String>,
 }
 
@@ -75,7 +75,7 @@ impl Reloader {
         loop {
             let is_asked = tokio::time::timeout(POLL, hangup.recv()).await.is_ok();
             let now = self.files.stamps_now();
-            // Half a file can be a valid one that shares more, so a change must last for one more poll.
+            // Wait until the files are unchanged for one poll: a half-written config can be valid and share too much.
             let is_stable = std::mem::replace(&mut seen, now) == seen;
             if is_asked || is_stable && (seen != self.files.stamps || Instant::now() > due) {
                 due = Instant::now() + if self.reload().await { REFRESH } else { RETRY };
@@ -83,12 +83,12 @@ impl Reloader {
         }
     }
 
-    /// Returns whether everything could be used.
+    /// Returns true if the config and all its files loaded without errors.
     async fn reload(&mut self) -> bool {
         self.files = std::mem::take(&mut self.files).next_round();
         let mut errors = Vec::new();
         let loaded = self.file.read(&mut self.files);
-        // Certificates and tokens still rotate under the last good config.
+        // If the new config fails, apply the last good one again, so that certificates and tokens still rotate.
         for loaded in [loaded, Ok(self.loaded.clone())] {
             match async { self.apply(loaded?).await }.await {
                 Ok(()) => break,
@@ -129,7 +129,7 @@ impl Reloader {
     }
 }
 
-/// Changes nothing of the running proxy unless it succeeds.
+/// Builds the next generation and its TLS config. A failure leaves the running proxy unchanged.
 fn prepare(
     Inputs { loaded: Loaded { config, .. }, backends, renewals, pair, client_ca }: Inputs,
     address: SocketAddr,

@@ -28,14 +28,14 @@ use crate::{
 /// How often an open connection's certificate is verified again.
 pub const REVERIFY_INTERVAL: Duration = Duration::from_secs(10);
 
-/// `listen.clientCAFile`.
+/// The CA bundle in `listen.clientCAFile`.
 #[derive(Debug)]
 pub struct ClientCa {
     verifier: Arc<dyn ClientCertVerifier>,
     digest: Digest,
 }
 
-/// The chain that a client has shown. The handshake has proved only that the client has its key.
+/// The chain that a client presented. The handshake proves only that the client has the private key.
 pub struct ClientCertificate {
     chain: Vec<CertificateDer<'static>>,
     verified: Mutex<Option<(Digest, Instant, Verified)>>,
@@ -65,7 +65,7 @@ impl ClientCertificate {
         Self { chain: chain.to_vec(), verified: Mutex::default() }
     }
 
-    /// Called for each request, since a connection can outlive a certificate and a CA.
+    /// Returns the certificate's user. Called for each request, since a connection can outlive a certificate or a CA.
     pub fn user(&self, ca: &ClientCa) -> Verified {
         let mut verified = lock(&self.verified);
         verified.take_if(|(by, since, _)| *by != ca.digest || since.elapsed() >= REVERIFY_INTERVAL);
@@ -87,7 +87,8 @@ impl ClientCertificate {
     }
 }
 
-/// A server trims a header, which would turn " system:masters" into a group that was to be dropped.
+/// Converts a subject attribute to a header value. Rejects surrounding spaces: servers trim them,
+/// so " system:masters" would bypass `dropGroups`.
 fn header(attribute: &AttributeTypeAndValue<'_>) -> Result<HeaderValue, &'static str> {
     let text = attribute.as_str().ok().filter(|text| !text.is_empty() && text.trim() == *text);
     text.and_then(|text| HeaderValue::from_bytes(text.as_bytes()).ok())
@@ -110,8 +111,8 @@ impl User {
     }
 }
 
-/// As on an API server, the handshake proves only that the client has the key. A certificate of
-/// another CA then gets a 401 that says so, or leaves the request to its token.
+/// As on an API server, the handshake checks only that the client has the private key. A request with a
+/// certificate from another CA then falls back to its token, or gets a 401 that gives the reason.
 impl ClientCertVerifier for ClientCa {
     fn client_auth_mandatory(&self) -> bool {
         false
@@ -153,7 +154,7 @@ impl ClientCertVerifier for ClientCa {
     }
 }
 
-/// Skips the signature of a certificate that rustls cannot parse, such as one of X.509 version 1.
+/// Skips the signature check for a certificate that rustls cannot parse, such as an X.509 version 1 one.
 /// `verify` refuses that certificate later, so the client can only use a token.
 fn if_parsable(
     certificate: &CertificateDer<'_>,

@@ -49,7 +49,7 @@ impl KubeconfigArgs {
     }
 }
 
-/// `--server`, or else the URL of the `address` at `key`.
+/// The proxy's URL: `--server`, or else one built from `address`. `key` is that address's config key.
 pub fn proxy_url(config: &Config, server: Option<&str>, key: &str, address: &str) -> Result<String> {
     let Some(server) = server else {
         let address = Config::socket_address(address).map_err(anyhow::Error::msg)?;

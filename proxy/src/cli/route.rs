@@ -1,4 +1,4 @@
-//! `vwproxy route`: the plan for one request, in words. It opens no connection.
+//! `vwproxy route`: explains how the proxy would handle one request. It opens no connection.
 
 use std::collections::HashMap;
 
@@ -198,7 +198,7 @@ async fn server(config: &Config, workspace: Option<&str>) -> Result<String, Stat
     Ok(host.map_or(name.clone(), |host| format!("{name} ({host})")))
 }
 
-/// The conditions for getting the replica that only the servers can check.
+/// Describes the conditions for serving the replica that cannot be checked offline.
 fn conditions(replica: &ReplicaSpec, workspace: &str) -> String {
     let path = match replica.has_consumer(workspace) && workspace.contains(':') {
         true => "the workspace's path verifies".to_owned(),

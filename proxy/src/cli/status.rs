@@ -13,7 +13,7 @@ use tokio::net::TcpStream;
 
 use crate::server::admin::DEFAULT_ADDRESS;
 
-/// The proxy itself waits 10 s for each of several responses.
+/// The timeout for `/status`. It is long because the proxy waits up to 10 s for each of several upstream responses.
 const TIMEOUT: Duration = Duration::from_secs(45);
 const MAX_BYTES: usize = 256 << 20;
 const MAX_ROWS: usize = 20;
@@ -131,7 +131,7 @@ fn tables(status: &Value) -> String {
     sections.into_iter().flatten().chain([totals]).collect::<Vec<_>>().join("\n")
 }
 
-/// The named fields, the named conditions, whether it is degraded, and what is wrong.
+/// Builds a table row: the values of `fields`, the status of each condition in `names`, Degraded, and a message.
 fn conditions(entry: &Value, fields: &[&str], names: &[&str]) -> Vec<String> {
     let all = entry["conditions"].as_array().map(Vec::as_slice).unwrap_or_default();
     let status = |name: &str| {
@@ -159,7 +159,7 @@ fn cells<'a>(values: impl IntoIterator<Item = &'a Value>) -> Vec<String> {
     values.into_iter().map(text).collect()
 }
 
-/// Messages quote tenants and servers, whose text must not steer a terminal.
+/// Formats a cell. Replaces control characters, since text from tenants and servers could hold terminal escapes.
 fn text(value: &Value) -> String {
     match value {
         Value::Null => "-".into(),
@@ -169,7 +169,7 @@ fn text(value: &Value) -> String {
     }
 }
 
-/// `None` if there are no rows.
+/// Renders a table of at most `limit` rows, or `None` if there are no rows.
 fn table(header: &str, rows: impl ExactSizeIterator<Item = Vec<String>>, limit: usize) -> Option<String> {
     let left_out = rows.len().saturating_sub(limit);
     let header: Vec<String> = header.split(' ').map(str::to_owned).collect();

@@ -1,4 +1,4 @@
-//! Puts one type into each form of discovery document. No I/O.
+//! Adds one type to each form of discovery document. No I/O.
 
 use serde_json::{Value, json};
 
@@ -9,7 +9,7 @@ use crate::{
 };
 
 impl Verbs {
-    /// Of the resource, and of its status.
+    /// The verbs of the resource, and those of its `status` subresource.
     fn lists(self) -> [&'static [&'static str]; 2] {
         match self {
             // Without `delete`, the namespace controller and the garbage collector leave the type alone.
@@ -40,7 +40,7 @@ pub fn merge(own: &mut Value, document: &Document, added: &AddedType<'_>) {
         Document::Resources { version, .. } => resources(own, version, added),
         Document::OpenApiIndex => {
             for version in &added.served.versions {
-                // With no hash, clients revalidate the merged document instead of keeping it for ever.
+                // The URL has no hash, so that clients revalidate the merged document instead of caching it forever.
                 let path = group_version_path(group, &version.name);
                 object_at(own, "paths")
                     .insert(path[1..].to_owned(), json!({"serverRelativeURL": format!("/openapi/v3{path}")}));
@@ -84,7 +84,7 @@ fn resources(own: &mut Value, version: &str, added: &AddedType<'_>) {
 
 fn with_verbs(entry: &Value, verbs: &[&str]) -> Value {
     let mut entry = entry.as_object().cloned().unwrap_or_default();
-    // The consumer stores nothing, so it has nothing to migrate.
+    // The consumer stores no objects of this type, so it has no storage version to migrate.
     entry.shift_remove("storageVersionHash");
     entry.insert("verbs".into(), verbs.into());
     entry.into()
@@ -108,7 +108,7 @@ fn aggregated(own: &mut Value, added: &AddedType<'_>) {
             && let Some(served) = served
         {
             entries.push(aggregated_resource(served, added));
-            // Clients drop a stale version whole, so one working resource keeps it current.
+            // Clients ignore all resources of a stale version, so one available resource marks it current.
             if added.is_available {
                 version["freshness"] = "Current".into();
             }
@@ -135,7 +135,7 @@ fn aggregated_resource(served: &Version, added: &AddedType<'_>) -> Value {
     entry
 }
 
-/// Whether the added's entry may go in. The workspace's own stays, unless the added replaces it.
+/// Removes the workspace's own entry if `added` replaces it. Returns whether the entry of `added` can be inserted.
 fn make_room(entries: &mut Vec<Value>, is_same: impl Fn(&Value) -> bool, added: &AddedType<'_>) -> bool {
     if added.replaces {
         entries.retain(|entry| !is_same(entry));

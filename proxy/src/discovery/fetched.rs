@@ -13,7 +13,7 @@ use crate::{
 };
 
 pub struct Fetched {
-    /// Null where the workspace has none.
+    /// The parsed document, or null if the workspace has none.
     pub document: Value,
     head: Parts,
     own: Bytes,
@@ -31,7 +31,7 @@ impl Fetched {
     ) -> Result<Reply<Self>, Status> {
         let known_etag = exchange.head.headers.get(header::IF_NONE_MATCH).cloned();
         if matches!(document, Document::OpenApi { .. } | Document::OpenApiGroup { .. }) {
-            // With `?hash=`, the server would redirect, or mark the document as immutable.
+            // Drop the query. With `?hash=`, the server would redirect, or mark the document as immutable.
             let path = exchange.head.uri.path().to_owned();
             exchange = exchange.at(Method::GET, &path)?;
         }

@@ -1,4 +1,4 @@
-//! Moves one resource from a source's OpenAPI v3 document into a consumer's. No I/O.
+//! Copies one resource from a source's OpenAPI v3 document into a consumer's. No I/O.
 
 use std::collections::BTreeSet;
 
@@ -7,8 +7,8 @@ use serde_json::{Map, Value, json};
 use super::{AddedType, object_at};
 use crate::{api::group_version_path, config::ReplicaSpec};
 
-/// The resource's read operations and the components that they use. The source's other
-/// types are none of the consumer's business.
+/// Extracts the resource's read operations and the components that they use. The source's other
+/// types are left out, since the consumer must not see them.
 pub fn extract(document: &Value, replica: &ReplicaSpec, version: &str) -> Value {
     let mut paths = Map::new();
     for (path, item) in document["paths"].as_object().into_iter().flatten() {
@@ -67,7 +67,7 @@ pub fn merge(own: &mut Value, extract: &Value, added: &AddedType<'_>, version: &
     for (section, components) in extract["components"].as_object().into_iter().flatten() {
         let own = object_at(&mut own["components"], section);
         for (name, component) in components.as_object().into_iter().flatten() {
-            // Shared components, such as ObjectMeta, stay the consumer's.
+            // Keep the consumer's version of shared components, such as ObjectMeta.
             let is_resource = component["x-kubernetes-group-version-kind"][0]["group"] == added.group;
             if is_resource || !own.contains_key(name) {
                 own.insert(name.clone(), component.clone());
@@ -76,7 +76,7 @@ pub fn merge(own: &mut Value, extract: &Value, added: &AddedType<'_>, version: &
     }
 }
 
-/// What follows the resource in one of its paths.
+/// Returns the part of `path` after the resource's name, or `None` if the path is for another resource.
 fn below_resource<'a>(path: &'a str, group: &str, version: &str, resource: &str) -> Option<&'a str> {
     let mut rest = path.strip_prefix(&group_version_path(group, version))?;
     for optional in ["/watch/", "/namespaces/{namespace}/"] {

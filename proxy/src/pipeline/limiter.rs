@@ -1,8 +1,8 @@
 //! Limits on rate, requests in flight and open watches.
 //!
-//! Anyone can make up a token or a workspace's name. So a caller gets an account in a workspace,
-//! and counts against that workspace, only once one of its requests has succeeded there. Until then it
-//! is unproven: it takes from a fixed set of token buckets, and gets its token back if it succeeds.
+//! Anyone can make up a token or a workspace name. So a caller gets counters (an `Account`) in a workspace,
+//! and counts against that workspace, only after one of its requests has succeeded there. Until then it is
+//! "unproven": each request takes from a fixed set of token buckets, and is refunded if it succeeds.
 
 use std::{
     hash::{BuildHasher, RandomState},
@@ -32,11 +32,11 @@ use crate::{
 const MAX_ACCOUNTS: usize = 500_000;
 const SWEEP_INTERVAL: Duration = Duration::from_secs(300);
 const UNPROVEN_BUCKETS: usize = 4_096;
-/// Multiples of `unprovenPerSecond`, so that one bad token cannot use up the rate of its address,
-/// nor one address the rate of all.
+/// The unproven rates for one address and for all, as multiples of `unprovenPerSecond`. One bad credential
+/// then cannot use up its address's rate, and one address cannot use up the total.
 const PER_ADDRESS: u32 = 2;
 const FOR_ALL: u32 = 10;
-/// An unproven request that finds its buckets empty tries again after these delays, since earlier requests may succeed.
+/// Retry delays for an unproven request whose buckets are empty. Earlier requests may succeed and refill them.
 const RETRY_DELAYS_MS: [u64; 7] = [20, 50, 100, 200, 400, 800, 1600];
 
 const PER_CALLER: [&str; 3] = ["perCaller.requestsPerSecond", "perCaller.inFlight", "perCaller.watches"];
@@ -59,7 +59,7 @@ struct Account {
     open: [AtomicU32; 2],
     /// Whether the account has been unused since the last sweep.
     is_idle: AtomicBool,
-    /// Keeps the account of a caller's credential from being swept while the caller is active.
+    /// In a caller's account, a reference to its credential's account, which keeps that from being swept.
     credential: OnceLock<Arc<Self>>,
 }
 
@@ -68,9 +68,9 @@ struct Account {
 pub struct LimitKey {
     credential: u64,
     address: u64,
-    /// The credential in the workspace.
+    /// The hash of the credential and the workspace together.
     caller: u64,
-    /// `None` if a success would prove no right in a single workspace.
+    /// `None` for a request that counts against no workspace, such as a wildcard or virtual workspace request.
     workspace: Option<u64>,
     is_long_running: bool,
 }
@@ -120,7 +120,7 @@ impl Limiter {
             Credential::None | Credential::Sidecar => None,
         };
         let credential = self.keys.hash_one(credential.ok_or(address));
-        // One IPv6 host has a whole /64.
+        // Group IPv6 addresses by /64, since one host can use a whole /64.
         let network = match address.to_canonical() {
             IpAddr::V4(address) => u128::from(address.to_bits()) << 64,
             IpAddr::V6(address) => address.to_bits() >> 64,
@@ -153,7 +153,7 @@ impl Limiter {
         }
     }
 
-    /// `None` if the request has to wait.
+    /// Charges the request to its accounts, or to the unproven buckets. `None` if it has to wait.
     fn proof(&self, key: LimitKey, limits: &Limits) -> Result<Option<Proof>, Status> {
         if let Some(caller) = self.find(key.caller) {
             return self.take_quota(key, caller, limits).map(|guard| Some(Proof::Proven(guard)));
@@ -210,7 +210,7 @@ impl Limiter {
         Some(account)
     }
 
-    /// Returns `None` while there are too many accounts. The caller then stays unproven.
+    /// Finds or creates an account. `None` while there are too many, in which case the caller stays unproven.
     fn open_account(&self, key: u64) -> Option<Arc<Account>> {
         self.find(key).or_else(|| {
             let is_full = self.accounts.len() >= MAX_ACCOUNTS;
@@ -227,17 +227,17 @@ impl Limiter {
 }
 
 impl Permit<'_> {
-    /// Records the response's code. A success proves the caller, unless `needs_access` is false.
+    /// Records the response's status code. A success marks the caller as proven, unless `needs_access` is false.
     /// Fails if this was the caller's first success, and it is over a quota.
     pub fn settle(self, code: StatusCode, needs_access: bool) -> Result<InFlightGuard, Status> {
         let Self { limiter, limits, key, proof } = self;
-        // Only this workspace's account goes, since another workspace may have its own identity provider.
+        // Keep the caller's accounts in other workspaces, since each may have its own identity provider.
         if code == StatusCode::UNAUTHORIZED && matches!(proof, Proof::Proven(_)) {
             limiter.accounts.remove(&key.caller);
             limiter.accounts.remove(&key.credential);
         }
         let is_proof = needs_access && (code.is_success() || code == StatusCode::SWITCHING_PROTOCOLS);
-        // An outage is not the caller's fault, and its errors are more useful than a 429.
+        // Refund on 502 to 504 too: an outage is not the caller's fault, and its errors say more than a 429.
         let is_free = matches!(code.as_u16(), 101 | 200..=399 | 502..=504);
         let rate = limits.unproven_per_second;
         match proof {

@@ -1,7 +1,7 @@
-//! Cuts off a client that stops reading a response.
+//! Closes the connection or HTTP/2 stream of a client that stops reading a response.
 //!
 //! hyper does not poll a body whose client has stopped reading, so the body cannot notice that
-//! itself. It reports each frame to the task that runs the connection or the HTTP/2 stream.
+//! itself. Instead it reports each frame to the task that runs the connection or stream, which has the timer.
 
 use std::{
     future::poll_fn,
@@ -25,7 +25,7 @@ use crate::api::{
 };
 
 tokio::task_local! {
-    /// The number of the frame that waits for the client, or 0 if none does.
+    /// The sequence number of the frame that the client has yet to read, or 0 if there is none.
     static UNREAD: Arc<AtomicU64>;
 }
 

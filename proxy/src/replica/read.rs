@@ -38,7 +38,7 @@ pub struct Read {
     pub options: Options,
     pub presenter: Presenter,
     pub events: EventWriter,
-    /// What the caller may see as the request arrives.
+    /// What the caller may see at the time of the request.
     pub view: View,
     consumer_state: Follower,
     binding: Option<BindingWatch>,
@@ -113,10 +113,10 @@ impl Read {
         })))
     }
 
-    /// The view of a client that holds `resource_version`, or a 410 if it cannot be proved.
+    /// Reconstructs the view that the client had at `resource_version`. Fails with 410 if that is not possible.
     pub async fn view_at(&mut self, resource_version: &str) -> Result<(View, Cursor), Status> {
         let cursor = resumable(resource_version)?;
-        // Another instance may have seen more of the consumer than this one has.
+        // The cursor may come from another instance that has seen newer namespaces, so refresh them.
         if cursor.namespaces > self.view.namespaces.revision {
             self.view.namespaces = self.consumer_state.refresh().await?;
         }
@@ -135,7 +135,6 @@ impl Read {
         ))
     }
 
-    /// The replica's own label selector.
     pub fn selector(&self) -> Option<&Selector> {
         self.rerouted.as_ref()?.replica.selector.as_ref()
     }
@@ -150,7 +149,7 @@ impl Read {
         self.consumer_state.current()
     }
 
-    /// Whether the consumer still has the binding that gave it this type, if one did.
+    /// False once the APIBinding that gave the consumer this type is gone. True if the read depends on no binding.
     pub fn is_bound(&mut self) -> Result<bool, TrackerError> {
         self.binding.as_mut().map_or(Ok(true), BindingWatch::is_bound)
     }

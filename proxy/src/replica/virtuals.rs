@@ -1,4 +1,4 @@
-//! Tells kcp's virtual resources from the types that a workspace stores.
+//! Distinguishes kcp's virtual resources from the types that a workspace stores.
 
 use std::{sync::Arc, time::Duration};
 
@@ -17,7 +17,7 @@ use crate::{
     },
 };
 
-/// How long a response from upstream is held for a lookup.
+/// The timeout for a lookup of APIBindings or an APIExport, during which upstream's response is held.
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(5);
 const LAST_KNOWN_TTL: Duration = Duration::from_secs(86_400);
 const PROBE_TTL: Duration = Duration::from_secs(30);
@@ -26,7 +26,6 @@ const SEEN_TTL: Duration = Duration::from_secs(3600);
 const MAX_CACHED: u64 = 100_000;
 const MAX_SEEN: u64 = 1_000;
 
-/// How a workspace serves a type.
 pub enum Serving {
     /// The workspace stores the objects itself, or the type is cluster-scoped.
     Unfiltered,
@@ -47,10 +46,10 @@ pub struct Confirmed {
     pub served: Arc<ResourceType>,
 }
 
-/// A virtual resource that a request has met, for `/status`.
+/// A virtual resource that was recently requested, for `/status`.
 #[derive(Clone)]
 pub struct Seen {
-    /// Why the proxy can only guess.
+    /// Why the proxy could not confirm that the type is virtual.
     pub unconfirmed: Option<String>,
     pub history: Arc<History>,
 }
@@ -62,15 +61,15 @@ enum Storage {
     Unreadable(String),
 }
 
-/// An export, or none if the binding could not be read, and a qualified resource.
+/// An export (`None` if the binding could not be read) and a qualified resource name.
 type Key = (Option<Export>, String);
 
 pub struct Virtuals {
     pub workspaces: Arc<Workspaces>,
-    /// By key and schema.
+    /// Each type's storage, by `Key` and schema UID.
     storage: Cache<(Key, String), Storage>,
     last_storage: Cache<(Key, String), Storage>,
-    /// By consumer name, qualified resource and schema.
+    /// Discovery results, by consumer name, qualified resource and schema UID.
     types: Cache<[String; 3], Option<Arc<ResourceType>>>,
     /// The types that discovery has shown not to be virtual, by workspace and the type's URL.
     ordinary: Cache<(String, String), ()>,
@@ -91,15 +90,15 @@ impl Virtuals {
         }
     }
 
-    /// The workspace's bindings, if they are followed already. No I/O.
+    /// The workspace's APIBindings, if the proxy is already watching them. No I/O.
     pub fn followed(&self, name_or_path: &str) -> Option<(Arc<Workspace>, Follower<Bindings>)> {
         let consumer = self.workspaces.last_verified(name_or_path)?;
         let bindings = self.workspaces.trackers.live_bindings(&consumer.name)?;
         Some((consumer, bindings))
     }
 
-    /// Finds out how the workspace serves a type. `was_served` says that a read of it has just
-    /// succeeded: only a list of bindings made after that can prove that none of them serves it.
+    /// Finds out how the workspace serves a type. `was_served` means that a read of it has just succeeded.
+    /// Only then is "no binding serves it" cached, since the list of bindings is newer than that read.
     pub async fn find(
         &self,
         backend: &Backend,
@@ -113,7 +112,7 @@ impl Virtuals {
             return Ok(Serving::Unfiltered);
         }
         let consumer = match self.workspaces.resolve(name_or_path).await {
-            // A mount, which kcp has no bindings for.
+            // The workspace is a mount, which has no APIBindings in kcp.
             Err(LookupError::NotFound(_)) => return Ok(Serving::Unfiltered),
             found => found.map_err(Status::from),
         };
@@ -193,7 +192,7 @@ impl Virtuals {
         }))
     }
 
-    /// Probes with a caller's credentials. The result holds for every consumer of the export.
+    /// Whether the type can be listed at a past revision. Probes as the caller, and caches the result per export.
     pub async fn keeps_history(
         &self,
         confirmed: &Confirmed,
@@ -215,7 +214,8 @@ impl Virtuals {
         self.seen.entries()
     }
 
-    /// Falls back on the last result, since kcp still serves a virtual resource while its provider's shard is down.
+    /// Whether the export's type is stored or virtual. Falls back to the last result, since kcp still serves
+    /// a virtual resource while its provider's shard is down.
     async fn storage(
         &self,
         kcp: &Backend,
@@ -245,7 +245,7 @@ impl Virtuals {
         history
     }
 
-    /// kcp leaves a virtual resource out of discovery while its server does not respond.
+    /// Looks the type up in the consumer's discovery. kcp omits a virtual resource there while its server is down.
     async fn served(
         &self,
         consumer: &Workspace,
@@ -262,8 +262,8 @@ impl Virtuals {
         self.types.get_or_load([consumer.name.clone(), name, bound.schema.clone()], load).await
     }
 
-    /// For a workspace whose bindings cannot be read. Virtual resources are read-only, so a type is
-    /// ordinary if the caller's discovery shows that it can be created, or that it is cluster-scoped.
+    /// The fallback for a workspace whose bindings cannot be read. Virtual resources are read-only, so a type
+    /// needs no filtering if the caller's discovery lists the verb `create` for it, or if it is cluster-scoped.
     async fn looks_ordinary(
         &self,
         backend: &Backend,

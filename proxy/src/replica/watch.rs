@@ -1,4 +1,4 @@
-//! Starts a filtered watch, and ends it for reasons outside its own stream.
+//! Starts a filtered watch, and ends it on a timeout, on revoked access, or when the replica no longer applies.
 
 mod driver;
 mod relay;
@@ -37,7 +37,7 @@ pub async fn serve(
     mut read: Box<Read>,
     review: Box<AccessReview>,
 ) -> Result<Response, Status> {
-    // The source is asked before the 200, so that a bad selector is an HTTP error.
+    // Open the source before sending the 200, so that a bad selector gives an HTTP error.
     let opening = match read.versions {
         Versions::Merged => Opening::Merged(driver::open(&replicas, &mut read).await?),
         _ => Opening::Relayed(Box::new(relay::open(&mut read).await?)),
@@ -85,8 +85,8 @@ pub async fn serve(
     })))
 }
 
-/// Returns once a new request would be served from somewhere else. A type that is removed
-/// or unbound is left to the stream, which still has deletions to send.
+/// Returns the reason once the consumer serves the type itself, or the type's scope has changed. A removed
+/// or unbound type is handled by the stream instead, which still has DELETED events to send.
 async fn superseded(
     replicas: &Replicas,
     replica: &Replica,

@@ -31,10 +31,9 @@ const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset
 
 pub const DEFAULT_ADDRESS: &str = "127.0.0.1:9090";
 
-/// What the admin port reports.
 pub struct Admin {
     pub pipeline: Arc<Pipeline>,
-    /// Why the last reload could not apply everything.
+    /// The errors of the last reload.
     pub reload_errors: Mutex<Vec<String>>,
     /// Set once upstream has responded.
     pub ready: AtomicBool,
@@ -80,7 +79,7 @@ async fn probe_upstream(admin: &Admin, Generation { services, replicas, rules, .
     let needed = backends.iter().filter(|backend| backend.is_kcp() || backends.kcp.is_none());
     select_all(needed.map(|backend| Box::pin(await_response(backend)))).await;
     admin.ready.store(true, Ordering::Relaxed);
-    // These calls log what cannot work, before any request needs it.
+    // Look up shards and sources now, so that their errors are logged before the first request.
     if let Some(shards) = workspaces.shards.as_ref().filter(|_| backends.shard_admin.is_some())
         && let Err(error) = shards.all().await
     {

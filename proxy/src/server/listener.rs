@@ -48,7 +48,7 @@ use crate::{
 const MAX_CONNECTIONS: usize = 65_536;
 const MAX_STREAMS: u32 = 250;
 const MAX_HTTP1_HEADERS: usize = 2_000;
-/// Twice the proxy's own limit, so that the refusal is usually a Status and not hyper's bare 431.
+/// hyper's header limit. It is twice the proxy's, so that clients usually get a Status and not hyper's bare 431.
 const HEADER_BUFFER: usize = 2 * MAX_HEADER_BYTES;
 const TLS_HANDSHAKE_RECORD: u8 = 0x16;
 /// How long an idle connection has to close cleanly.
@@ -85,7 +85,7 @@ pub async fn serve(
     }
 }
 
-/// The next connection, once there is a slot for it.
+/// Waits until the connection limit allows another connection, and accepts one.
 pub async fn accept(
     listener: &TcpListener,
     slots: &Arc<Semaphore>,
@@ -95,7 +95,7 @@ pub async fn accept(
         match listener.accept().await {
             Ok((tcp, peer)) => return (tcp, peer, slot),
             Err(error) => {
-                // Usually out of file descriptors, which takes time to pass.
+                // The usual cause is a lack of file descriptors, so wait before retrying.
                 warn_once(&format!("cannot accept a connection: {error}"));
                 sleep(Duration::from_millis(250)).await;
             }
@@ -118,7 +118,7 @@ async fn handshake(mut tcp: TcpStream, acceptor: &TlsAcceptor) -> std::io::Resul
     Err(std::io::Error::other("the client spoke plain HTTP"))
 }
 
-/// Spawns HTTP/2 streams so that each can be cut off alone.
+/// Spawns each HTTP/2 stream with its own unread timeout, so that one can be reset without the others.
 #[derive(Clone)]
 struct Streams {
     unread: Duration,
@@ -126,12 +126,12 @@ struct Streams {
 
 impl<F: Future<Output = ()> + Send + 'static> hyper::rt::Executor<F> for Streams {
     fn execute(&self, stream: F) {
-        // Boxed, or each of the futures around it would hold a copy.
+        // Boxed, since each future that wraps it would otherwise reserve space for a copy.
         tokio::spawn(unread::with_timeout(self.unread, Box::pin(stream)));
     }
 }
 
-/// Not an `async fn`: rustc cannot prove hyper's connection `Send` across an `await`.
+/// Serves one connection. Not an `async fn`, since rustc cannot prove hyper's connection `Send` across an `await`.
 fn connection(
     pipeline: Arc<Pipeline>,
     port: Port,
@@ -151,7 +151,7 @@ fn connection(
         async move {
             activity.idle(header, idle).await;
             closing.cancel();
-            // A request may have come just now.
+            // A request may have arrived just before the shutdown began. Let it finish.
             sleep(LINGER).await;
             activity.idle(Duration::ZERO, idle).await;
         }
@@ -160,7 +160,7 @@ fn connection(
     let stack = ServiceBuilder::new()
         .layer(SetSensitiveRequestHeadersLayer::new([header::AUTHORIZATION, header::SEC_WEBSOCKET_PROTOCOL]))
         .layer(CatchPanicLayer::custom(panic_response))
-        // Boxed, so that an open watch does not keep the memory that its request took.
+        // Boxed, so that the request future's memory is freed while a watch stays open.
         .service_fn(move |request| {
             respond(pipeline.clone(), port, request, peer.clone(), activity.begin()).boxed()
         });
@@ -203,7 +203,7 @@ fn connection(
     Box::pin(unread::with_timeout(unread, serving))
 }
 
-/// Polls a connection, and first tells it to close if the flag is set.
+/// Polls a connection. If the flag is set, starts its graceful shutdown first.
 type Step = Box<dyn FnMut(&mut Context<'_>, bool) -> Poll<Result<(), body::BoxError>> + Send>;
 
 /// Leaves the response's body unboxed, since `CatchPanic` boxes it.

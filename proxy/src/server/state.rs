@@ -35,11 +35,11 @@ use crate::{
 };
 
 const CA_LIFETIME: Duration = Duration::days(3650);
-/// The longest that Apple's verifier accepts.
+/// 825 days is the longest lifetime that Apple's verifier accepts.
 const CERTIFICATE_LIFETIME: Duration = Duration::days(825);
 const RENEW_WITHIN: Duration = Duration::days(365);
 
-/// The serving pair, and the CA that clients should trust. All PEM.
+/// The serving certificate, its key, and the CA that clients should trust, all as PEM.
 #[derive(Clone)]
 pub struct ServingCertificate {
     chain: String,
@@ -47,7 +47,7 @@ pub struct ServingCertificate {
     ca: String,
 }
 
-/// The configured pair, or the one in `stateDir`, which is made or renewed as needed.
+/// The configured certificate, or the one in `stateDir`, which is generated or renewed as needed.
 pub fn serving_certificate(config: &Config) -> Result<ServingCertificate> {
     match &config.listen.tls {
         Some(tls) => ServingCertificate::configured(tls, &mut Files::default()),
@@ -91,7 +91,6 @@ pub fn generated_certificate(config: &Config) -> Result<ServingCertificate> {
     Ok(issued)
 }
 
-/// The names in the generated certificate.
 pub fn generated_hosts(config: &Config) -> Vec<String> {
     let mut hosts: Vec<String> = ["localhost", "127.0.0.1", "::1"].map(str::to_owned).into();
     let addresses =
@@ -111,7 +110,7 @@ impl ServingCertificate {
     pub fn configured(tls: &TlsFiles, files: &mut Files) -> Result<Self> {
         files.watch(&tls.key_file);
         let chain = files.read_text(&tls.cert_file)?;
-        // Only the certificate: a combined file may hold the key as well.
+        // The default CA is the chain's last certificate. Copy only that, since the file may also hold the key.
         let last = chain.rfind("-----BEGIN CERTIFICATE-----").and_then(|start| {
             const END: &str = "-----END CERTIFICATE-----";
             Some(format!("{}{END}\n", chain[start..].split_once(END)?.0))
@@ -139,7 +138,7 @@ impl ServingCertificate {
         Ok(tls)
     }
 
-    /// In seconds since 1970.
+    /// The certificate's `notAfter`, as a Unix timestamp.
     pub fn expiry(&self) -> Option<i64> {
         let certificate = CertificateDer::from_pem_slice(self.chain.as_bytes()).ok()?;
         Some(x509_parser::parse_x509_certificate(&certificate).ok()?.1.validity().not_after.timestamp())
@@ -154,7 +153,7 @@ impl ServingCertificate {
         names().is_ok()
     }
 
-    /// Whether clients would accept the pair for every host, `ahead` from now.
+    /// Checks that clients would still accept the certificate for every host at `ahead` from now.
     fn verify(&self, hosts: &[String], ahead: Duration) -> Result<()> {
         self.server_config(None)?;
         let mut roots = RootCertStore::empty();
@@ -206,7 +205,7 @@ pub fn yaml(value: &Value) -> Result<String> {
     )?)
 }
 
-/// The sidecar's token. It outlives restarts, since an application reads its kubeconfig once.
+/// Reads or creates the sidecar's token. It is stored, since an application reads its kubeconfig only once.
 pub fn sidecar_token(config: &Config) -> Result<String> {
     let dir = StateDir::lock(&config.state_dir)?;
     if let Some(token) = dir.read("token")? {
@@ -237,7 +236,7 @@ pub fn write_sidecar_kubeconfig(
     Ok(())
 }
 
-/// An address at which this machine reaches the listener.
+/// Replaces an unspecified address, such as 0.0.0.0, with loopback, so that local clients can connect to it.
 pub fn dialable(mut address: SocketAddr) -> SocketAddr {
     if address.ip().is_unspecified() {
         address.set_ip(IpAddr::V4(Ipv4Addr::LOCALHOST));
@@ -245,7 +244,7 @@ pub fn dialable(mut address: SocketAddr) -> SocketAddr {
     address
 }
 
-/// The CA's name is part of the state's format: renewals are signed under it.
+/// The generated CA's parameters. Do not change its name: renewed certificates must match the stored CA's subject.
 fn ca_params() -> CertificateParams {
     let mut params = certificate_params("vwproxy CA", CA_LIFETIME);
     params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
@@ -259,12 +258,12 @@ fn certificate_params(name: &str, lifetime: Duration) -> CertificateParams {
     // Allows for a client's slow clock.
     params.not_before = OffsetDateTime::now_utc() - Duration::hours(1);
     params.not_after = params.not_before + lifetime;
-    // Python's strict verification wants it.
+    // Python's strict certificate verification requires this extension.
     params.use_authority_key_identifier_extension = true;
     params
 }
 
-/// Locked, because `serve` and `kubeconfig` may both be first.
+/// `stateDir` under a file lock, since `serve` and `kubeconfig` may initialize it at the same time.
 struct StateDir<'a> {
     path: &'a Path,
     _lock: File,
@@ -288,7 +287,7 @@ impl<'a> StateDir<'a> {
         }
     }
 
-    /// Readers see the old file or the new one, never a part.
+    /// Writes a file atomically, by renaming a temporary file.
     fn write(&self, name: &str, text: &str, mode: u32) -> Result<()> {
         let (draft, path) = (self.path.join(format!(".{name}.new")), self.path.join(name));
         let write = || {

@@ -1,4 +1,4 @@
-//! The document behind `/status` and `vwproxy status`.
+//! Builds the JSON that `/status` serves and `vwproxy status` prints.
 
 use futures_util::future::join_all;
 use serde_json::{Value, json};
@@ -52,7 +52,7 @@ async fn upstream(backend: &Backend) -> Value {
     server(backend.name(), backend.own.server(), backend.probe().await.err())
 }
 
-/// The shards of `upstream.shards`.
+/// Probes each shard, if `upstream.shards` is set.
 async fn shards(workspaces: &Workspaces) -> Vec<Value> {
     let Some((shards, admin)) = workspaces.shards.as_ref().zip(workspaces.backends.shard_admin.as_ref())
     else {

@@ -1,4 +1,4 @@
-//! Tells when a connection has been idle for too long.
+//! Detects idle connections.
 
 use std::{
     sync::{Arc, Mutex},
@@ -22,7 +22,7 @@ impl Activity {
         Busy(self.clone())
     }
 
-    /// Returns once no request has been open for `limit`, or none has come within `first`.
+    /// Returns once no request has been open for `limit`, or if the first request does not arrive within `first`.
     pub async fn idle(&self, first: Duration, limit: Duration) {
         let start = Instant::now();
         loop {

@@ -12,12 +12,12 @@ use crate::{
     policy::admission::webhook::Hook,
 };
 
-/// Enough for an object and its old state, with their escapes.
+/// The size limit of an AdmissionReview: enough for `object` and `oldObject`, with JSON escapes.
 const MAX_REVIEW_BYTES: usize = 8 << 20;
 const BUFFERED_BYTES: usize = 32 << 20;
-/// Apart from the API port's budget, since a write that is buffered there can cause a review here.
+/// The memory budget for reviews. It is separate from the API port's, where a buffered write can wait for a review.
 static REVIEWS: LazyLock<BodyBudget> = LazyLock::new(|| BodyBudget::new(BUFFERED_BYTES, BUFFERED_BYTES));
-/// Less than the `timeoutSeconds` that `vwproxy webhook` prints.
+/// Shorter than the `timeoutSeconds` that `vwproxy webhook` prints, so that the API server gets the proxy's error.
 const REVIEW_TIMEOUT: Duration = Duration::from_secs(12);
 
 pub async fn handle(pipeline: &Pipeline, request: Request) -> Response {

@@ -1,4 +1,4 @@
-//! Points the URLs that kcp publishes for an APIExport at the proxy, so that providers stay behind it.
+//! Rewrites the URLs that kcp publishes for an APIExport, so that providers' controllers connect through the proxy.
 
 use std::sync::Arc;
 
@@ -35,7 +35,7 @@ pub async fn serve(workspaces: &Workspaces, exchange: Box<Exchange>) -> Result<R
             let mut out = Vec::new();
             rewriter.write(&chunks.collect().await?, &mut out).await.map_err(|status| match verb {
                 Verb::Get => status,
-                // The write has succeeded, and a 503 would make the client repeat it.
+                // Send 502, since the write has succeeded and a 503 would make the client repeat it.
                 _ => Status::new(StatusCode::BAD_GATEWAY, status.message),
             })?;
             body::full(out)
@@ -60,7 +60,7 @@ fn unlisted(error: &Error) -> Status {
 
 struct Rewriter {
     shards: Arc<Shards>,
-    /// The proxy, as this client reaches it.
+    /// The host at which this client reaches the proxy.
     host: Authority,
 }
 
@@ -101,7 +101,7 @@ impl Rewriter {
         Ok(())
     }
 
-    /// A front proxy sends all of `/services/` to one shard, so the URL has to name its own.
+    /// Rewrites an endpoint URL to the proxy's. It names the shard, since a front proxy sends all `/services/` to one.
     async fn behind_proxy(&self, url: &str) -> Result<Option<String>, Status> {
         let why = match self.shards.find(|shard| shard.path_of(url).is_some()).await {
             Ok(Some(shard)) => {
@@ -110,7 +110,7 @@ impl Rewriter {
             }
             Ok(None) => "no Shard has its address".to_owned(),
             Err(error) if matches!(error.code(), Some(403 | 404)) => unlisted(&error).message,
-            // A client would keep the wrong URL until the object next changes.
+            // Fail during an outage, since a client would cache the wrong URL until the object next changes.
             Err(error) => return Err(unlisted(&error)),
         };
         let on_upstream = self.shards.upstream_path_of(url);

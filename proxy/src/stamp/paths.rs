@@ -16,14 +16,14 @@ use crate::{
 };
 
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(2);
-/// After this many lookups have timed out, a response stops waiting for `NO_WAIT_PERIOD`. Otherwise
+/// After this many timeouts, a response skips waiting for lookups during `NO_WAIT_PERIOD`. Otherwise
 /// a long list would wait once for each chunk, until the server closed it.
 const MAX_TIMEOUTS: u32 = 3;
 const NO_WAIT_PERIOD: Duration = Duration::from_secs(60);
 
 pub struct Paths {
     workspaces: Arc<Workspaces>,
-    /// The URL's workspace. It takes precedence over an object's annotation, which a dry run copies from the client.
+    /// The workspace in the URL. It overrides an object's `kcp.io/cluster`, which the client controls in a dry run.
     single: Option<String>,
     /// The verified paths for the objects that are being written.
     found: HashMap<String, String>,

@@ -1,4 +1,4 @@
-//! Stamps a watch, and repairs objects that had to pass unstamped.
+//! Sets `kcp.io/path` in a watch's events. An object sent without it is sent again once its path is known.
 
 use std::{
     collections::{BTreeMap, HashSet},
@@ -28,7 +28,7 @@ pub struct Stamper {
     paths: Paths,
     events: EventWriter,
     bookmarks: bool,
-    /// The objects that the client holds unstamped, by workspace and name.
+    /// The objects that were sent without a path, by workspace and name.
     unstamped: BTreeMap<(String, String), Vec<u8>>,
     held_bytes: usize,
     /// The workspaces whose objects did not fit in `unstamped`. Only a relist can repair those.
@@ -130,7 +130,7 @@ impl Stamper {
         Ok(())
     }
 
-    /// Sends each object whose path is now known again, under its own resourceVersion.
+    /// Resends each object whose path is now known as MODIFIED, with its resourceVersion unchanged.
     async fn repair(&mut self) -> Result<Vec<u8>, Malformed> {
         let waiting = self.unstamped.keys().map(|(workspace, _)| workspace).chain(&self.overflowed);
         self.paths.look_up_workspaces(waiting.cloned().collect()).await;
@@ -142,7 +142,7 @@ impl Stamper {
             METRICS.synthetic.of(EventType::Modified.as_str()).inc();
             self.write(EventType::Modified, &Item::parse(raw, self.events.is_table())?, &mut out)?;
         }
-        // Those versions are old ones; a bookmark moves the client back to where it was.
+        // Those events have old resourceVersions, so a bookmark restores the client's resume point.
         if let Some(position) = self.position.as_ref().filter(|_| self.bookmarks && !known.is_empty()) {
             self.events.bookmark(position, false, &mut out);
         }

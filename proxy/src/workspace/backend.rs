@@ -15,11 +15,11 @@ use crate::{
 pub struct Backend {
     /// The path of a plain cluster; `None` for kcp.
     pub cluster: Option<String>,
-    /// The proxy's own identity.
+    /// The client that uses the proxy's own identity.
     pub own: Arc<Client>,
-    /// For callers' requests. In a gateway it adds no credential, and in a sidecar that of the sidecar's user.
+    /// The client for callers' requests. It adds no credential in a gateway, and the sidecar user's in a sidecar.
     pub callers: Arc<Client>,
-    /// For certificate users. It shows the certificate of `upstream.requestHeader`.
+    /// The client for certificate users. It presents the certificate of `upstream.requestHeader`.
     pub relay: Arc<Client>,
 }
 
@@ -46,7 +46,7 @@ impl Backends {
         all(self) == all(other)
     }
 
-    /// The workspace in the server URL of a sidecar's kubeconfig.
+    /// The workspace for the kubeconfig that a sidecar writes: `defaultWorkspace`, or else `context_workspace`.
     pub fn sidecar_workspace<'a>(&'a self, config: &'a Config) -> Result<&'a str, &'static str> {
         config.default_workspace.as_deref().or(self.context_workspace.as_deref()).ok_or(
             "the sidecar's kubeconfig names no workspace; set defaultWorkspace, unless the application adds /clusters/ itself",
@@ -75,7 +75,7 @@ impl Backends {
 }
 
 impl Backend {
-    /// The same identities at another of kcp's URLs.
+    /// Returns a backend with the same credentials for another kcp URL, such as a shard's.
     pub(super) fn at(&self, url: &str) -> anyhow::Result<Self> {
         let url: http::Uri = url.parse().with_context(|| format!("{url:?} is not a URL"))?;
         let at = |client: &Client| client.at(&url).map(Arc::new);

@@ -17,14 +17,14 @@ pub struct Bindings(Arc<BTreeMap<Box<str>, Arc<Binding>>>);
 pub struct Binding {
     pub export: Export,
     is_bound: bool,
-    /// A digest of its name and resourceVersion.
+    /// A digest of the binding's name and resourceVersion.
     version: u64,
     resources: Vec<BoundResource>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Export {
-    /// The name of its logical cluster.
+    /// The name of the export's logical cluster.
     pub cluster: String,
     pub name: String,
 }
@@ -32,7 +32,7 @@ pub struct Export {
 pub struct BoundResource {
     group: String,
     resource: String,
-    /// Whether kcp stores its objects in the consumer. If not, the APIExport says whether it is virtual.
+    /// Whether kcp stores the objects in the consumer. If not, only the APIExport tells whether the type is virtual.
     pub is_stored: bool,
     pub schema: String,
     pub identity_hash: String,
@@ -71,7 +71,7 @@ impl Binding {
         self.resources.iter().find(|bound| bound.resource == resource && bound.group == group)
     }
 
-    /// The export's workspace comes from the status, which tenants cannot write.
+    /// Parses an APIBinding. The export's cluster is taken from the status, which tenants cannot write.
     fn read(object: &Value) -> Self {
         let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
         let status = &object["status"];

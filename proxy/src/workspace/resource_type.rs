@@ -24,7 +24,7 @@ pub struct Version {
 }
 
 impl ResourceType {
-    /// Uses the unaggregated documents, which kcp and plain clusters both have.
+    /// Looks the resource up in unaggregated discovery, which both kcp and plain clusters serve.
     pub async fn discover(workspace: &Workspace, group: &str, resource: &str) -> Result<Option<Self>, Error> {
         let read =
             async |path: String| match workspace.backend.own.get_json::<Value>(&workspace.url(&path)).await {
@@ -53,12 +53,12 @@ impl ResourceType {
                 });
             }
         }
-        // Anything but `false` counts as namespaced, so that a doubt leads to filtering.
+        // Anything but `false` counts as namespaced, so that a missing value does not turn off the filter.
         let namespaced = versions.iter().any(|version| version.resource["namespaced"] != false);
         Ok((!versions.is_empty()).then_some(Self { namespaced, versions }))
     }
 
-    /// `discover`, with the error that a caller gets.
+    /// Like `discover`, but turns an error into a 503 for the caller.
     pub async fn discover_for_caller(
         workspace: &Workspace,
         group: &str,
@@ -69,7 +69,7 @@ impl ResourceType {
         })
     }
 
-    /// The type in one version alone.
+    /// Keeps only the version `name`. `None` if that is not served.
     pub fn only(mut self, name: &str) -> Option<Self> {
         self.versions.retain(|version| version.name == name);
         (!self.versions.is_empty()).then_some(self)

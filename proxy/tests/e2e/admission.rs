@@ -1,4 +1,4 @@
-//! CEL rules and presets on real servers, through both doors.
+//! CEL rules and presets on real servers, inline and as a webhook.
 
 use std::sync::{
     Arc,
@@ -172,7 +172,7 @@ async fn guard_config_maps(scene: &mut Scene) -> String {
     format!("/api/v1/namespaces/{}/configmaps", scene.both)
 }
 
-/// A webhook of the test's own holds each write's first pass, while the object is locked behind its back.
+/// The test's own webhook pauses each write's first request, and meanwhile the test changes the object directly.
 pub async fn a_write_requires_the_version_that_was_checked(mut scene: Scene) {
     let (all, hook, is_armed) =
         (guard_config_maps(&mut scene).await, Fake::start("h2").await, Arc::new(AtomicBool::new(false)));
@@ -225,7 +225,7 @@ pub async fn a_write_requires_the_version_that_was_checked(mut scene: Scene) {
             "it is locked",
         );
         assert_eq!(admin.read(&url).await["data"]["key"], "old", "{label}");
-        // A change that breaks no rule costs the caller nothing.
+        // A concurrent change that breaks no rule does not fail the write.
         put(json!({"key": "old"})).await;
         interrupted(good, json!({"key": "other"})).await.ok();
         let after = admin.get(&url).await;
@@ -265,7 +265,7 @@ pub async fn no_spelling_or_lack_of_rights_gets_around_a_rule(mut scene: Scene) 
     write(via, &all, ("POST", "application/json", vec![b' '; (3 << 20) + 1])).await.status(413);
     assert_eq!(scene.consumer.admin.get(&url).await.code, 404);
 
-    // Whoever may patch need not be allowed to get. For the other verbs, someone has to be.
+    // A patch needs no `get` permission. For the other verbs, the caller or the proxy needs it.
     via.create(&all, json!({"metadata": {"name": "c"}, "data": {"key": "old"}})).await;
     let rule = |verbs: Value| json!({"apiGroups": [""], "resources": ["configmaps"], "verbs": verbs});
     scene.consumer.grant("alice", Some(&scene.both), rule(json!(["patch", "update"]))).await;
@@ -280,7 +280,7 @@ pub async fn no_spelling_or_lack_of_rights_gets_around_a_rule(mut scene: Scene) 
     assert_eq!(via.read(&url).await["data"]["key"], "good");
 }
 
-/// The types are stand-ins, with the real ones' names and fields. Only kcp 0.32 has a real CachedResource.
+/// Uses CRDs with the real types' names and fields, since only kcp 0.32 has a real CachedResource.
 pub async fn the_presets_refuse_what_can_never_work(mut scene: Scene, door: Door) {
     let consumer = &scene.consumer;
     tokio::join!(

@@ -63,7 +63,7 @@ pub async fn a_hidden_api_is_gone_from_discovery_and_openapi(mut scene: Scene) {
             assert_eq!((reply.code, reply.text().contains(part)), (200, is_shown), "{part} in {path}");
         }
     }
-    // A List makes kubectl parse the protobuf.
+    // Applying a List makes kubectl parse the protobuf OpenAPI v2 document.
     let item = json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "listed", "namespace": scene.both}});
     kubectl
         .ok(&format!(
@@ -135,7 +135,7 @@ pub async fn no_spelling_reaches_a_hidden_api(mut scene: Scene) {
         }
     }
     assert_eq!(scene.consumer.admin.names(&secrets).await, ["s"]);
-    // As of a resource that does not exist, the server first says who may ask.
+    // As for a resource that does not exist, a 401 or 403 comes before the 404.
     via.user("alice").get(&secrets).await.status(403);
     via.user("nobody").get(&secrets).await.status(401);
     let claims = URL_SAFE_NO_PAD.encode(json!({"kubernetes.io": {"clusterName": name}}).to_string());

@@ -1,4 +1,4 @@
-//! Portable classes on real servers, through both doors.
+//! Portable classes on real servers, inline and as a webhook.
 
 use crate::{
     eventually,
@@ -20,7 +20,7 @@ fn claim(group: &str, namespace: &str, name: &str, spec: &Value) -> Value {
     json!({"apiVersion": format!("{group}/v1"), "kind": "Claim", "metadata": {"name": name, "namespace": namespace}, "spec": spec})
 }
 
-/// kcp gives an object a new version at its first update, even one that changes nothing.
+/// Lists objects, with resourceVersions only where `with_version`: kcp changes them on a first no-op update.
 async fn contents(client: &Client, url: &str, with_version: impl Fn(&str) -> bool) -> Value {
     let mut items = client.read(url).await["items"].take();
     for item in items.as_array_mut().unwrap().iter_mut().filter(|item| !with_version(&name(item))) {
@@ -83,7 +83,7 @@ pub async fn a_claim_gets_its_class_and_keeps_it(mut scene: Scene, door: Door) {
     let is_spared = |name: &str| door != Door::Webhook && !name.ends_with("full");
     let stored = contents(&admin, &url, is_spared).await;
     let assert_kept = async || {
-        // managedFields has whole seconds, and a change to them has to show.
+        // managedFields timestamps have whole seconds, so wait until an update would change them.
         tokio::time::sleep(std::time::Duration::from_millis(1100)).await;
         for side in &sides {
             assert_eq!(kubectl.ok(&format!("diff {side}")).await, "");
@@ -97,7 +97,7 @@ pub async fn a_claim_gets_its_class_and_keeps_it(mut scene: Scene, door: Door) {
     scene.set_policies(json!({"classes": [entry(&group, scene.here(), "gold", choices)]})).await;
     assert_kept().await;
 
-    // What the user changes does change.
+    // A change that the user makes does take effect.
     for (side, flag) in [("client", ""), ("server", "--server-side")] {
         let apply = async |name: &str, spec: Value| {
             let name = format!("{side}-{name}");
@@ -162,7 +162,7 @@ pub async fn a_claim_gets_its_class_and_keeps_it(mut scene: Scene, door: Door) {
         (&patched["spec"]["classRef"], &patched["metadata"]["labels"]["vwproxy/class"]),
         (&newer, &json!("standard"))
     );
-    // A controller's apply takes no part in the class.
+    // A controller's apply that omits the class does not become an owner of it.
     let labelled = json!({"apiVersion": format!("{group}/v1"), "kind": "Claim", "metadata": {"name": "server-default", "namespace": namespace, "labels": {"a": "b"}}});
     kubectl.ok(&format!("apply --server-side --field-manager controller {}", scene.manifest(labelled))).await;
     let changed = claim(&group, &namespace, "server-default", &json!({"classRef": {"name": "gold"}}));
@@ -202,7 +202,7 @@ pub async fn one_manifest_fits_each_workspace_and_ambiguity_is_an_error(mut scen
     stranger.get("/vwproxy/classes").await.status(403);
     assert_lacks(&stranger.send("POST", &url, &unknown).await.status(403), "standard");
 
-    // The file cannot tell which type a path has.
+    // Config validation cannot see that this entry overlaps, since it does not know a path's workspace type.
     classes.push(entry(
         &group,
         json!({"types": ["root:universal"]}),
@@ -270,7 +270,7 @@ pub async fn a_composition_ref_is_filled_too(mut scene: Scene, door: Door) {
     configure(&mut scene, "gcp-newer").await;
     kubectl.ok(&format!("apply --server-side {file}")).await;
     assert_eq!(contents(&via, &url, |_| false).await, stored);
-    // As Crossplane's controller does for a selector.
+    // Set the reference as Crossplane's controller does for a claim with a selector.
     assert_eq!(
         via.patch(&format!("{url}/d"), json!({"spec": named("picked")})).await["spec"]["crossplane"]["compositionRef"]
             ["name"],

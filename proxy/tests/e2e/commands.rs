@@ -67,7 +67,7 @@ pub async fn check_names_what_is_missing(mut s: Scene) {
     s.proxy.setup.run("check --config proxy.json --offline").await.ok();
 }
 
-/// Holds `check` to `config/rbac.yaml`: a user who may only enter is told of each of its rules.
+/// Compares `check` with `config/rbac.yaml`: for a user with little more than workspace access, it reports each rule.
 pub async fn check_names_each_missing_rule(mut s: Scene) {
     // Everyone may read root's Workspace objects.
     let child = Space::workspace(&s.consumer.path, "child").await;
@@ -277,7 +277,7 @@ pub async fn check_finds_what_a_policy_misspells(mut scene: Scene) {
     };
     scene.set_policies(keys("secrets", "rbac.authorization.k8s.io", "gadgets/status", "spec.classRef")).await;
     let passed = scene.proxy.setup.run("check --config proxy.json").await.ok();
-    // The shared kcp's external URL is its own, which is worth a warning too.
+    // The shared kcp's externalURL does not point at the proxy, so ignore that warning.
     passed
         .lines()
         .filter(|line| !line.contains("externalURL"))

@@ -1,4 +1,4 @@
-//! Who gets a replica, and what its source serves, as both change on real servers.
+//! Changes to a replica's consumers and to its source's type, on real servers.
 
 use http_body_util::BodyExt;
 
@@ -103,7 +103,7 @@ pub async fn only_a_verified_type_counts(mut s: Scene) {
     assert_has(&report, "types[2]: no workspace was found of the type root:universl");
     assert_lacks(&report, "types[0]");
 
-    // The path comes back with another type.
+    // The workspace is created again at the same path, with another type.
     let watch = via.watch(&format!("{}?watch=1", s.all())).await;
     organization.delete().await;
     assert_eq!(watch.rest().await.last().unwrap()["type"], "ERROR");
@@ -149,7 +149,7 @@ pub async fn conditions_follow_the_type(mut s: Scene) {
     assert_has(&s.proxy.status_table().await, &row);
 }
 
-/// Every object that the proxy looks into here is one that a tenant can write.
+/// Tenants can write every object that the proxy parses here, so deep nesting must not break a lookup.
 pub async fn deep_objects_break_no_lookup(mut s: Scene) {
     s.provider.export(&[]).await;
     s.consumer.bind(&s.provider).await;

@@ -1,4 +1,4 @@
-//! The proxy's answers beside those of a real server that holds only the visible objects.
+//! Compares the proxy's responses with those of a real server that has only the visible objects.
 
 use crate::{
     harness::{client::Reply, space::Space, *},
@@ -27,7 +27,7 @@ fn body(reply: &Reply) -> Value {
     serde_json::from_slice(&reply.body).unwrap_or_else(|_| reply.text().into())
 }
 
-/// The status code and the whole answer: all pages of a list, or all events of a watch but its bookmarks.
+/// The status code and the whole body: all pages of a list, or all events of a watch except bookmarks.
 async fn answer(client: &Client, url: &str) -> (u16, Value) {
     let reply = client.get(url).await;
     let mut whole = if url.contains("watch") && reply.code == 200 {
@@ -138,7 +138,7 @@ pub async fn every_read_equals_a_real_servers(s: Scene) {
         reads.len(),
         differences.join("\n")
     );
-    // The server says this in plain text, where the proxy owes a Status.
+    // The server sends this error as plain text and the proxy as a Status, so compare only the codes.
     let unscoped = format!("{}/w0", s.all());
     s.via.get(&unscoped).await.status(reference.admin.get(&unscoped).await.code);
     assert_eq!(

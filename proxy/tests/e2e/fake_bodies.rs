@@ -11,7 +11,7 @@ use crate::harness::{fake::*, *};
 
 const PODS: &str = "/api/v1/pods";
 
-/// A watch on each kind of route: filtered, stamped and untouched.
+/// Opens a watch of `path`, and returns it with upstream's end of the stream.
 async fn open(fake: &Fake, via: &Client, path: &str) -> (client::Watch, Feed) {
     let from = if path == WIDGETS { version(&via.read(WIDGETS).await) } else { "10".into() };
     (via.watch(&format!("{path}?watch=1&resourceVersion={from}")).await, fake.feed(path).await)
@@ -25,7 +25,7 @@ pub async fn events_arrive_whole_and_at_once() {
         for (via, path) in
             [via.http1(), via].iter().flat_map(|via| [WIDGETS, BINDINGS, PODS].map(|path| (via, path)))
         {
-            // No further traffic pushes a small event out.
+            // A small event is flushed at once, without waiting for more data.
             let (mut watch, feed) = open(&fake, via, path).await;
             feed.event("ADDED", object("both", "small", 11)).await;
             watch.expect("ADDED small").await;
@@ -92,7 +92,7 @@ pub async fn a_huge_list_streams_under_the_memory_cap() {
         item["data"] = "x".repeat(100_000).into();
         item.to_string()
     };
-    // The answer starts long before upstream's ends.
+    // The response begins before upstream's has ended.
     feed.send(format!("{{\"items\":[{}", item("both"))).await;
     let mut received =
         in_time("the first bytes", body.frame()).await.unwrap().unwrap().into_data().unwrap().len();

@@ -99,7 +99,7 @@ pub async fn sigterm_finishes_requests_and_ends_watches_between_events() {
         watch.expect("ADDED w").await;
         open.push((watch, feed));
     }
-    // What passes has sent half an event on already, in whatever encoding.
+    // Pass-through watches that have already forwarded half an event, in each encoding.
     fake.on("/protobuf", |_| {
         Some(Answer::StreamWith("content-type", "application/vnd.kubernetes.protobuf;stream=watch"))
     });

@@ -1,4 +1,4 @@
-//! Limits, and what they leave alone, against the scripted upstream.
+//! Rate and concurrency limits, against the scripted upstream.
 
 use std::time::{Duration, Instant};
 
@@ -42,7 +42,7 @@ pub async fn open_requests_are_limited_per_caller_and_workspace() {
         assert_has(&bob.get(url).await.status(429), &format!("limits.perWorkspace.{key} is 3"));
         open.push(alice.at("root:other").watch(url).await);
         if key == "watches" {
-            // Also as a caller's first request, and as a tunnel. Other requests have their own count.
+            // The limit also applies to a caller's first request and to a tunnel. Other requests are counted separately.
             alice.user("carol").get(url).await.status(429);
             alice
                 .http1()
@@ -79,7 +79,7 @@ pub async fn rates_are_limited_per_caller_and_workspace() {
     };
     assert_has(&refusal(|_| "alice".into()).await, "limits.perCaller.requestsPerSecond is 2");
     via.user("bob").read("/api").await;
-    // A new token for each request gains nothing.
+    // Using a new token for each request does not bypass the workspace's limit.
     assert_has(&refusal(|index| format!("new{index}")).await, "limits.perWorkspace.requestsPerSecond is 5");
     via.at("root:other").read("/api").await;
     eventually!(via.get("/api").await.code == 200);
@@ -114,7 +114,7 @@ pub async fn made_up_tokens_and_workspaces_neither_flood_nor_hurt() {
         let (codes, ()) =
             tokio::join!(join_all(flood.iter().map(async |client| client.get(WIDGETS).await.code)), others);
         assert_eq!(count(&codes, refusal) + count(&codes, 429), flood.len());
-        // What the rate allows in however long this took, and a burst.
+        // The most requests that the rate allows in the elapsed time, plus a burst.
         let allowed = (rate * (started.elapsed().as_secs_f64() + 2.0)) as usize + 2;
         assert!(count(&codes, 429) > 0 && count(&codes, refusal) <= allowed, "{codes:?}");
         assert!(fake.seen("selfsubjectaccessreviews").len() - before <= allowed);
@@ -132,7 +132,7 @@ pub async fn only_failures_count_against_the_unproven() {
     for _ in 0..20 {
         assert_eq!([via.get("/healthz").await.code, via.get("/openapi/v2").await.code], [200, 304]);
     }
-    // A 401 where a token is foreign does not make it a stranger's again.
+    // A 401 in another workspace does not make the token unproven in this one.
     via.read("/api").await;
     via.at("root:foreign").get("/api").await.status(401);
     let strangers: Vec<Client> =
@@ -146,7 +146,7 @@ pub async fn only_failures_count_against_the_unproven() {
     assert!(proxy.metric("throttled_total{limit=\"unprovenPerSecond\"}").await > 100.0);
 }
 
-/// With the default limits. `VWPROXY_WORKSPACES=3000` is the full size.
+/// Runs with the default limits. Set `VWPROXY_WORKSPACES=3000` for the full size.
 pub async fn one_controller_watches_fifty_types_in_every_workspace() {
     let workspaces: usize = std::env::var("VWPROXY_WORKSPACES").map_or(60, |count| count.parse().unwrap());
     let fake = Fake::start("h2").await;
@@ -193,16 +193,16 @@ pub async fn lists_of_a_source_take_turns() {
     let counts = tokio::join!(lists, in_time("six lists", counts)).1;
     assert!([2, 4].iter().all(|turn| counts.iter().filter(|count| *count == turn).count() > 3), "{counts:?}");
 
-    // Those who do not read theirs keep no turn.
+    // Clients that do not read their lists do not keep a `sourceLists` slot.
     fake.on("widgets?labelSelector", |_| Some(Answer::Stream));
     let _unread = join_all((0..2).map(|_| via.watch(&url))).await;
     via.read(WIDGETS).await;
 
-    // One workspace's queue is its own.
+    // One workspace's queued lists do not block another workspace's.
     fake.on("widgets?labelSelector", |_| Some(Answer::Silence));
     let others = async {
         eventually!(fake.seen("widgets?labelSelector").len() > 8);
-        // Two, since workspaces can share a queue by chance.
+        // Try two workspaces, since one may share the blocked queue by chance.
         let [first, second] = ["root:w0", "root:w1"].map(|workspace| via.at(workspace));
         select(Box::pin(first.read(WIDGETS)), Box::pin(second.read(WIDGETS))).await;
     };

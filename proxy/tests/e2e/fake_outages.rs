@@ -15,7 +15,7 @@ async fn scene(limits: Value) -> (Fake, Proxy, Client) {
     (fake, proxy, via)
 }
 
-/// A watch that has had its initial events, and the source's end of it.
+/// Opens a watch and reads its initial events. Returns it with the source's end of the stream.
 async fn watching(fake: &Fake, via: &Client) -> (client::Watch, Feed) {
     let mut watch = via.watch(&format!("{WIDGETS}?watch=1")).await;
     watch.expect("ADDED old").await;
@@ -42,12 +42,12 @@ pub async fn a_stuck_namespace_watch_is_replaced() {
     fake.list(NEW_WIDGETS, list(&[object("new", "new", 4)], 10));
     let (mut watch, _source) = watching(&fake, &via).await;
     fake.feed(NAMESPACES).await.event("ERROR", status(410)).await;
-    // The replacement stays silent about the new namespace.
+    // The new namespace watch sends no event either, so only a list can find the namespace.
     let _silent = fake.feed(NAMESPACES).await;
     fake.list(NAMESPACES, list(&[object("", "both", 1), object("", "new", 501)], 501));
     watch.expect("ADDED new").await;
 
-    // A namespace written through the proxy shows at once, though no watch has told of it.
+    // A namespace written through the proxy shows at once, without a watch event.
     fake.on(NAMESPACES, |seen| {
         (seen.method == "GET" && !seen.target.contains("watch=")).then(|| Answer::Json(200, list(&[], 502)))
     });
@@ -154,12 +154,12 @@ pub async fn discovery_survives_slow_and_failing_parts() {
     let proxy = fake.setup(json!({})).start().await;
     eventually!(proxy.process.log().contains("its source is unavailable"));
     let via = proxy.client().at("root:consumer").user("alice");
-    // Together, more than a discovery request waits for.
+    // The source's discovery requests together take longer than the proxy waits for them.
     fake.on("/clusters/provider/apis/example.io", |_| Some(Answer::Late(Duration::from_millis(1200))));
     assert_eq!(via.read("/apis").await["groups"], json!([]));
     eventually!(via.read("/apis").await["groups"][0]["name"] == "example.io");
 
-    // Whether this consumer has the type itself cannot be told.
+    // The proxy cannot tell whether this consumer serves the type itself.
     fake.answer("/clusters/other/apis/example.io", 503, status(503));
     let via = via.at("root:other");
     let groups = via.get("/apis").await;
@@ -172,7 +172,7 @@ pub async fn a_workspace_counts_only_while_it_exists() {
     for cluster in ["consumer", "provider"] {
         let (fake, _proxy, via) = scene(json!({})).await;
         let (mut watch, _source) = watching(&fake, &via).await;
-        // Lists there would go on to answer 200.
+        // Lists in a deleted workspace still return 200, so only the LogicalCluster shows the deletion.
         let existence = format!("/clusters/{cluster}/apis/core.kcp.io/v1alpha1/logicalclusters?");
         fake.feed(&existence).await.event("DELETED", object("", "cluster", 501)).await;
         watch.expect_error(410).await;

@@ -74,7 +74,7 @@ pub async fn requests_that_no_policy_matches_cost_no_lookup() {
     }
     assert_eq!(fake.seen("consumer").len(), requests.len());
     assert!(fake.seen("consumer").iter().all(|seen| seen.body == "not even JSON"));
-    // The type cannot be checked, so where a restriction might apply nothing passes.
+    // The workspace type cannot be checked, so requests that a restriction might apply to get 503.
     assert_has(
         &via.get("/api/v1/secrets/passes").await.status(503),
         "type of workspace root:consumer cannot be checked",
@@ -94,7 +94,7 @@ pub async fn one_tenants_slow_expressions_hold_up_no_other_tenant() {
         let pod = json!({"spec": {"items": vec![1; items]}});
         proxy.client().at(workspace).user("alice").send("POST", "/api/v1/pods", &pod).await.code
     };
-    // The slow tenant uses both spellings of its workspace.
+    // The slow tenant addresses its workspace both by path and by name.
     let mut slow: FuturesUnordered<_> =
         ["root:slow", "slow"].repeat(4).into_iter().map(|at| write(at, 2_000)).collect();
     let quick = async {

@@ -40,7 +40,7 @@ pub async fn only_watches_whose_rules_changed_end() {
     let mut excepted_by_name = Open::new(&fake, &via.at("other"), WIDGETS).await;
     let mut taken_over = Open::new(&fake, &via, gadgets).await;
 
-    // Another replica in front, other consumers, other limits, and one more cluster.
+    // Unrelated changes: another replica before this one, other consumers, other limits, and one more cluster.
     let (config, plain) = (&mut proxy.setup.config, Fake::start("h2").await);
     let mut second = config["replicas"][0].clone();
     (second["name"], second["resource"]) = ("gadgets".into(), "gadgets".into());
@@ -137,7 +137,7 @@ pub async fn a_broken_file_keeps_the_last_good_one() {
     open.assert_alive().await;
     assert_eq!(proxy.status().await["config"]["generation"], 1);
 
-    // One broken file holds up no other.
+    // One broken file does not keep the others from reloading.
     let plugin = json!({"exec": {"apiVersion": "client.authentication.k8s.io/v1", "command": "false"}});
     let failing_plugin = fake.server.kubeconfig_with("ca.crt", plugin);
     let good = setup.read("kcp");
@@ -164,7 +164,7 @@ pub async fn certificates_and_tokens_rotate_under_load() {
     let mut setup = fake.setup(json!({"reviewSeconds": 1}));
     let (first, second, upstreams) = (Ca::new("first"), Ca::new("second"), Ca::new("upstream"));
     let own = [fake.clients.user("old", &[]), fake.clients.user("new", &[])];
-    // As the kubelet updates a Secret: a new folder, and then a swap of the link to it.
+    // Updates the files as the kubelet updates a Secret: writes a new directory, then swaps the symlink.
     let dir = setup.path("");
     let mount = |version: usize, serving: &Ca, trusted: &str| {
         let folder = dir.join(version.to_string());
@@ -200,7 +200,7 @@ pub async fn certificates_and_tokens_rotate_under_load() {
         mount(1, &second, &format!("{}{}", fake.server.ca, upstreams.pem));
         eventually!(trusting(&second.pem).try_send("GET", "/api", Vec::new()).await.is_ok());
         eventually!(fake.seen(SOURCE).last().unwrap().connection.certificate == Some(own[1].der().0));
-        // From here on, only what is new works upstream.
+        // From here on, upstream works only with the new CA and the new token.
         fake.serve_as(&upstreams, "127.0.0.1");
         fake.go_away();
         tokio::time::sleep(std::time::Duration::from_secs(1)).await;
@@ -215,7 +215,7 @@ pub async fn certificates_and_tokens_rotate_under_load() {
     replica.assert_alive().await;
     passed.assert_alive().await;
 
-    // A watch from before resumes its source with what is new.
+    // A watch from before the rotation reconnects to its source with the new credentials.
     drop(replica.1);
     replica.1 = fake.feed(SOURCE).await;
     replica.assert_alive().await;

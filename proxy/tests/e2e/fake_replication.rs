@@ -35,7 +35,7 @@ pub async fn every_release_is_found_by_discovery() {
                 "not found",
             );
         }
-        // kcp 0.29 leaves watch out.
+        // Discovery has the verb `watch`, although kcp 0.29 omits it.
         assert_eq!(
             via.read("/apis/example.io/v1").await["resources"][0]["verbs"],
             json!(["get", "list", "watch"])
@@ -83,7 +83,7 @@ pub async fn a_slice_cannot_choose_where_the_proxy_goes() {
     }
     assert!(elsewhere.seen("").is_empty() && kcp.fake.seen("vault").is_empty());
 
-    // On the configured upstream, an endpoint needs no Shard to vouch for it.
+    // An endpoint on the configured upstream works without permission to list Shards.
     kcp.publish(&format!("{own}/services/replication/provider/widgets"));
     kcp.fake.answer("/shards", 403, status(403));
     eventually!(via.get(WIDGETS).await.code == 200);

@@ -1,4 +1,4 @@
-//! More objects, clusters and patience than a real server here has, from the scripted upstream.
+//! Large object counts, many clusters and long waits, against the scripted upstream.
 
 use std::{collections::HashSet, time::Duration};
 
@@ -41,7 +41,7 @@ pub async fn a_huge_namespace_streams_into_a_watch() {
     assert!(sending.await.unwrap());
 }
 
-/// Takes the minute that a reader may stall.
+/// Takes a minute, which is how long a reader may stall.
 pub async fn a_stalled_reader_is_cut_off_alone() {
     let (fake, proxy, via) = Fake::scene(json!({})).await;
     let mut watches = Vec::new();
@@ -54,7 +54,7 @@ pub async fn a_stalled_reader_is_cut_off_alone() {
     for (watch, feed) in watches {
         let event =
             format!("{{\"type\":\"MODIFIED\",\"object\":{}}}\n", padded("both", "large", 11, &padding));
-        // Far more than every buffer on the way, and than the proxy may hold.
+        // Send far more than fits in the buffers on the way, or under the proxy's memory cap.
         let flood = async move {
             for _ in 0..2_000 {
                 if !feed.offer(event.clone().into()).await {
@@ -101,7 +101,7 @@ pub async fn a_quiet_provider_outlasts_compaction() {
     for version in ["v1", "v2"] {
         watches.push(via.watch(&format!("/apis/example.io/{version}/widgets?watch=1")).await);
     }
-    // Each version has a watch cache of its own, whose bookmarks only a list moves.
+    // Each API version has its own watch cache, whose bookmarks advance only after a list.
     eventually!(
         ["v1", "v2"].iter().all(|version| !fake.seen(&format!("{version}/widgets?limit=1")).is_empty())
     );
@@ -170,6 +170,6 @@ pub async fn a_flood_of_lookups_is_bounded() {
     assert_eq!(via.at("*").names(BINDINGS).await.len(), 200);
     via.read(WIDGETS).await;
     let hanging = fake.seen("/clusters/c").iter().filter(|seen| !seen.target.contains("consumer")).count();
-    // 32 at a time; a busy machine may let one round of them time out.
+    // 32 lookups run at a time. On a busy machine, the first 32 may time out and 32 more start.
     assert!((32..=64).contains(&hanging), "{hanging}");
 }

@@ -7,7 +7,7 @@ use crate::{
 
 const SHARDS: &str = "/clusters/root/apis/core.kcp.io/v1alpha1/shards";
 
-/// Makes `fake` a shard with these clusters, each with the namespace `both`, whose wildcard `masters` may read.
+/// Makes `fake` a shard with these clusters, each with the namespace `both`. `masters` may read across them.
 fn hold(fake: &Fake, clusters: &[&str]) -> Store {
     let store = Store::starting_at(500);
     for cluster in clusters {
@@ -73,10 +73,10 @@ pub async fn an_open_wildcard_replaces_watches_per_workspace() {
             continue;
         }
 
-        // A quiet shard is asked for its revision, and not for all its namespaces again.
+        // For an idle shard, the proxy fetches only the revision, and does not list all namespaces again.
         eventually!(fake.seen("*/api/v1/namespaces?limit=1").len() > 2);
         assert_eq!(watched(&fake), INDEX);
-        // One that is stuck is listed again, and only the workspace that changed sees a difference.
+        // A shard whose watch is stuck is listed again, and only the changed workspace sees a difference.
         store.state().lag = std::time::Duration::from_secs(3600);
         store.write("a", "namespaces", "/new", Some(json!({})));
         eventually!(proxy.client().at("root:a").user("alice").names(WIDGETS).await == ["new", "old"]);
@@ -101,7 +101,7 @@ pub async fn each_shard_has_one_watch_per_type() {
     assert_eq!(watched(&front), [""; 0]);
     assert_has(&proxy.status_table().await, "root:d d second 1 - -");
 
-    // The index has not heard of a workspace, or of a namespace, that the shard has.
+    // The shard has a workspace and a namespace whose events have not reached the index.
     store.state().lag = std::time::Duration::from_secs(3600);
     store.write("late", "logicalclusters", "/cluster", Some(json!({})));
     store.write("late", "namespaces", "/new", Some(json!({})));
@@ -111,14 +111,14 @@ pub async fn each_shard_has_one_watch_per_type() {
         "no shard has it",
     );
 
-    // A shard that refuses the proxy takes only its own workspaces with it.
+    // A shard that denies the proxy makes only its own workspaces unavailable.
     second.answer("/clusters/", 403, status(403));
     store.end_watches();
     eventually!(proxy.client().at("root:c").user("alice").get(WIDGETS).await.code == 503);
     assert_has(&proxy.status_table().await, &format!("second {} False", second.server.url()));
     all_see(&proxy, &["a", "b"], &["old"]).await;
 
-    // The caller's own token is not at fault.
+    // A 401 for the proxy's credential becomes a 503, since the caller's token is not at fault.
     first.answer(SHARDS, 401, status(401));
     proxy.restart().await;
     eventually!(proxy.process.log().contains("upstream.shards cannot list Shards"));
@@ -147,7 +147,7 @@ pub async fn only_shards_are_dialled() {
             .map(|endpoint| endpoint["url"].clone())
             .collect::<Vec<_>>()
     };
-    // A client would keep a wrong URL, so an outage is an error. A lack of rights is not.
+    // An outage gives 503, since a client would cache a wrong URL. A 403 on Shards does not.
     fake.answer(SHARDS, 500, status(500));
     via.at("root:provider").get(&format!("{SLICES}/catalog")).await.status(503);
     fake.answer(SHARDS, 403, status(403));

@@ -1,4 +1,4 @@
-//! Shared watches, against the scripted upstream, which counts what the source is asked.
+//! Shared watches, against the scripted upstream, which counts the requests to the source.
 
 use futures_util::future::join_all;
 
@@ -37,7 +37,7 @@ pub async fn callers_share_one_watch_and_get_only_their_own() {
     }
     watches[0].0.expect("ADDED a").await;
     watches[0].1 = &["c", "end"];
-    // One who comes late gets the past from the ring.
+    // A late watch gets the earlier events from the ring buffer.
     watches.push((via.watch(&(watch_from(&start) + "&timeoutSeconds=2")).await, &["a", "c", "end"]));
     assert_eq!(proxy.metric("source_watches").await, 1.0);
     for (watch, expected) in watches {
@@ -49,7 +49,7 @@ pub async fn callers_share_one_watch_and_get_only_their_own() {
     assert_eq!(fake.seen("widgets?watch").len(), 1);
     eventually!(feed.is_closed());
 
-    // What only the source can match is not shared with those who ask for something else.
+    // Watches with different selectors that only the source can evaluate do not share a feed.
     let mut apart = Vec::new();
     for (via, query) in [
         (&via, ""),
@@ -69,7 +69,7 @@ pub async fn a_late_joiner_catches_up_and_attaches() {
         fake.list(SOURCE, list(&[], revision));
         cursors.push(version(&via.read(WIDGETS).await));
     }
-    // One that has expired takes nobody with it, not even those who had joined its feed.
+    // A 410 for one watch does not end the others, even those that had joined its feed.
     let mut expired = via.watch(&watch_from(&cursors[0])).await;
     let mut first = via.watch(&watch_from(&cursors[2])).await;
     fake.feed("resourceVersion=3&").await.event("ERROR", status(410)).await;
@@ -103,7 +103,7 @@ pub async fn a_slow_reader_holds_up_nobody_and_loses_nothing() {
     });
     let url = watch_from(&version(&via.read(WIDGETS).await));
     let (mut fast, mut slow) = (via.watch(&url).await, via.watch(&url).await);
-    // Many times the ring and the buffers on the way.
+    // Write many times more than fits in the ring and in the buffers on the way.
     for index in 0..EVENTS {
         store.write(
             "provider",

@@ -38,7 +38,7 @@ pub async fn slow_paths_are_repaired() {
 pub async fn hanging_lookups_do_not_add_up() {
     let (fake, _proxy, via) = Fake::scene(json!({})).await;
     fake.on("/logicalclusters", |_| Some(Answer::Silence));
-    // One chunk each; a wait for each would outlast the server's minute, and the test's patience.
+    // Each object fills a chunk. Waiting once per chunk would exceed both the server's and the test's timeout.
     let large = |index| {
         let mut binding = binding(&format!("slow{index}"), 1);
         binding["spec"] = "x".repeat(20_000).into();

@@ -31,7 +31,7 @@ pub async fn metrics_count_what_happens() {
         ("relists_total", 1.0),
         ("open_watches{route=\"replica\"}", 1.0),
         ("index_age_seconds", 0.0),
-        // The source, the namespaces and two LogicalClusters.
+        // One watch each for the source, the namespaces and two LogicalClusters.
         ("upstream_streams", 4.0),
     ] {
         eventually!(proxy.metric(series).await == expected);
@@ -46,7 +46,7 @@ pub async fn metrics_count_what_happens() {
     namespaces.abort().await;
     eventually!(proxy.metric("index_age_seconds").await > 1.0);
 
-    // The dashboard and the alerts use only series that exist, and the manual has them all.
+    // The dashboard and the alerts use only metrics that exist, and `docs/operations.md` lists every metric.
     let metrics = proxy.admin("/metrics").await.1;
     let read = |path: &str| std::fs::read_to_string(repository().join(path)).unwrap();
     let shipped = read("config/monitoring/dashboard.json") + &read("config/monitoring/alerts.yaml");
@@ -111,7 +111,7 @@ pub async fn large_rewritten_answers_can_be_gzipped() {
     }
     accepting.watch(&format!("{WIDGETS}?watch=1")).await.expect("ADDED w0").await;
 
-    // A list that is cut is not whole when compressed either, however early.
+    // A truncated list fails under gzip too, whether it is cut early or late.
     fake.on("labelSelector", |_| Some(Answer::Stream));
     let (whole, url) = (list(&many, 10).to_string(), format!("{WIDGETS}?labelSelector=a"));
     for length in [100, whole.len() - 100] {

@@ -42,7 +42,7 @@ pub async fn the_first_request_after_a_binding_is_filtered() {
         ] {
             let kcp = Replication::start(release).await;
             let (proxy, via) = kcp.proxy(json!([])).await;
-            // The proxy follows the bindings already, and their watch never tells of the new one.
+            // The proxy is already watching APIBindings, and that watch never delivers the new one.
             kcp.fake.list(GADGETS, list(&[], 1));
             via.read(GADGETS).await;
             if !first.contains("watch") {
@@ -93,7 +93,7 @@ pub async fn stored_types_pass_and_strangers_start_nothing() {
         3
     );
 
-    // An empty storageVersions is only a hint.
+    // An empty `storageVersions` does not make a type virtual. The APIExport decides.
     let stored = [json!({"group": "example.io", "name": "widgets", "storage": {"crd": {}}})];
     kcp.shard.write("provider", "apiexports", "/catalog", Some(json!({"spec": {"resources": stored}})));
     kcp.set_bound(true);
@@ -117,7 +117,7 @@ pub async fn a_source_with_history_gives_events() {
 
 pub async fn a_source_without_history_is_held_to_the_truth() {
     let (kcp, proxy, via) = bound(Release::V29).await;
-    // kcp would not replay the last of these, whose version is the smaller as text.
+    // kcp compares versions as strings, so it would not replay the second of these writes.
     let listed = via.read(WIDGETS).await;
     kcp.put("both/99", json!({}));
     kcp.put("both/100", json!({}));
@@ -130,7 +130,7 @@ pub async fn a_source_without_history_is_held_to_the_truth() {
         "True ExactListsUnsupported"
     );
 
-    // Nor would it send the end of the initial events, or say that an object has left a selector.
+    // The proxy also sends what kcp omits: the end of the initial events, and DELETED on leaving a selector.
     let mut selected = via.watch(&format!("{WIDGETS}?{WATCH_LIST}&labelSelector=shared")).await;
     selected.expect("ADDED shown").await;
     assert_eq!(
@@ -141,7 +141,7 @@ pub async fn a_source_without_history_is_held_to_the_truth() {
     assert_lacks(&selected.expect("DELETED shown").await.to_string(), "private");
     let position = watch.expect("MODIFIED shown").await;
 
-    // Nor replay a deletion.
+    // kcp cannot replay a deletion, so resuming from before one gives 410.
     let mut resumed = via.watch(&resume(&position)).await;
     kcp.delete("both/99");
     resumed.expect("DELETED 99").await;
@@ -215,7 +215,7 @@ pub async fn a_type_that_was_cleared_is_checked_again_after_any_binding_changes(
     kcp.fake.list(WIDGETS, list(&[object("both", "own", 7)], 7));
     assert_eq!(via.names(WIDGETS).await, ["own"]);
     kcp.fake.forget(WIDGETS);
-    // The proxy hears that the binding is made, and not that it is bound.
+    // The proxy sees the binding's creation, but not the update that makes it bound.
     kcp.shard.write("consumer", "apibindings", "/catalog", Some(json!({})));
     eventually!(proxy.status().await["trackedWorkspaces"][0]["bindings"] == 1);
     kcp.shard.state().lag = Duration::from_secs(3600);
@@ -232,7 +232,7 @@ pub async fn outages_elsewhere_spare_what_kcp_still_serves() {
     let (_cold, via) = kcp.proxy(json!([])).await;
     assert_eq!(via.names(WIDGETS).await, ["shown"]);
 
-    // Bindings that never come hold an ordinary type up once, and not for each read.
+    // A hanging list of APIBindings delays only the first read of an ordinary type.
     kcp.fake.on("/clusters/silent/apis/apis.kcp.io", |_| Some(Answer::Silence));
     kcp.fake.answer(
         "/apis/other.io/v1",

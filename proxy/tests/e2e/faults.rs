@@ -1,4 +1,4 @@
-//! Real kcp behind a relay that breaks in every way: no hidden object, no hang and no leaked task.
+//! Real kcp behind a TCP relay that injects faults. No fault may reveal a hidden object, hang or leak a task.
 
 use std::{collections::BTreeSet, time::Duration};
 

@@ -1,4 +1,4 @@
-//! The proxy as the front door of two real shards: routing, certificate users and audit.
+//! The proxy as the gateway to two real shards: routing, certificate users and audit.
 
 use crate::{
     eventually,
@@ -23,7 +23,7 @@ async fn cluster_of(client: &Client) -> Value {
     client.read(LOGICAL_CLUSTER).await["metadata"]["annotations"]["kcp.io/cluster"].take()
 }
 
-/// Returns the CA whose users the proxy accepts. The shards do not know it.
+/// Enables client certificates, and returns the CA whose users the proxy accepts. The shards do not trust it.
 async fn take_certificates(s: &mut Scene, relay: &Pair) -> Ca {
     let (setup, ca) = (&mut s.proxy.setup, Ca::new("tenants"));
     setup.write("users.crt", &ca.pem);
@@ -111,7 +111,7 @@ pub async fn certificate_users_are_relayed(mut s: Scene) {
     let pair = ca.user("alice", &["team", "system:masters"]);
     let alice = nobody.certified(&pair);
 
-    // Neither a token, nor headers of her own, nor Connection changes who she is.
+    // A token, forged `X-Remote-*` headers and a `Connection` header all leave the certificate's user unchanged.
     let forging = alice.http1().with("x-remote-user", "admin").with("x-remote-group", "system:masters");
     for client in [&alice, &alice.user("admin"), &forging.with("connection", "X-Remote-User, X-Remote-Group")]
     {
@@ -133,7 +133,7 @@ pub async fn certificate_users_are_relayed(mut s: Scene) {
         );
     }
 
-    // --as goes by the certificate user's own rights.
+    // Impersonation is authorized against the certificate user's own permissions.
     let admin = nobody.certified(&ca.user("zoë", &["system:kcp:admin"]));
     assert_eq!(who(&admin).await["username"], "zoë");
     assert_eq!(admin.with("impersonate-user", "alice").names(&s.all()).await, ["shown"]);
@@ -174,7 +174,7 @@ pub async fn certificate_users_are_relayed(mut s: Scene) {
     assert_eq!(listed, format!("widget.{}/shown\n", s.group));
     assert_has(&setup.run("check --config proxy.json").await.ok(), "ok: upstream takes certificate users");
 
-    // A new CA ends what the old one vouched for, also on open connections.
+    // Replacing the CA invalidates the old CA's certificates, also on open connections.
     let connected = alice.connected().await;
     let mut watch = connected.watch(&format!("{}?watch=1", s.all())).await;
     watch.expect("ADDED shown").await;
@@ -188,7 +188,7 @@ pub async fn certificate_users_are_relayed(mut s: Scene) {
     assert_eq!(user["groups"], json!(["system:masters", "system:authenticated"]));
 }
 
-/// With such a pair kcp ignores `X-Remote-*`, and would take every caller for its user.
+/// If the relay certificate is from the client CA, kcp ignores `X-Remote-*` and runs every request as its user.
 pub async fn a_pair_that_is_a_users_relays_nobody(mut s: Scene) {
     let ca = take_certificates(&mut s, &sharded().await.users.user("vwproxy", &["system:masters"])).await;
     let mallory = s.proxy.client().at(&s.consumer.path).certified(&ca.user("mallory", &[]));
@@ -253,7 +253,7 @@ pub async fn the_logs_say_who_read_what(mut s: Scene) {
         json!([id, parent, made])
     );
 
-    // The provider's shard has the proxy's reads under the same IDs.
+    // The audit log of the provider's shard has the proxy's reads under the same IDs.
     let audit = sharded().await.dir.join("root-audit.log");
     for id in [&id, &made] {
         eventually!(

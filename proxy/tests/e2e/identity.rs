@@ -19,7 +19,7 @@ pub async fn the_consumers_rbac_decides(mut s: Scene) {
     let (within, shown) = (s.within(&s.both), format!("{}/shown", s.within(&s.both)));
     let rule = |verbs: &[&str], names: &[&str]| json!({"apiGroups": [s.group], "resources": ["widgets"], "verbs": verbs, "resourceNames": names});
 
-    // Rights in the provider count for nothing, and a refused caller starts no tracker.
+    // Permissions in the provider grant nothing, and a denied caller starts no tracker.
     s.provider.grant("alice", None, rule(READ, &[])).await;
     alice.get(&within).await.status(403);
     s.via.user("nobody").get(&within).await.status(401);
@@ -57,7 +57,7 @@ pub async fn the_consumers_rbac_decides(mut s: Scene) {
         *"no"
     );
 
-    // The admin's own cached verdict does not serve an impersonation, and bob may not impersonate.
+    // The admin's cached access review is not reused for an impersonation, and bob may not impersonate.
     s.via.read(&s.all()).await;
     let as_alice = s.via.with("impersonate-user", "alice");
     as_alice.get(&s.all()).await.status(403);
@@ -72,7 +72,7 @@ pub async fn the_consumers_rbac_decides(mut s: Scene) {
     watch.expect_error(403).await;
 }
 
-/// The server answers a bad token with GOAWAY, and these writes are too large to be sent again.
+/// The server sends GOAWAY after a bad token, and these writes are too large for the proxy to retry.
 pub async fn writes_apply_once_beside_bad_tokens(s: Scene) {
     let maps = format!("/api/v1/namespaces/{}/configmaps", s.both);
     s.via.read(&maps).await;
@@ -86,7 +86,7 @@ pub async fn writes_apply_once_beside_bad_tokens(s: Scene) {
     assert_eq!(s.via.accept(METADATA_LIST).names(&maps).await.len(), 50);
 }
 
-/// An echo stands in for the kubelet, behind the real API server.
+/// An echo server replaces the kubelet behind the real API server.
 pub async fn exec_attach_and_port_forward_reach_the_node(s: Scene) {
     let (kubelet, admin, node) = (Fake::start("h2").await, &s.consumer.admin, unique("node"));
     let status = json!({
@@ -155,7 +155,7 @@ pub async fn a_sidecar_runs_as_its_user(mut s: Scene) {
     s.proxy.setup.write("token", "admin-token\n");
     eventually!(kubectl.ok("auth whoami").await.contains("Username admin"));
 
-    // With a kubeconfig that impersonates, a second --as would be judged by the wrong user.
+    // If the kubeconfig already impersonates, a caller's --as would be authorized against the wrong user.
     s.proxy.setup.write(
         "app",
         kcp.kubeconfig(

@@ -38,7 +38,7 @@ impl Stage {
         Self { upstreams, provider, proxy, controller }
     }
 
-    /// What a controller does with a published URL. One that leads around the proxy fails here.
+    /// Returns a client for a published endpoint URL, as a controller would. Panics if the URL bypasses the proxy.
     fn dial(&self, endpoint: &Value) -> Client {
         let url = endpoint["url"].as_str().unwrap();
         let path = url.strip_prefix(&format!("https://127.0.0.1:{}", self.proxy.setup.port)).expect(url);

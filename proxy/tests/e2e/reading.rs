@@ -85,7 +85,7 @@ pub async fn a_hidden_object_looks_missing(s: Scene) {
             assert!(hidden.body.is_empty());
         }
     }
-    // Word for word what a server says where the type is its own.
+    // The 404 is identical to that of a server that stores the type itself.
     let url = format!("{}/secret", s.within(&empty));
     assert_eq!(s.via.get(&url).await.json(), s.provider.admin.get(&url).await.json());
     assert_eq!(s.via.names(&s.within(&s.hidden)).await, [""; 0]);
@@ -97,7 +97,7 @@ pub async fn a_hidden_object_looks_missing(s: Scene) {
         space::remove_namespace(&s.via, &s.hidden).await;
         eventually!(s.via.names(&s.all()).await == ["shown"]);
     }
-    // Terminating counts.
+    // A Terminating namespace still shows its replicas.
     s.via
         .create(
             "/api/v1/namespaces",
@@ -204,7 +204,7 @@ pub async fn no_spelling_shows_a_hidden_object(s: Scene) {
         [""; 0]
     );
     s.via.get(&format!("/apis/{}/v7/widgets", s.group)).await.status(404);
-    // These reach no resource, so the consumer answers as it would without the proxy.
+    // These paths match no resource, so the consumer responds as it would without the proxy.
     for url in [
         format!("{g}//widgets"),
         format!("{g}/./widgets"),
@@ -212,7 +212,7 @@ pub async fn no_spelling_shows_a_hidden_object(s: Scene) {
         format!("/clusters/{}{g}/widgets", s.provider.path),
     ] {
         let (proxied, direct) = (s.via.get(&url).await, s.consumer.admin.get(&url).await);
-        // A redirect names the workspace if kcp-front-proxy 0.32 has made it, and not if a shard has.
+        // A redirect from kcp-front-proxy 0.32 has the workspace prefix, and one from a shard does not.
         let [own, theirs] = [&proxied, &direct]
             .map(|reply| reply.text().replace(&format!("/clusters/{}", s.consumer.path), ""));
         assert_eq!((proxied.code, own), (direct.code, theirs), "{url}");

@@ -1,4 +1,4 @@
-//! What only a kcp with CachedResources can show.
+//! Tests that need a real kcp with CachedResources.
 
 use crate::{
     eventually,
@@ -14,7 +14,7 @@ use crate::{
 
 const CACHE: &str = "/apis/cache.kcp.io/v1alpha1";
 
-/// Caches `provider`'s cluster-scoped plans, and exports `kind` as a virtual resource behind their slice.
+/// Creates a CachedResource for `provider`'s plans, and exports `kind` as a virtual resource backed by its slice.
 async fn export_virtually(provider: &Space, group: &str, kind: &str, scope: &str) {
     let create = async |resource: &str, kind: &str, spec: Value| {
         let object = json!({"apiVersion": "cache.kcp.io/v1alpha1", "kind": kind, "metadata": {"name": "plans"}, "spec": spec});
@@ -55,7 +55,7 @@ pub async fn a_slice_leads_to_the_replicas(mut s: Scene) {
     let near = s.upstreams.workspace("root", "near").await;
     near.bind(&s.provider).await;
 
-    // With no config, a cluster-scoped virtual resource has nothing to hide.
+    // Without a replica in the config, a cluster-scoped virtual resource passes unfiltered.
     eventually!(near.admin.get(&plans).await.text().matches("\"Plan\"").count() == 2);
     assert_eq!(s.via.at(&near.path).read(&plans).await["items"], near.admin.read(&plans).await["items"]);
 
@@ -91,7 +91,7 @@ pub async fn a_slice_leads_to_the_replicas(mut s: Scene) {
     assert_eq!(watch.rest().await.last().unwrap()["object"]["code"], 410);
 }
 
-/// kcp replicates no namespaced type, so the scripted upstream is the virtual workspace behind it.
+/// kcp replicates no namespaced type, so the scripted upstream acts as kcp's replication virtual workspace.
 pub async fn kcps_own_routing_is_filtered_in_place() {
     let (service, store) = (Fake::start("h2").await, Store::starting_at(10));
     for at in ["default/shown", "hidden/secret"] {
@@ -204,7 +204,7 @@ pub async fn the_preset_judges_real_cached_resources(mut scene: Scene) {
         let spec = json!({"group": group, "version": "v1", "resource": resource});
         json!({"apiVersion": "cache.kcp.io/v1alpha1", "kind": "CachedResource", "metadata": {"name": "c"}, "spec": spec})
     };
-    // kcp judges a create itself, in the dry run.
+    // kcp validates a create itself, in the dry run.
     assert_has(
         &scene.via.send("POST", url, &cached("", "configmaps")).await.status(403),
         "must be cluster-scoped",

@@ -1,4 +1,4 @@
-//! Which requests a replica takes, and in which workspaces.
+//! Which requests a replica serves, and in which workspaces.
 
 use crate::{
     eventually,
@@ -89,7 +89,7 @@ pub async fn core_types_share_named_namespaces_or_shadow(mut s: Scene) {
 }
 
 pub async fn a_consumers_own_type_wins(s: Scene) {
-    // A neighbour in the same group is no conflict, and both are found.
+    // Another type in the same group is no conflict, and discovery lists both.
     s.consumer.add_type(&s.group, "Gadget", "Namespaced").await;
     s.provider.add_type(&s.group, "Trinket", "Namespaced").await;
     let kubectl = s.kubectl().await;
@@ -115,7 +115,7 @@ pub async fn a_consumers_own_type_wins(s: Scene) {
     assert_eq!(s.proxy.status().await["replicas"][0]["conflicts"], json!([s.consumer.path]));
     assert_has(&s.proxy.setup.run("check --config proxy.json").await.failed(), "conflict");
 
-    // An informer is led from the replica to the consumer's own objects.
+    // The 410s make an informer relist, and so switch from the replica to the consumer's own objects.
     watch.expect_error(410).await;
     s.via.watch(&s.watch_from(&cursor)).await.expect_error(410).await;
     s.via.get(&format!("{}?resourceVersion={cursor}", s.all())).await.status(410);
@@ -172,7 +172,7 @@ pub async fn only_verified_paths_get_replicas(mut s: Scene) {
         "the source is not filtered"
     );
 
-    // Claiming a consumer's path, or one that would match if it existed, gains nothing.
+    // A workspace gets no replica by claiming a consumer's path, or a made-up path that matches the pattern.
     for (space, claim) in [(&staff, tenant.path.clone()), (&outsider, format!("{parent}:invented"))] {
         space
             .admin

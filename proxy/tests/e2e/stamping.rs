@@ -40,7 +40,7 @@ impl Stage {
     }
 }
 
-/// The path on each object of an answer, in any format.
+/// The `kcp.io/path` of each object in a response, in any format.
 fn paths(answer: &Value) -> Vec<Option<&str>> {
     match answer.get("rows").or(answer.get("items")) {
         Some(entries) => entries.as_array().unwrap().iter().flat_map(paths).collect(),
@@ -170,7 +170,7 @@ pub async fn mixed_streams_are_stamped_per_object() {
         found.sort();
         assert_eq!(found, [Some(s.consumer.path.as_str()), Some(&child.path)]);
     }
-    // kcp opens a single consumer only once its binding is bound.
+    // kcp serves a single consumer's URL only once its binding is bound.
     let one = s.via.prefixed(&format!("{service}/{}", child.name));
     eventually!(one.get(BINDINGS).await.code == 200);
     assert_stamped(&one.read(BINDINGS).await, &child.path);
@@ -211,7 +211,7 @@ pub async fn false_paths_are_removed() {
 
     claim(&s.consumer.path).await;
     while paths(&watch.expect("MODIFIED one").await) != [Some(s.consumer.path.as_str())] {}
-    // Once verified, the path holds, and corrects whatever is stored.
+    // A verified path stays in effect, and overrides the stored annotation.
     claim(&s.provider.path).await;
     assert_stamped(&s.via.patch(&one, refresh).await, &s.consumer.path);
 }

@@ -10,12 +10,12 @@ use crate::{
 struct Offered {
     scene: Scene,
     group: String,
-    /// The collection in `default`.
+    /// The collection's URL in the namespace `default`.
     url: String,
 }
 
 impl Offered {
-    /// The export claims Secrets.
+    /// Offers an export that has a permission claim on Secrets.
     async fn new(mut scene: Scene) -> Self {
         let group = unique("db") + ".example.io";
         let schemas = [
@@ -123,7 +123,7 @@ pub async fn the_first_create_binds_and_open_watches_see_it(scene: Scene) {
         (&json!("Bound"), &Value::Null)
     );
     eventually!(following.log().contains("first"));
-    // One who has listed before the binding, and comes to watch after it.
+    // A client that listed before the binding existed, and starts its watch afterwards.
     watches.push(via.watch(&resumed).await);
     via.patch(&format!("{url}/first"), json!({"spec": {"size": 2}})).await;
     via.create(url, it.database("second")).await;
@@ -146,7 +146,7 @@ pub async fn the_first_create_binds_and_open_watches_see_it(scene: Scene) {
     assert_eq!(entries(scene.consumer.admin.read(&discovery).await), entries(promised.clone()));
     assert_eq!(entries(via.read(&discovery).await), entries(promised));
 
-    // Without its binding, the type is as it was at first.
+    // Once the binding is deleted, the type is unbound and empty again.
     scene.consumer.admin.delete(&format!("{BINDINGS}/{}", name(binding))).await;
     eventually!(it.bindings().await.is_empty() && via.get(url).await.json() == empty);
 }

@@ -5,7 +5,7 @@ use crate::harness::*;
 pub const WATCH_LIST: &str =
     "watch=1&sendInitialEvents=true&resourceVersionMatch=NotOlderThan&allowWatchBookmarks=true";
 
-/// Compares as Kubernetes does: decimals of any length.
+/// Whether the resourceVersions strictly increase, compared as decimals of any length, as Kubernetes does.
 fn is_increasing(versions: &[String]) -> bool {
     versions.is_sorted_by(|a, b| (a.len(), a) < (b.len(), b))
 }
@@ -68,7 +68,7 @@ pub async fn a_watch_resumes_on_any_instance(mut s: Scene) {
     let listed = s.via.read(&s.all()).await;
     let from = version(&listed);
 
-    // Both histories move while nobody watches.
+    // Both the namespaces and the source change while no watch is open.
     s.consumer.add_namespace(&s.hidden).await;
     s.consumer.remove_namespace(&s.both).await;
     s.paint(&s.hidden, "secret", "green").await;
@@ -80,7 +80,7 @@ pub async fn a_watch_resumes_on_any_instance(mut s: Scene) {
     assert_eq!(watch.expect("MODIFIED secret").await["spec"]["colour"], "green");
     s.via.watch(&s.watch_from(&settled)).await.expect("MODIFIED secret").await;
 
-    // Lists take every cursor; an Exact one goes back in both histories.
+    // A list accepts any cursor. With `Exact`, it returns the objects and namespaces of that time.
     assert_eq!(via.names(&format!("{}?resourceVersion={interim}", s.all())).await, ["secret", "secret2"]);
     assert_eq!(
         via.read(&format!("{}?resourceVersion={from}&resourceVersionMatch=Exact", s.all())).await,
@@ -113,7 +113,7 @@ pub async fn initial_events_end_once(s: Scene) {
     let end = s.via.watch(&format!("{}?{WATCH_LIST}", s.within(&s.hidden))).await.next().await;
     assert!(is_end(&end) && end["type"] == "BOOKMARK" && end["object"]["kind"] == "Widget", "{end}");
 
-    // Too much for the buffers, so the namespace arrives in the middle of the initial events.
+    // The objects overflow the buffers, so the namespace is created in the middle of the initial events.
     for index in 0..40 {
         s.add_widget(&s.both, &format!("big{index}"), json!({"annotations": {"a": "x".repeat(200_000)}}))
             .await;
@@ -140,7 +140,7 @@ pub async fn initial_events_end_once(s: Scene) {
         "{events:?}"
     );
 
-    // Without initial events, and from the last of a plain watch's.
+    // One watch without initial events, and one that resumes from a plain watch's last initial event.
     let mut quiet =
         s.via.watch(&format!("{}?{}", s.all(), WATCH_LIST.replace("Events=true", "Events=false"))).await;
     let initial = s.via.watch(&format!("{}?watch=1", s.within(&s.hidden))).await.expect("ADDED secret").await;
@@ -186,7 +186,7 @@ pub async fn tables_stay_tables(s: Scene) {
     assert_eq!(initial["columnDefinitions"], list["columnDefinitions"]);
 }
 
-/// Takes up to the minute between the server's own bookmarks.
+/// Takes up to a minute, the interval between the server's own bookmarks.
 pub async fn the_sources_bookmarks_move_the_cursor(s: Scene) {
     let from = version(&s.via.read(&s.all()).await);
     let url = format!("{}&allowWatchBookmarks=true", s.watch_from(&from));

@@ -1,5 +1,5 @@
 //! An API server's storage in memory: gets, lists and watches, with history and compaction.
-//! The model test and the scripted upstream both stand on it.
+//! The model test and the scripted upstream both use it.
 
 use std::{
     collections::{BTreeMap, HashMap, VecDeque},
@@ -30,14 +30,14 @@ pub struct State {
     pub revision: u64,
     /// Exact lists before this revision have expired.
     pub compacted: u64,
-    /// So have watches from before this one.
+    /// Watches from before this revision have expired.
     pub watchable: u64,
-    /// How late watches deliver.
+    /// The delay before a watch delivers an event.
     pub lag: Duration,
-    /// Answers as the replication of kcp 0.29 to 0.31 does.
+    /// Behaves like the replication virtual workspace of kcp 0.29 to 0.31.
     pub has_no_history: bool,
     log: Vec<Change>,
-    /// As on kcp 0.32, a type's bookmarks move only with its own writes and lists.
+    /// Each type's bookmark revision. As on kcp 0.32, only that type's writes and lists advance it.
     bookmarks: HashMap<String, u64>,
     outages: u64,
 }
@@ -53,7 +53,7 @@ struct Change {
 }
 
 struct Request {
-    /// An empty part matches everything.
+    /// The objects that the request selects. An empty part matches everything.
     key: Key,
     query: HashMap<String, String>,
 }
@@ -90,7 +90,7 @@ impl Store {
         self.changed.send_replace(());
     }
 
-    /// Other types have moved the revision on, and etcd forgets all before it. Watches still resume.
+    /// Advances the revision, as writes to other types would, and compacts up to it. Watches can still resume.
     pub fn compact(&self) {
         let mut state = self.state();
         state.revision += 10;
@@ -102,7 +102,7 @@ impl Store {
         self.changed.send_replace(());
     }
 
-    /// `target` is a path from `/api` or `/apis` on, with its query.
+    /// Responds to a get, list or watch. `target` is a path that starts at `/api` or `/apis`, with its query.
     pub fn answer(&self, cluster: &str, target: &str) -> Reply {
         let request = Request::parse(cluster, target);
         let mut state = self.state();
@@ -188,7 +188,7 @@ struct Watch {
 }
 
 impl Watch {
-    /// Each minute, and two seconds before the end.
+    /// When the next bookmark is due: each minute, and two seconds before the watch's timeout.
     fn bookmark_after(now: Instant, end: Instant) -> Instant {
         let (regular, last) = (now + Duration::from_secs(60), end - Duration::from_secs(2));
         if now < last { regular.min(last) } else { regular }
@@ -217,7 +217,7 @@ impl Watch {
         }
     }
 
-    /// `None` once the watch has been ended.
+    /// Queues the events for new changes. `None` once `end_watches` has ended the watch.
     fn collect(&mut self) -> Option<()> {
         let state = self.store.state();
         for change in state
@@ -283,7 +283,7 @@ impl Request {
         self.key.iter().zip(key).all(|(wanted, part)| wanted.is_empty() || wanted == part)
     }
 
-    /// Knows `key` and `key=value`.
+    /// Evaluates the label selector. Supports only `key` and `key=value`.
     fn selects(&self, object: &Value) -> bool {
         let labels = &object["metadata"]["labels"];
         self.query.get("labelSelector").into_iter().flat_map(|selector| selector.split(',')).all(|term| {

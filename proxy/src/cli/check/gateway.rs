@@ -42,7 +42,7 @@ impl Checker {
             }
         }
 
-        // If the proxy may not list Shards, that has been reported already.
+        // A failure to list Shards has been reported already.
         let Ok(all) = shards.all().await else { return };
         let upstream = kcp.own.server();
         if all.len() > 1 && !config.routes_to_shards() && all.iter().any(|shard| shard.base_url == upstream) {
@@ -58,7 +58,7 @@ impl Checker {
                 |pair| pair.names(host),
             );
             let is_kcps = all.iter().any(|shard| shard.base_url == url) || url == upstream;
-            // A Service can change the port, but not on loopback.
+            // A Service can map the port to another, so the port has to match only on loopback.
             let port = Config::socket_address(&config.listen.address).ok().map(|address| address.port());
             let is_loopback =
                 host == "localhost" || host.parse::<std::net::IpAddr>().is_ok_and(|ip| ip.is_loopback());

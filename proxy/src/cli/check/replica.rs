@@ -1,4 +1,4 @@
-//! Tries one replica: its source, and each consumer that can be found.
+//! Checks one replica: its source, and each consumer that can be found.
 
 use std::{collections::BTreeSet, sync::Arc};
 
@@ -10,7 +10,7 @@ use crate::{
     workspace::{LookupError, Workspace},
 };
 
-/// The types that an endpoint slice needs, under the names of every kcp release.
+/// The resources that `source.endpointSlice` reads, under both their old and their new names in kcp.
 const SLICE_TYPES: [&str; 4] = [
     "cachedresources",
     "cachedresourceendpointslices",
@@ -52,7 +52,7 @@ impl Checker {
         }
     }
 
-    /// Warns about a type that no workspace has, since a misspelt one would silently match nothing.
+    /// Warns about an entry of `consumers.types` that no workspace has, since a misspelt one silently matches nothing.
     async fn types(&mut self, replica: &Replica, paths: &BTreeSet<String>, key: &str) {
         let Some(wanted) = &replica.spec.consumers.types else { return };
         let (workspaces, mut found) = (&self.workspaces, BTreeSet::new());
@@ -129,7 +129,7 @@ impl Checker {
                 let conflict = format!(
                     "conflict: {path} serves {resource} itself, and its own wins; set namespaces or shadow"
                 );
-                // Any tenant can cause one under a pattern, which should not fail the operator's check.
+                // Any tenant that matches a pattern can cause a conflict, so only a literal path fails the check.
                 if is_named { self.problem(key, conflict) } else { self.warn(key, conflict) }
             }
             Ok(_) if is_named => self.warn(key, format!("{path} does not match types or boundTo now")),
@@ -146,7 +146,7 @@ impl Checker {
         let before = self.problems;
         let workspace = self.workspace(spec.source.path(), &source_key).await?;
         let has_rights = self.problems == before;
-        // The type is checked first, so that a misspelt one is not reported as a missing right.
+        // The type is checked first, so that a misspelt one is not reported as a missing permission.
         let source = replicas.sources.info(replica, Freshness::Cached).await;
         if is_slice && matches!(source, Err(SourceError::Unavailable(_))) {
             for resource in SLICE_TYPES {

@@ -1,5 +1,5 @@
-//! The model test: whole instances, from `handle` down, between a simulated kcp and simulated
-//! informers, which share watches. There are no sockets and time is virtual, so a history takes milliseconds.
+//! The model test: runs proxy instances, from `handle` down, between a simulated kcp and simulated informers.
+//! Each history is a random sequence of steps. With no sockets and paused time, it takes milliseconds.
 
 mod informer;
 mod kcp;
@@ -22,7 +22,7 @@ use crate::pipeline::Pipeline;
 const HISTORIES: u64 = 2_000;
 const STEPS: usize = 48;
 const INFORMERS: usize = 3;
-/// The consumer never has the last.
+/// The last namespace is never created in the consumer.
 const NAMESPACES: [&str; 4] = ["a", "b", "c", "never"];
 
 #[test]
@@ -53,7 +53,7 @@ fn holds(seed: u64) -> bool {
 
 #[derive(Debug)]
 enum Step {
-    /// `shared` is the label that selectors ask for.
+    /// Writes a widget. `shared` sets the label that the selectors match.
     Write {
         at: String,
         shared: bool,
@@ -62,14 +62,14 @@ enum Step {
         at: String,
     },
     ToggleNamespace(&'static str),
-    /// An informer takes up to this many events.
+    /// An informer reads up to this many events.
     Read(usize),
-    /// An informer loses its connection, with what was under way, and goes on at this instance.
+    /// An informer loses its connection and its unread events, and reconnects to the instance `next`.
     Cut {
         next: usize,
     },
     Restart(usize),
-    /// Takes effect in each instance as that restarts.
+    /// Toggles the replica's label selector. Each instance picks that up at its next restart.
     ToggleSelector,
     Wait(Duration),
     Lag {
@@ -79,7 +79,7 @@ enum Step {
     EndWatches {
         source: bool,
     },
-    /// `watches` also expires resumed watches, as a restart of the server does.
+    /// Compacts a store. With `watches`, older watches cannot resume either, as after a server restart.
     Compact {
         source: bool,
         watches: bool,
@@ -87,7 +87,7 @@ enum Step {
 }
 
 impl Step {
-    /// A calm history has nothing that could excuse a relist.
+    /// Picks a step. With `calm`, it picks none that could justify a relist.
     fn random(rng: &mut Rng, calm: bool) -> Self {
         let at = format!("{}/w{}", NAMESPACES[rng.usize(..4)], rng.u8(..3));
         match rng.u8(..if calm { 26 } else { 30 }) {
@@ -106,7 +106,7 @@ impl Step {
     }
 }
 
-/// What is true, kept apart from the simulated server.
+/// The expected state, kept separately from the simulated server.
 #[derive(Default)]
 struct Truth {
     /// Each object's value, and whether it has the label.
@@ -120,7 +120,7 @@ async fn history(mut rng: Rng, trace: &mut Vec<String>) {
     let source = [Source::Workspace, Source::Workspace, Source::Virtual, Source::VirtualWithoutHistory]
         [rng.usize(..4)];
     let calm = rng.bool() && source != Source::VirtualWithoutHistory;
-    // Each with the instance that it is connected to.
+    // Each informer, with the index of the instance that it is connected to.
     let mut informers = [(); INFORMERS].map(|()| (Informer::random(&mut rng), 0));
     let kcp = Kcp::new(source);
     let mut truth = Truth { has_selector: rng.bool() && source == Source::Workspace, ..Truth::default() };
@@ -148,7 +148,7 @@ async fn history(mut rng: Rng, trace: &mut Vec<String>) {
             Step::ToggleNamespace(name) => {
                 let exists = !truth.namespaces.remove(name) && truth.namespaces.insert(name);
                 kcp.shard.write("consumer", "namespaces", &format!("/{name}"), exists.then(|| json!({})));
-                // Another workspace has what this one lacks.
+                // Give another workspace the opposite state, to catch a mix-up of workspaces.
                 kcp.shard.write("other", "namespaces", &format!("/{name}"), (!exists).then(|| json!({})));
                 truth.had.insert(name);
             }

@@ -1,4 +1,4 @@
-//! What portable class names mean in one workspace.
+//! Resolves portable class names to class references in one workspace.
 
 mod claim;
 
@@ -13,8 +13,8 @@ use crate::{
     workspace::{Destination, Workspaces},
 };
 
-/// The classes of one type of claim in one workspace. A name with several meanings, or several
-/// defaults, is an error only for the claims that use it.
+/// The classes of one claim type in one workspace. A name that maps to several references, or several
+/// defaults, is an error only for the claims that depend on it.
 pub struct Choices {
     rule_name: String,
     class_ref: Vec<String>,

@@ -1,4 +1,4 @@
-//! Takes hidden APIs out of each form of discovery document. No I/O.
+//! Removes hidden APIs from each form of discovery document. No I/O.
 
 use std::collections::HashSet;
 
@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::{ApiSet, openapi};
 use crate::api::request::Document;
 
-/// The groups and versions that a document names without their resources.
+/// The group versions that a document lists without listing their resources.
 pub fn group_versions(own: &Value, document: &Document) -> Vec<(String, String)> {
     let of_group = |group: &Value| -> Vec<_> {
         items(&group["versions"])
@@ -27,7 +27,8 @@ pub fn group_versions(own: &Value, document: &Document) -> Vec<(String, String)>
     }
 }
 
-/// Returns whether the document still exists. `emptied` has those of `group_versions` of which nothing is left.
+/// Removes hidden APIs, and returns false if the document should be a 404. `emptied` has the group versions
+/// whose resources are all hidden.
 pub(super) fn prune(
     own: &mut Value,
     document: &Document,
@@ -63,7 +64,7 @@ pub(super) fn prune(
             let Some(paths) = own["paths"].as_object_mut() else { return true };
             paths.retain(|path, entry| match index_entry(path) {
                 Some((group, Some(version))) if set.hides_some_of(group) => {
-                    // With its hash, a client would keep the document past a change of policy.
+                    // Drop the hash from the URL, or clients would keep the cached document after a policy change.
                     *entry = json!({"serverRelativeURL": format!("/openapi/v3/{path}")});
                     is_left(group, version)
                 }
@@ -87,7 +88,7 @@ pub(super) fn prune_resources(list: &mut Value, group: &str, set: &ApiSet<'_>) -
     })
 }
 
-/// Returns false if this has emptied the array.
+/// Filters the array `parent[key]`. Returns false if that removed its last entry.
 fn retain(parent: &mut Value, key: &str, is_kept: impl FnMut(&mut Value) -> bool) -> bool {
     let Some(entries) =
         parent.get_mut(key).and_then(Value::as_array_mut).filter(|entries| !entries.is_empty())
@@ -107,7 +108,7 @@ fn index_entry(path: &str) -> Option<(&str, Option<&str>)> {
     }
 }
 
-/// `/api` has bare names.
+/// The name of a version entry, which is a string in `/api` and an object elsewhere.
 fn version_name(version: &Value) -> &str {
     version.as_str().unwrap_or(text(&version["version"]))
 }

@@ -1,4 +1,4 @@
-//! Takes hidden APIs out of an OpenAPI document, v2 or v3. No I/O.
+//! Removes hidden APIs from an OpenAPI document, v2 or v3. No I/O.
 
 use http::Method;
 use serde_json::Value;
@@ -12,7 +12,7 @@ use crate::{
     discovery::references,
 };
 
-/// Removes their paths, and the schemas that nothing else uses.
+/// Removes the paths of hidden APIs, and the schemas that only those APIs use.
 pub(super) fn prune(document: &mut Value, set: &ApiSet<'_>) {
     let is_hidden = |path: &str| {
         let info = path.parse().ok().and_then(|uri| RequestInfo::parse(&Method::GET, &uri).ok());
@@ -54,11 +54,11 @@ pub(super) fn prune(document: &mut Value, set: &ApiSet<'_>) {
     }
 }
 
-/// Keeps the paths and definitions of a v2 document that `pruned` has. `None` if it is broken.
+/// Filters a protobuf v2 document to the paths and definitions in the JSON `pruned`. `None` if it is malformed.
 pub fn prune_protobuf(document: &[u8], pruned: &Value) -> Option<Vec<u8>> {
     let mut out = Vec::new();
     for field in protobuf::fields(document)? {
-        // The numbers of gnostic's Document, and of the repeated field in each of the two.
+        // Field numbers in gnostic's Document: `paths` is 8 with entries in 2, `definitions` is 9 with entries in 1.
         let (kept, entries) = match field.number {
             8 => (&pruned["paths"], 2),
             9 => (&pruned["definitions"], 1),

@@ -1,4 +1,4 @@
-//! Makes the real APIBinding, with the proxy's identity.
+//! Creates the APIBinding, with the proxy's identity.
 
 use std::time::Duration;
 
@@ -12,17 +12,17 @@ use crate::{
 };
 
 const BINDINGS: &str = "/apis/apis.kcp.io/v1alpha1/apibindings";
-/// An export's first binding on a shard takes some five seconds.
+/// How long to wait for the phase `Bound`. An export's first binding on a shard takes about five seconds.
 const BIND_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// Returns once the workspace has a bound APIBinding to the export, whoever has made it.
+/// Creates an APIBinding to the export unless the workspace has one, and waits until it is bound.
 pub async fn bind(workspace: &Workspace, export: &ExportReference) -> Result<(), Status> {
     let ExportReference { workspace: path, name } = export;
     let failed = |why: &dyn std::fmt::Display| {
         Status::unavailable(format!("vwproxy cannot bind the APIExport {name} of {path}: {why}"))
     };
     let (client, url, started) = (&workspace.backend.own, workspace.url(BINDINGS), Instant::now());
-    // Every instance picks the same name, so kcp lets only one of them make it.
+    // All instances derive the same name, so concurrent creates result in one APIBinding.
     let own_name = format!(
         "{}-{:08x}",
         format!("{name:.50}").trim_end_matches(['.', '-']),
@@ -42,7 +42,7 @@ pub async fn bind(workspace: &Workspace, export: &ExportReference) -> Result<(),
                 return Err(failed(&format!("the APIBinding {own_name} is for another export; delete it")));
             }
             None => {
-                // With no permissionClaims: accepting one is the tenant's decision.
+                // No permissionClaims are set, since accepting one is the tenant's decision.
                 let binding = json!({
                     "apiVersion": "apis.kcp.io/v1alpha1", "kind": "APIBinding",
                     "metadata": {"name": own_name, "labels": {"app.kubernetes.io/managed-by": "vwproxy"}},

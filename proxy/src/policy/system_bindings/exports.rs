@@ -18,10 +18,10 @@ use crate::{
 };
 
 const APIS: &str = "/apis/apis.kcp.io/v1alpha1";
-/// A provider that does not respond must not hold up a workspace's own APIs.
+/// The timeout for reading an export, so that an unresponsive provider does not block a workspace's own APIs.
 const READ_TIMEOUT: Duration = Duration::from_secs(2);
 const EXPORT_TTL: Duration = Duration::from_secs(5);
-/// A schema never changes, but can be deleted and created again.
+/// How long a schema is cached. It is immutable, but can be deleted and created again.
 const SCHEMA_TTL: Duration = Duration::from_secs(300);
 const LAST_KNOWN_TTL: Duration = Duration::from_secs(86_400);
 const MAX_CACHED: u64 = 2_000;
@@ -41,7 +41,7 @@ pub struct ExportedType {
 pub struct Exports {
     current: Cache<Key, Result<Types, Status>>,
     last_known: Cache<Key, Types>,
-    /// By cluster and name.
+    /// Schemas by logical cluster and name.
     schemas: Cache<Key, Arc<ExportedType>>,
 }
 
@@ -64,7 +64,7 @@ impl Exports {
     ) -> Result<Types, Status> {
         let key = (export.workspace.clone(), export.name.clone());
         let load = || async {
-            // In a task, so that a slow provider's schemas are there for the next request.
+            // Read in a task that outlives the timeout, so that a slow provider's schemas still get cached.
             let (exports, workspaces, reference) = (self.clone(), workspaces.clone(), export.clone());
             let reading = tokio::spawn(async move { exports.read(&workspaces, &reference).await });
             let why = match timeout(READ_TIMEOUT, reading).await {
@@ -147,7 +147,7 @@ impl ExportedType {
         }
     }
 
-    /// Whether a server with this type would have the request's URL.
+    /// Whether this type matches the request's resource, version and scope.
     pub(super) fn serves(&self, request: &Resource) -> bool {
         let spans_namespaces = request.name.is_none() && request.verb != Verb::Create;
         request.is(&self.group, &self.resource)

@@ -1,4 +1,4 @@
-//! The OpenAPI v3 of a type that no workspace serves yet. No I/O.
+//! Generates the OpenAPI v3 document of a type that is not bound yet. No I/O.
 
 use serde_json::{Value, json};
 

@@ -25,9 +25,9 @@ use crate::{
     workspace::{Bindings, Follower},
 };
 
-/// The resourceVersion of the empty list. No server gives it out, so a client that sends it holds no object.
+/// The resourceVersion of the empty list. No server issues it, so a client that sends it has no objects cached.
 pub const VERSION: &str = "1";
-/// How often a waiting watch is sent upstream again. The workspace may get the type from a CRD, or the caller may lose its rights.
+/// How often a waiting watch is retried upstream, in case a CRD now provides the type or the caller has lost access.
 const RECHECK: Duration = Duration::from_secs(60);
 const RETRY: Duration = Duration::from_millis(500);
 
@@ -58,7 +58,7 @@ pub fn respond(exchange: &Exchange, exported: &ExportedType) -> Result<Response,
     Ok(json_response(body::full(list.to_string() + "\n")))
 }
 
-/// Stands in for the server in a dry run, which must bind nothing.
+/// Responds to a dry run in place of the server, since a dry run must not create an APIBinding.
 pub fn dry_run(exchange: &Exchange) -> Result<Response, Status> {
     let resource = exchange.resource()?;
     let mut object = match &resource.name {
@@ -83,7 +83,7 @@ pub fn dry_run(exchange: &Exchange) -> Result<Response, Status> {
     Ok(response)
 }
 
-/// A watch that stays open without events, and relays the workspace's own watch once that has the type.
+/// Keeps a watch open without events until the workspace has the type, and then relays the workspace's own watch.
 pub fn watch(
     exchange: Box<Exchange>,
     exported: &ExportedType,

@@ -34,7 +34,7 @@ impl Read {
     ) -> Result<Box<Self>, Status> {
         let refused = |error: SourceError| error.to_status(&replica);
         let mut freshness = Freshness::Cached;
-        // A version or an endpoint may be newer than the cache, so a failure is tried again with fresh data.
+        // The cache may lack a new version or endpoint, so a failure is retried once with fresh data.
         let (source, origin, keeps_history) = loop {
             let source = sources.info(&replica, freshness).await.map_err(refused)?;
             let found = match source.served.version(&resource.version) {
@@ -56,7 +56,7 @@ impl Read {
         let source_state = source_state.map_err(|error| refused(SourceError::unavailable(error)))?;
         let mut consumer_state = trackers.follow(&consumer, scope != NamespaceScope::Cluster).await?;
 
-        // Everything but the two histories that decides what a client holds. Cursors depend on this list and its order.
+        // The config that decides what a client sees. Changing this list or its order invalidates issued cursors.
         let spec = &replica.spec;
         let inputs = [
             consumer.name.as_str(),
@@ -126,7 +126,7 @@ impl Read {
         });
         read.versions = match &confirmed {
             None => Versions::Untouched,
-            // An object's own cursor is the same for both kinds of source.
+            // A single object's cursor is the same with or without history, so skip the probe.
             Some(_) if read.resource.verb == Verb::Get => Versions::Merged,
             Some(confirmed) => {
                 let fields = read.options.field_selector.as_deref();
@@ -142,7 +142,7 @@ impl Read {
             if matches!(read.options.start, Start::At(_)) {
                 return Err(cannot_resume("vwproxy no longer issues this type's versions"));
             }
-            // Any state from now on is new enough.
+            // The source cannot parse the cursor. Drop it, since the current state is at least as new.
             read.options.versions = match read.options.start {
                 Start::WatchList => {
                     read.options.versions.only(&["sendInitialEvents", "resourceVersionMatch"])

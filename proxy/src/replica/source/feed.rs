@@ -1,7 +1,7 @@
 //! Shared watches: callers with the same source, selectors and format read one feed.
 //!
-//! A feed is one watch on the source, with a ring buffer of its latest events. If no ring has a caller's
-//! position, the caller starts another feed, and moves to an older one once that has caught up with it.
+//! A feed is one watch on the source, with a ring buffer of its latest events. If no buffer reaches back to a
+//! caller's revision, the caller starts a new feed, and switches to an older feed once it has caught up.
 
 mod pump;
 mod ring;
@@ -21,10 +21,10 @@ use crate::{
     upstream::Error,
 };
 
-/// The most feeds of one topic that other readers may join. The bound keeps the search for one cheap.
+/// The most feeds of one topic that other readers may join, which keeps the search for a feed cheap.
 const MAX_JOINABLE: usize = 32;
 
-/// What a source is asked to watch.
+/// The parameters of a watch on a source. Watches with the same topic can share a feed.
 pub struct Topic {
     origin: Origin,
     collection: String,
@@ -57,16 +57,16 @@ pub struct Subscription {
     feed: Arc<Feed>,
     phase: watch::Receiver<Phase>,
     place: u64,
-    /// The reader has every event up to this one. It may be ahead of the feed.
+    /// The reader has received every event up to this revision, which may be ahead of the feed's.
     revision: u64,
-    /// What `revision` was when the reader came to this feed.
+    /// The value of `revision` when the reader joined this feed.
     joined_at: u64,
     /// False once there is no older feed to move to.
     may_move: bool,
 }
 
 impl Feeds {
-    /// A topic that is read with a caller's credentials gets a group that is not shared.
+    /// Finds or creates the topic's group. A topic that is read with a caller's credentials gets a private one.
     pub fn group(&self, mut topic: Topic) -> Arc<FeedGroup> {
         let new =
             |topic, entry| Arc::new(FeedGroup { topic: Arc::new(topic), feeds: Mutex::default(), entry });
@@ -109,7 +109,7 @@ impl FeedGroup {
         self.attach(Feed::start(self.topic.clone(), revision, true), 0, revision, false).await
     }
 
-    /// `None` if the feed was refused for a position that is not this reader's.
+    /// Waits for the feed to open. `None` if it got a 410 for a revision that this reader is already past.
     async fn attach(
         self: &Arc<Self>,
         feed: Arc<Feed>,
@@ -137,10 +137,10 @@ impl Drop for FeedGroup {
 }
 
 impl Subscription {
-    /// `None` if the reader has to subscribe again. Loses nothing when cancelled.
+    /// Returns the next events, or `None` if the reader has to subscribe again. Cancel-safe.
     pub async fn next(&mut self) -> Result<Option<Vec<Arc<Change>>>, Error> {
         loop {
-            // Read before the ring, so that an end never overtakes the events before it.
+            // Read the phase before the ring, so that the feed's last events are delivered before its end.
             let phase = self.phase.borrow_and_update().clone();
             let Some(mut changes) = self.read() else { return Ok(None) };
             if let Some(last) = changes.last().map(|change| change.revision) {
@@ -154,7 +154,7 @@ impl Subscription {
                 Phase::Ended(Err(error)) | Phase::Refused(error) => {
                     return self.failure(error).map(|()| None);
                 }
-                // Only a reader that has kept up moves: a slow one would be left behind again.
+                // Switch only when caught up, since a slow reader would fall behind the older feed again.
                 _ if self.may_move && self.move_to_older_feed() => {}
                 _ => drop(self.phase.changed().await),
             }
@@ -174,7 +174,7 @@ impl Subscription {
         ring.read(&mut self.place)
     }
 
-    /// A 410 for the feed's position is no error for a reader that is already past that position.
+    /// Returns the feed's error, unless it is a 410 for a revision that this reader is already past.
     fn failure(&self, error: Error) -> Result<(), Error> {
         let is_ahead = self.revision > lock(&self.feed.shared.ring).head();
         if is_ahead && error.code() == Some(410) { Ok(()) } else { Err(error) }
@@ -193,7 +193,7 @@ impl Subscription {
     }
 }
 
-/// The oldest running feed that has all that follows `revision`, and where that starts.
+/// Finds the oldest running feed that has every event after `revision`, and the offset of the first one.
 fn oldest_with(feeds: &mut Vec<Weak<Feed>>, revision: u64) -> Option<(Arc<Feed>, u64)> {
     let is_running = |feed: Arc<Feed>| matches!(*feed.shared.phase.borrow(), Phase::Opening | Phase::Open);
     feeds.retain(|feed| feed.upgrade().is_some_and(is_running));

@@ -23,7 +23,7 @@ const GROUP: &str = "cache.kcp.io";
 const REPLICATION: &str = "/services/replication/";
 const ENDPOINT_TTL: Duration = Duration::from_secs(30);
 
-/// The slices' resource, the key of their reference, and what that refers to. The newer names come first.
+/// The slice's resource, its reference field in `spec`, and the resource referred to. Newer kcp names come first.
 const KINDS: [[&str; 3]; 2] = [
     ["clustercachedresourceendpointslices", "clusterCachedResource", "clustercachedresources"],
     ["cachedresourceendpointslices", "cachedResource", "cachedresources"],
@@ -38,10 +38,10 @@ pub(super) struct Slice {
     pub urls: Vec<String>,
 }
 
-/// What probing an endpoint has shown.
+/// The result of probing an endpoint.
 #[derive(Clone, Copy)]
 pub(super) struct Endpoint {
-    /// kcp 0.29 wants the export's identity after the published URL.
+    /// Whether to append the export's identity hash to the published URL, as kcp 0.29 requires.
     needs_identity: bool,
     keeps_history: bool,
 }
@@ -74,7 +74,7 @@ impl Slice {
             })?;
             let spec = |key: &str| cached["spec"][key].as_str().unwrap_or_default().to_owned();
             let endpoints = slice["status"]["endpoints"].as_array().into_iter().flatten();
-            // A slice must not point at another provider's replication.
+            // Ignore URLs that point at another provider's replication virtual workspace.
             let is_own = |url: &&str| {
                 let cluster = url.split_once(REPLICATION).and_then(|(_, rest)| rest.split('/').next());
                 cluster.is_some_and(|cluster| cluster == home.name || cluster == provider.name)
@@ -178,8 +178,8 @@ impl Sources {
         Ok((origin(endpoint.needs_identity), endpoint.keeps_history))
     }
 
-    /// The server and path of the endpoint on the consumer's shard. A provider writes the
-    /// slice, so its URLs choose among known servers and are never dialled as they stand.
+    /// The server and path of the endpoint on the consumer's shard. A provider can write the
+    /// slice, so its URLs only select among known servers and are never dialled directly.
     async fn endpoint_for<'a>(
         &self,
         urls: &'a [String],

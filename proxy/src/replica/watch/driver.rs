@@ -1,4 +1,4 @@
-//! The loop of one open watch: does the I/O that `merge` calls for.
+//! The event loop of one open watch. `merge` decides what to send, and this module does the I/O.
 
 use std::{sync::Arc, time::Duration};
 
@@ -23,7 +23,7 @@ use crate::{
 
 /// How long the source may fail before the client is told.
 const OUTAGE_TOLERANCE: Duration = Duration::from_secs(30);
-/// With more changed namespaces than this, one list of all is cheaper than one for each.
+/// With more changed namespaces than this, one list across all namespaces is cheaper than a list for each.
 const MAX_SEPARATE_LISTS: usize = 8;
 
 pub enum MergedStart {
@@ -50,8 +50,8 @@ pub async fn open(replicas: &Replicas, read: &mut Read) -> Result<MergedStart, S
     Ok(MergedStart::Resumed(merge, events.map_err(|error| read.status(error))?))
 }
 
-/// A quiet source's revision can be compacted under a healthy watch, and then cannot be
-/// listed. The watch is moved up to the present once before the client is sent a 410.
+/// Recovery from compaction. An idle source can compact the revision of a healthy watch, and a list at that
+/// revision then fails. The watch is advanced to the current revision once, before the client is sent a 410.
 #[derive(Clone, Copy, PartialEq)]
 enum CatchUp {
     Untried,
@@ -67,12 +67,12 @@ pub struct Driver<'w> {
     merge: Merge,
     /// The subscription, and when it began.
     source: Option<(Subscription, Instant)>,
-    /// Since when the source has been failing. An event ends that, or a watch that stays open.
+    /// When the source began to fail. Reset by an event, or by a watch that stays open.
     outage: Option<Instant>,
     catch_up: CatchUp,
     deadline: Option<Instant>,
     next_tick: Instant,
-    /// Once true, an event made from a list stands for a change of the consumer's namespaces.
+    /// Once true, events built from a list are synthetic: they result from a namespace change or a lost binding.
     is_past_initial_events: bool,
 }
 
@@ -116,11 +116,11 @@ impl<'w> Driver<'w> {
         self.send_bookmark(false).await
     }
 
-    /// Handles one thing: a namespace change if there is one, else whatever comes next.
+    /// Handles a pending namespace change, or else waits for the next source events or timer.
     async fn step(&mut self) -> Result<(), Stop> {
         let namespaces = self.read.namespaces()?;
         if !self.read.is_bound()? {
-            // A relist will find no such type, and would leave the client's cache as it is.
+            // Send DELETED events first. A relist would get 404 and leave the objects in the client's cache.
             return match Box::pin(self.withdraw()).await {
                 Err(Stop::Stalled) => Err(Stop::Stalled),
                 _ => Err(Stop::unbound()),
@@ -143,7 +143,7 @@ impl<'w> Driver<'w> {
             biased;
             () = self.read.changed() => return Ok(()),
             () = until(self.deadline) => return Ok(()),
-            // Keeps the position ahead of compaction on servers whose bookmarks stand still.
+            // Some servers advance bookmarks only after a list. List regularly, to stay ahead of compaction.
             () = sleep_until(self.next_tick) => {
                 self.next_tick = Instant::now() + TICK;
                 self.outage = self.outage.filter(|_| opened.elapsed() < TICK);
@@ -194,7 +194,7 @@ impl<'w> Driver<'w> {
     async fn relay(&mut self, changes: &[Arc<Change>]) -> Result<(), Stop> {
         let mut out = Vec::new();
         let outcome = changes.iter().try_for_each(|change| self.translate(change, &mut out));
-        // The position already counts the events before a failure.
+        // Send even after a failure, since the cursor has already advanced past the earlier events.
         self.writer.send(out).await?;
         if matches!(self.catch_up, CatchUp::Until(revision) if self.merge.source >= revision) {
             self.catch_up = CatchUp::Tried;
@@ -217,8 +217,8 @@ impl<'w> Driver<'w> {
             METRICS.hidden.inc();
             return Ok(());
         }
-        // While catching up, the client's view is known to be old. Such an event can be
-        // neither shown nor left out.
+        // While catching up, the view is outdated. An event in a namespace that has since been removed must
+        // not be shown, and skipping it would leave the client's cache wrong, so the client has to relist.
         if matches!(self.catch_up, CatchUp::Until(_))
             && !self.merge.view.with(self.read.namespaces()?).shows(namespace)
         {
@@ -236,7 +236,7 @@ impl<'w> Driver<'w> {
         self.finish(batch, revision, watch_list).await
     }
 
-    /// Deletes what the client holds, if the source can still say what that is.
+    /// Sends DELETED for every object that the client has, if the source can still list them at its revision.
     async fn withdraw(&mut self) -> Result<(), Stop> {
         let (mut batch, revision) = (self.merge.withdraw(), self.merge.source);
         let list =
@@ -322,7 +322,7 @@ impl<'w> Driver<'w> {
     async fn finish(&mut self, batch: Batch<Bytes>, revision: u64, watch_list: bool) -> Result<(), Stop> {
         let (merge, last) = batch.finish(revision);
         self.merge = merge;
-        // With no event to carry the new cursor, a bookmark does.
+        // If there is no event to carry the new cursor, send a bookmark.
         let needs_bookmark = watch_list || last.is_none();
         self.send_last(last).await?;
         if needs_bookmark { self.send_bookmark(watch_list).await } else { Ok(()) }
@@ -346,7 +346,7 @@ impl<'w> Driver<'w> {
         }
     }
 
-    /// A listed object is DELETED only because it is now hidden, so its data is left out.
+    /// Writes an event for a listed object. DELETED means that the object is now hidden, so its data is left out.
     fn write_listed(
         &mut self,
         BatchEvent { kind, item, cursor }: BatchEvent<Bytes>,

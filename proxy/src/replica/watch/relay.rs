@@ -1,5 +1,5 @@
-//! Watches of a source that cannot be listed at a past revision. No namespace change can be
-//! turned into events there, so one ends the watch with a 410.
+//! Watches of a source that cannot be listed at a past revision. Without such a list, a namespace
+//! change cannot be turned into events, so it ends the watch with a 410.
 
 use bytes::Bytes;
 use http::StatusCode;
@@ -20,18 +20,18 @@ use crate::{
     upstream::{Error, Reader},
 };
 
-/// For objects that are newer than a client's cursor, until the cursor is proved.
+/// The most bytes of objects newer than the client's cursor that are buffered until the cursor is verified.
 const MAX_HELD_BYTES: usize = 4 << 20;
 
 pub struct RelayedStart {
     events: Reader<WatchSplitter>,
-    /// `None` where the source's versions are left alone.
+    /// `None` if the source's resourceVersions are passed through unchanged.
     digested: Option<(Reader<ListSplitter>, Digested)>,
 }
 
 struct Digested {
     sent_objects: SentObjects,
-    /// The replica's and the caller's.
+    /// The replica's and the caller's label selectors.
     selectors: Vec<Selector>,
     resumed: Option<Cursor>,
 }
@@ -47,7 +47,7 @@ pub async fn open(read: &mut Read) -> Result<RelayedStart, Status> {
         Start::At(version) => Some(resumable(version)?),
         _ => None,
     };
-    // The watch comes first, so that nothing falls between the two.
+    // Start the watch before the list, so that no change between the two is missed.
     let events = read.watch_everything().await.map_err(|error| read.status(error))?;
     let list = read.list_source(None).await.map_err(|error| read.status(error))?;
     let asked =
@@ -76,7 +76,7 @@ pub async fn run(
         }
         None => None,
     };
-    // When the source's watch ends, so does the client's, which then proves its position anew.
+    // The client's watch ends with the source's. Its cursor is verified again when it reconnects.
     let mut next = Some(Vec::new());
     while let Some(batch) = next {
         if !read.is_bound()? {
@@ -138,7 +138,7 @@ fn is_shown(read: &Read, item: &Item<'_>) -> Result<bool, Malformed> {
 }
 
 impl Digested {
-    /// Brings the client from where it stands to the list.
+    /// Reads the list, and sends the initial events, or the objects that are newer than the client's cursor.
     async fn catch_up(
         &mut self,
         read: &mut Read,
@@ -189,7 +189,7 @@ impl Digested {
             let item = Item::parse(raw, read.events.is_table())?;
             self.record(read, &item, EventType::Added, &mut out)?;
         }
-        // No other bookmark follows, since only an event moves this cursor.
+        // This is the only bookmark, since only events advance this kind of cursor.
         if read.options.bookmarks && self.resumed.is_none() {
             let version = self.sent_objects.cursor().to_string();
             read.events.bookmark(&version, read.options.start == Start::WatchList, &mut out);
@@ -209,7 +209,7 @@ impl Digested {
         if let Some(kind) =
             self.sent_objects.record(ObjectVersion::of(item)?, selected && kind != EventType::Deleted)
         {
-            // What an object has become outside the selector is not the client's to see.
+            // An object that no longer matches the selectors is sent without its data, which the client may not see.
             read.write_event(kind, item, &self.sent_objects.cursor().to_string(), !selected, out)?;
         }
         self.check_size()
@@ -225,7 +225,7 @@ impl Digested {
     }
 }
 
-/// What both kinds of watch write.
+/// Helpers that `driver` and `relay` share.
 impl Read {
     pub(super) fn write_event(
         &mut self,

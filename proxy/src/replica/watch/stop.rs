@@ -10,7 +10,7 @@ use crate::{
 pub enum Stop {
     /// Ends the watch with an ERROR event.
     Error(Status),
-    /// Retried if the client has lost nothing; else the response is aborted.
+    /// The source failed. The watch is retried if the client has missed nothing, and aborted otherwise.
     Source(Error),
     Stalled,
 }

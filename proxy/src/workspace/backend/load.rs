@@ -29,7 +29,7 @@ struct Extras {
 }
 
 impl Backends {
-    /// Reads every kubeconfig, and dials nothing. What fails goes into the report.
+    /// Reads every kubeconfig without connecting. Errors are added to `report`.
     pub async fn load(
         config: &Config,
         previous: &Self,

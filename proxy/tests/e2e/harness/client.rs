@@ -30,7 +30,7 @@ pub struct Client {
     tls: rustls::ClientConfig,
     prefix: String,
     headers: Vec<(String, String)>,
-    /// Unset, each request has a connection of its own.
+    /// The shared HTTP/2 connection. If `None`, each request opens its own.
     connection: Option<conn::http2::SendRequest<Full<Bytes>>>,
 }
 
@@ -62,7 +62,7 @@ impl Client {
         client
     }
 
-    /// Signs with `pair`'s key, whether or not that is the certificate's.
+    /// Presents `pair` as the client certificate, without checking that the key matches it.
     pub fn certified(&self, pair: &Pair) -> Self {
         let (mut client, (certificate, key)) = (self.clone(), pair.der());
         let key = client.tls.crypto_provider().key_provider.load_private_key(key).unwrap();
@@ -174,7 +174,7 @@ impl Client {
         self.send("POST", path, &object).await.ok()
     }
 
-    /// Retries, for objects whose admission learns of what they refer to a moment late.
+    /// Creates an object with retries, since admission may not yet see an object that it refers to.
     pub async fn create_soon(&self, path: &str, object: Value) -> Value {
         let deadline = std::time::Instant::now() + super::PATIENCE;
         loop {
@@ -245,7 +245,7 @@ impl Reply {
         self.json()
     }
 
-    /// Asserts a Status whose code is the HTTP code, and gives its message.
+    /// Asserts that the response is a Status with this code, also as its HTTP code. Returns the message.
     #[track_caller]
     pub fn status(&self, code: u16) -> String {
         assert_eq!(self.code, code, "{}", self.text());
@@ -281,7 +281,7 @@ impl Watch {
         self.try_next().await.unwrap().expect("the watch ended")
     }
 
-    /// Asserts that the next event but for bookmarks is `"<TYPE> <name>"`, and gives its object.
+    /// Skips bookmarks, asserts that the next event is `"<TYPE> <name>"`, and returns its object.
     pub async fn expect(&mut self, expected: &str) -> Value {
         loop {
             let mut event = self.next().await;

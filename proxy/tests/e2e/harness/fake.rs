@@ -57,19 +57,19 @@ pub struct Connection {
 
 pub enum Answer {
     Json(u16, Value),
-    /// A 200 whose body the test feeds.
+    /// A 200 whose body the test writes through a `Feed`.
     Stream,
-    /// The same, with this header.
+    /// Like `Stream`, with this header.
     StreamWith(&'static str, &'static str),
     /// Accepts an upgrade, and sends back what it gets.
     Echo,
     Stored(Reply),
     Silence,
-    /// The default answer, this late.
+    /// The default response, after this delay.
     Late(std::time::Duration),
 }
 
-/// The sending end of a streamed answer. Dropping it ends the body cleanly.
+/// The sending end of a streamed response. Dropping it ends the body cleanly.
 pub struct Feed {
     pub target: String,
     sender: mpsc::Sender<Result<Frame<Bytes>, &'static str>>,
@@ -135,7 +135,7 @@ impl Fake {
         self.state.lock().unwrap().tls = Some(Arc::new(tls));
     }
 
-    /// For new connections, in place of `STREAM_LIMIT`.
+    /// Sets the HTTP/2 stream limit of new connections, in place of `STREAM_LIMIT`.
     pub fn allow_streams(&self, limit: u32) {
         self.state.lock().unwrap().stream_limit = Some(limit);
     }
@@ -164,7 +164,7 @@ impl Fake {
         setup
     }
 
-    /// Answers requests whose target has `part`. Later scripts come first; `None` falls through.
+    /// Scripts the response to requests whose target contains `part`. Later scripts win, and `None` falls through.
     pub fn on(&self, part: &str, script: impl Fn(&Seen) -> Option<Answer> + Send + 'static) {
         self.state.lock().unwrap().scripts.push((part.to_owned(), Box::new(script)));
     }
@@ -173,7 +173,7 @@ impl Fake {
         self.on(part, move |_| Some(Answer::Json(code, body.clone())));
     }
 
-    /// Like `answer`, and leaves watches alone.
+    /// Responds with `list` to requests whose target contains `part`, except watches.
     pub fn list(&self, part: &str, list: Value) {
         self.on(part, move |seen| (!seen.target.contains("watch=")).then(|| Answer::Json(200, list.clone())));
     }
@@ -186,7 +186,7 @@ impl Fake {
         self.state.lock().unwrap().seen.iter().filter(|seen| seen.target.contains(part)).cloned().collect()
     }
 
-    /// The oldest open stream whose target has `part`.
+    /// Waits for an open stream whose target contains `part`, and takes the oldest.
     pub async fn feed(&self, part: &str) -> Feed {
         let take = || {
             let feeds = &mut self.state.lock().unwrap().feeds;
@@ -207,7 +207,7 @@ impl Feed {
         assert!(self.offer(bytes.into()).await, "the proxy closed {}", self.target);
     }
 
-    /// False once the proxy has closed the stream.
+    /// Sends `bytes`, or returns false if the proxy has closed the stream.
     pub async fn offer(&self, bytes: Bytes) -> bool {
         self.sender.send(Ok(Frame::data(bytes))).await.is_ok()
     }
@@ -227,7 +227,7 @@ impl Feed {
     }
 }
 
-/// A watch of `path` that has an upstream watch to itself.
+/// A watch URL for `path` with a unique label selector, so that it shares no upstream watch.
 pub fn unshared(path: &str) -> String {
     format!("{path}?watch=1&labelSelector={}", super::scene::unique("alone"))
 }

@@ -25,7 +25,7 @@ impl Issuer {
         Self { fake, key }
     }
 
-    /// For a server that has this issuer's CA in `oidc.crt`.
+    /// The API server flags that trust this issuer. They expect its CA in `oidc.crt`.
     pub fn flags(&self) -> Vec<String> {
         let flags = ["ca-file=oidc.crt", "client-id=kcp", "signing-algs=ES256", "username-prefix=oidc:"];
         let url = format!("issuer-url={}", self.fake.server.url());

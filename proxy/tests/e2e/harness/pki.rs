@@ -8,7 +8,7 @@ pub struct Ca {
     issuer: Issuer<'static, KeyPair>,
 }
 
-/// In PEM.
+/// A certificate and its key, as PEM.
 #[derive(Clone)]
 pub struct Pair {
     pub certificate: String,
@@ -44,7 +44,7 @@ impl Pair {
         )
     }
 
-    /// As `<name>.crt` and `<name>.key`.
+    /// Writes `<name>.crt` and `<name>.key`.
     pub fn write(&self, name: std::path::PathBuf) {
         std::fs::write(name.with_extension("crt"), &self.certificate).unwrap();
         std::fs::write(name.with_extension("key"), &self.key).unwrap();
@@ -55,7 +55,7 @@ pub fn subject(name: &str, groups: &[&str]) -> CertificateParams {
     let mut params = CertificateParams::default();
     params.distinguished_name = DistinguishedName::new();
     params.distinguished_name.push(DnType::CommonName, name);
-    // rcgen keeps one value for each type, and has two ways to name this one.
+    // rcgen keeps one value per `DnType`, so a second organization is set by its OID.
     let types = [DnType::OrganizationName, DnType::CustomDnType(vec![2, 5, 4, 10])];
     assert!(groups.len() <= types.len());
     types.into_iter().zip(groups).for_each(|(kind, group)| params.distinguished_name.push(kind, *group));

@@ -1,4 +1,4 @@
-//! A scene with policies, and the two doors of admission.
+//! Helpers for policy tests, with admission inline or as a webhook.
 
 use serde_json::{Value, json};
 
@@ -17,7 +17,7 @@ pub enum Door {
 }
 
 impl Scene {
-    /// Puts these top-level keys into effect.
+    /// Sets these top-level config keys, and waits for the reload.
     pub async fn set_policies(&mut self, keys: Value) {
         for (key, value) in keys.as_object().unwrap() {
             self.proxy.setup.config[key] = value.clone();
@@ -45,7 +45,7 @@ impl Scene {
         group
     }
 
-    /// Grants the proxy what `config/system-bindings.yaml` does, in these two workspaces alone.
+    /// Grants the proxy the rules of `config/system-bindings.yaml`, in the provider and the consumer only.
     pub async fn allow_system_bindings(&self) {
         let text = std::fs::read_to_string(repository().join("config/system-bindings.yaml")).unwrap();
         let role: Value = serde_saphyr::from_str(text.split("\n---").next().unwrap()).unwrap();
@@ -56,7 +56,7 @@ impl Scene {
         }
     }
 
-    /// kubectl as the admin, around the proxy.
+    /// kubectl as the admin, bypassing the proxy.
     pub fn direct(&self, workspace: &str) -> Kubectl {
         let (user, file) = (json!({"token": "admin-token"}), unique("direct"));
         let kubeconfig = match &self.upstreams.plain {
@@ -67,14 +67,14 @@ impl Scene {
         Kubectl(self.proxy.setup.path(&file))
     }
 
-    /// Writes a file, and gives kubectl's flag for it.
+    /// Writes a manifest file, and returns kubectl's `-f` flag for it.
     pub fn manifest(&self, content: impl ToString) -> String {
         let name = unique("manifest") + ".yaml";
         self.proxy.setup.write(&name, content.to_string());
         format!("-f {}", self.proxy.setup.path(&name).display())
     }
 
-    /// Has the consumer's server call the webhook, if that is the door. Gives a kubectl and a client that use the door.
+    /// Registers the webhook unless admission is inline only. Returns a kubectl and a client for that mode.
     pub async fn enter(&mut self, door: Door) -> (Kubectl, Client) {
         if door != Door::Inline {
             self.proxy.setup.config["admission"]["webhook"] =
@@ -85,7 +85,7 @@ impl Scene {
                 _ => ("", &self.provider),
             };
             let printed = self.proxy.setup.run(&format!("webhook --config proxy.json {flag}")).await.ok();
-            // The plain cluster is shared.
+            // Tests share the plain cluster, so the webhook configuration needs a unique name.
             let own = printed.replace("name: vwproxy\n", &format!("name: {}\n", unique("vwproxy")));
             self.direct(&home.path).ok(&format!("apply {}", self.manifest(own))).await;
         }

@@ -13,10 +13,10 @@ use super::{
 };
 use crate::eventually;
 
-/// On the proxy's heap, so that it cannot hold a large list.
+/// The limit on the proxy's heap, so that a test fails if the proxy buffers a large list.
 const MEMORY_CAP_KIB: u32 = 192 << 10;
 
-/// `VWPROXY_BIN` tests an installed binary instead.
+/// The binary under test. Set `VWPROXY_BIN` to test an installed one.
 pub fn binary() -> String {
     std::env::var("VWPROXY_BIN").unwrap_or(env!("CARGO_BIN_EXE_vwproxy").to_owned())
 }
@@ -50,11 +50,11 @@ impl Setup {
         std::fs::read_to_string(self.path(name)).unwrap()
     }
 
-    /// `vwproxy` in this folder.
+    /// Writes the config, and returns a command that runs `vwproxy` in this folder.
     pub fn command(&self, args: &str) -> Command {
         self.write("proxy.json", format!("{:#}", self.config));
         let mut command = Command::new("sh");
-        // Open files as a container runtime limits them.
+        // Limit open files to 1,024, as a container runtime does.
         command
             .args([
                 "-c",
@@ -94,13 +94,13 @@ pub struct Proxy {
 }
 
 impl Proxy {
-    /// On the same ports and `stateDir`, with `setup.config` as it is now.
+    /// Restarts on the same ports and `stateDir`, with the current `setup.config`.
     pub async fn restart(&mut self) {
         self.process.kill();
         self.process = self.setup.serve("serve --config proxy.json").await;
     }
 
-    /// With no credentials and no workspace.
+    /// A client with no credentials and no workspace.
     pub fn client(&self) -> Client {
         Client::new(self.setup.port, &self.setup.read(".vwproxy/ca.crt"))
     }
@@ -131,7 +131,7 @@ impl Proxy {
         value.unwrap_or_else(|| panic!("no {series} in:\n{text}")).parse().unwrap()
     }
 
-    /// Tasks other than those of idle connections to upstream, which have one each.
+    /// The number of the proxy's tasks, minus one for each upstream connection.
     pub async fn busy_tasks(&self) -> f64 {
         self.status().await["tasks"].as_f64().unwrap() - self.metric("upstream_connections").await
     }

@@ -14,9 +14,9 @@ use super::process::free_port;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Fault {
     None,
-    /// Each piece from the server is this late.
+    /// Delays each chunk from the server by this long.
     Slow(Duration),
-    /// Nothing is forwarded and nothing is closed, ever again on the connections that meet it.
+    /// Connections stop forwarding but stay open. They do not recover when the fault is cleared.
     Silent,
     /// A connection is closed once the server has sent this many more bytes on it.
     CutAfter(usize),
@@ -47,7 +47,7 @@ impl Relay {
         }
     }
 
-    /// As a restart does, it closes what was open.
+    /// Starts relaying to the port `server`. Closes open connections first, as a restart would.
     pub async fn start(&mut self, server: u16) {
         self.stop().await;
         let listener = TcpListener::bind(("127.0.0.1", self.port)).await.unwrap();

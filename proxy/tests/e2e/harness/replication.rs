@@ -1,4 +1,4 @@
-//! The scripted upstream as a kcp that replicates, in the ways of several releases.
+//! The scripted upstream as a kcp with CachedResources, imitating one of several releases.
 //!
 //! `provider` exports widgets as a virtual resource of `catalog`, through the slice `widgets`.
 
@@ -13,20 +13,20 @@ use super::{
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Release {
-    /// Wants the export's identity in the URL, and keeps no history.
+    /// Needs the export's identity hash in the URL, and keeps no history.
     V29,
     /// Keeps no history, like 0.31.
     V30,
     V32,
-    /// With ClusterCachedResource.
+    /// A release that has renamed CachedResource to ClusterCachedResource.
     Renamed,
 }
 
 pub struct Replication {
     pub fake: Fake,
-    /// Has the widgets.
+    /// Stores the widgets.
     pub cache: Store,
-    /// Has the namespaces and kcp's own objects.
+    /// Stores the namespaces and kcp's own objects.
     pub shard: Store,
     release: Release,
 }
@@ -34,7 +34,7 @@ pub struct Replication {
 impl Replication {
     /// The consumer has the namespace `both`, with the widget `shown`; `secret` is in `hidden`.
     pub async fn start(release: Release) -> Self {
-        // The widgets' versions soon gain a digit, where kcp 0.29 compares them wrongly.
+        // Start at 96, so that versions soon pass 99, where kcp 0.29's string comparison goes wrong.
         let (fake, cache, shard) =
             (Fake::start("h2").await, Store::starting_at(96), Store::starting_at(5_000));
         cache.state().has_no_history = matches!(release, Release::V29 | Release::V30);
@@ -101,7 +101,7 @@ impl Replication {
 }
 
 impl Release {
-    /// The resource that is replicated by, and the key by which a slice refers to it.
+    /// This release's resource name for CachedResources, and the field by which a slice refers to one.
     fn names(self) -> (&'static str, &'static str) {
         match self {
             Self::Renamed => ("clustercachedresources", "clusterCachedResource"),

@@ -1,4 +1,4 @@
-//! A provider, a consumer and a proxy on real servers, apart from every other scenario's.
+//! A provider, a consumer and a proxy on real servers, isolated from other scenarios.
 
 use std::sync::atomic::{AtomicU32, Ordering};
 
@@ -14,19 +14,19 @@ use super::{
 
 pub const READ: &[&str] = &["get", "list", "watch"];
 
-/// A kcp shard has one revision counter, so only some of these tell the two histories apart.
+/// Where provider and consumer are. On one shard they share a revision counter, which can hide a mix-up of the two.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Topology {
     Kcp,
-    /// One shard, whose wildcard the proxy may read.
+    /// One shard, where the proxy may read `/clusters/*`.
     Wildcard,
     PlainSource,
     PlainConsumer,
     /// Provider and consumer on two shards behind kcp-front-proxy.
     Sharded,
-    /// The same, with `upstream.shards`.
+    /// Like `Sharded`, with `upstream.shards`.
     Indexed,
-    /// The same, with `upstream.shards.route` and no front proxy.
+    /// Like `Indexed`, with `upstream.shards.route` and no front proxy.
     Routed,
 }
 
@@ -41,7 +41,6 @@ pub fn unique(prefix: &str) -> String {
     format!("{prefix}{}", NEXT.fetch_add(1, Ordering::Relaxed))
 }
 
-/// The servers of a topology.
 #[derive(Clone)]
 pub struct Upstreams {
     pub topology: Topology,
@@ -66,7 +65,7 @@ impl Upstreams {
         if self.topology.is_sharded() { SECOND_SHARD } else { "root" }
     }
 
-    /// A new child of root.
+    /// Creates a child workspace of root on `shard`.
     pub async fn workspace(&self, shard: &str, prefix: &str) -> Space {
         Space::on(&self.kcp, shard, "root", &unique(prefix), "universal").await
     }
@@ -107,7 +106,7 @@ pub struct Scene {
     pub both: String,
     pub hidden: String,
     pub proxy: Proxy,
-    /// The consumer through the proxy, as its admin.
+    /// A client for the consumer through the proxy, as the admin.
     pub via: Client,
 }
 
@@ -183,7 +182,7 @@ impl Scene {
         self.proxy.restart().await;
     }
 
-    /// Another instance with the same config, and nothing else in common.
+    /// Starts another proxy with the same config and no shared state.
     pub async fn second_instance(&self) -> (Proxy, Client) {
         let proxy = self.upstreams.setup(self.proxy.setup.config.clone()).await.start().await;
         let via = proxy.client().at(&self.consumer.path).user("admin");

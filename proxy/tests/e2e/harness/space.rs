@@ -15,16 +15,15 @@ pub const LOGICAL_CLUSTER: &str = "/apis/core.kcp.io/v1alpha1/logicalclusters/cl
 pub const EXPORTS: &str = "/apis/apis.kcp.io/v1alpha1/apiexports";
 pub const CRDS: &str = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions";
 
-/// A workspace or the plain cluster, reached without the proxy.
 pub struct Space {
     pub path: String,
-    /// What `kcp.io/cluster` says.
+    /// The logical cluster name, as in `kcp.io/cluster`.
     pub name: String,
     pub admin: Client,
 }
 
 impl Space {
-    /// On the shared kcp.
+    /// Creates a workspace on the shared kcp.
     pub async fn workspace(parent: &str, child: &str) -> Self {
         Self::on(servers::kcp().await, "root", parent, child, "universal").await
     }
@@ -104,7 +103,7 @@ impl Space {
         remove_namespace(&self.admin, name).await;
     }
 
-    /// Lets `user` in, and grants `rule` in `namespace` or everywhere. Returns the binding's URL at once.
+    /// Grants `user` workspace access, and `rule` in `namespace` or cluster-wide. Returns the binding's URL at once.
     pub async fn grant_to(&self, user: &str, namespace: Option<&str>, rule: Value) -> String {
         let bind = async |collection: String, rule: &Value| {
             let name = unique("grant");
@@ -121,7 +120,7 @@ impl Space {
             .await
     }
 
-    /// `grant_to` for a user who has a token. Returns once the grant works.
+    /// Like `grant_to`, but waits until the grant is in effect. The user must have a static token.
     pub async fn grant(&self, user: &str, namespace: Option<&str>, rule: Value) -> String {
         let binding = self.grant_to(user, namespace, rule.clone()).await;
         let attributes = json!({
@@ -135,7 +134,7 @@ impl Space {
         binding
     }
 
-    /// Moves the ClusterRoles of `like` to `user`, who has no token in the file.
+    /// Reassigns the ClusterRoleBindings of `like` to `user`, who has no static token.
     pub async fn bind_roles_of(&self, like: &str, user: &str) {
         let bindings = format!("{RBAC}/clusterrolebindings");
         for binding in self.admin.read(&bindings).await["items"].as_array().unwrap() {
@@ -182,7 +181,7 @@ impl Space {
     }
 }
 
-/// Empties the finalizers itself: the plain cluster has no namespace controller.
+/// Deletes a namespace and clears its finalizers, since the plain cluster has no namespace controller.
 pub async fn remove_namespace(client: &Client, name: &str) {
     let url = format!("/api/v1/namespaces/{name}");
     client.delete(&url).await;

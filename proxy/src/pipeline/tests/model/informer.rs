@@ -1,4 +1,4 @@
-//! A client that keeps a cache as client-go's reflector does, and checks each event on the way.
+//! A client that keeps a cache as client-go's reflector does, and checks each event against that cache.
 
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
@@ -22,7 +22,7 @@ use crate::{
 pub type Cache = BTreeMap<String, u64>;
 type Had = BTreeSet<&'static str>;
 
-/// With the world at rest, an informer that needs more requests than this is in a loop.
+/// The most requests in one `read`. Nothing changes meanwhile, so an informer that needs more is in a loop.
 const MAX_REQUESTS: usize = 20;
 
 #[derive(Debug, Default)]
@@ -32,7 +32,7 @@ pub struct Informer {
     watch_list: bool,
     bookmarks: bool,
     pub cache: Cache,
-    /// Apart from the first, and from those after a cut inside a batch of events.
+    /// The number of relists after a 410, not counting those after a disconnect inside a batch of events.
     pub relists: usize,
     version: Option<String>,
     /// The cache that a WatchList is building.
@@ -58,7 +58,7 @@ impl Informer {
         self.received.clear();
     }
 
-    /// Takes events until there have been enough, or none for `idle`.
+    /// Applies up to `events` events, and returns early if none arrives within `idle`.
     pub async fn read(&mut self, pipeline: &Arc<Pipeline>, mut events: usize, idle: Duration, had: &Had) {
         let mut requests = 0;
         while events > 0 {

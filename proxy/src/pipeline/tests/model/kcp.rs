@@ -1,4 +1,4 @@
-//! A kcp whose provider and consumer have revision counters of their own, and instances in front of it.
+//! An in-memory kcp with separate revision counters for provider and consumer, and proxy instances in front of it.
 
 use std::{path::Path, sync::Arc};
 
@@ -27,15 +27,15 @@ pub enum Source {
 #[derive(Clone)]
 pub struct Kcp {
     kind: Source,
-    /// Has the widgets.
+    /// Stores the widgets.
     pub source: Store,
-    /// Has all else.
+    /// Stores all other objects.
     pub shard: Store,
 }
 
 impl Kcp {
     pub fn new(kind: Source) -> Self {
-        // The source's versions gain a digit on the way, where comparing them as text goes wrong.
+        // Start at 92, so that versions soon pass 99 and any comparison of them as strings fails.
         let kcp = Self { kind, source: Store::starting_at(92), shard: Store::starting_at(5_000) };
         kcp.source.state().has_no_history = kind == Source::VirtualWithoutHistory;
         for cluster in ["provider", "consumer"] {
@@ -68,7 +68,7 @@ impl Kcp {
         static CONFIGS: std::sync::LazyLock<[config::Config; 3]> = std::sync::LazyLock::new(|| {
             let replica = "name: widgets, group: example.io, resource: widgets, \
                 source: {workspace: 'root:provider'}, consumers: {paths: ['root:consumer']}";
-            // Chance would keep a seed from repeating its history.
+            // Turn off the random relist delay, so that a seed always gives the same history.
             let limits = "limits: {relistSpreadSeconds: 0}";
             [String::new(), format!("{{{replica}}}"), format!("{{{replica}, labelSelector: shared}}")].map(
                 |replicas| {

@@ -1,14 +1,14 @@
 //! Decides a claim's class from its new and its old state. No I/O.
 //!
-//! A manifest says `standard` where the stored claim says `small`. So applying it again looks like
-//! an edit, and a label remembers which portable name the stored reference stands for.
+//! A manifest has the portable name (`standard`) where the stored claim has the full reference (`small`), so
+//! applying it again looks like an edit. A label therefore records the portable name of the stored reference.
 
 use serde_json::{Value, json};
 
 use super::Choices;
 use crate::api::{payload::set, status::Cause};
 
-/// kcp 0.26 drops the annotations that a webhook adds in a create.
+/// Where the portable name is recorded. It is a label, since kcp 0.26 drops annotations that a webhook adds on create.
 const CLASS: [&str; 3] = ["metadata", "labels", "vwproxy/class"];
 const LAST_APPLIED: [&str; 3] =
     ["metadata", "annotations", "kubectl.kubernetes.io/last-applied-configuration"];
@@ -23,14 +23,15 @@ pub struct Fill {
 /// The fields of a new or an old claim that concern its class.
 struct ClaimState<'a> {
     object: &'a Value,
-    /// Null unless it has a name.
+    /// The class reference, or null if it has no name.
     reference: &'a Value,
     policy: Option<&'a str>,
     class: Option<&'a str>,
 }
 
 impl Choices {
-    /// `old` is null in a create. `written` is what the request itself holds, where that is known.
+    /// Returns the reference and label to set, if any. `old` is null in a create. `written` is the object
+    /// as the request body has it, if known.
     pub fn decide(&self, new: &Value, old: &Value, written: &Value) -> Result<Option<Fill>, Cause> {
         let (is_create, new, old) = (old.is_null(), self.read(new), self.read(old));
         let is_held = !old.reference.is_null() && (!self.is_typed || name(old.reference, "kind").is_some());
@@ -102,7 +103,7 @@ impl Choices {
         }
     }
 
-    /// The portable name in a changed reference, and the namespace that the user gave. `None` for a full one.
+    /// The portable name in a changed reference, and the namespace that the user gave. `None` for a full reference.
     fn portable<'a>(
         &self,
         new: &ClaimState<'a>,
@@ -163,7 +164,7 @@ impl Choices {
         }
     }
 
-    /// Whether a server-side apply leaves the class to other managers, who keep it as it is.
+    /// Whether a server-side apply omits the class, and `manager` owns none of its fields, so the stored class stays.
     pub fn is_left_to_others(&self, applied: &Value, old: &Value, manager: &str) -> bool {
         let (new, held) = (self.read(applied), self.read(old));
         let is_silent = new.reference.is_null() && new.policy.is_none_or(|_| new.policy == held.policy);
@@ -172,7 +173,7 @@ impl Choices {
             && self.appliers(old).all(|(entry, _)| entry["manager"] != manager)
     }
 
-    /// The fields of the reference that a server-side apply owns, which are those that its manifest has.
+    /// Reconstructs the reference as the last server-side apply wrote it, from the fields that the apply owns.
     fn applied(&self, new: &ClaimState<'_>) -> Value {
         let owned =
             self.appliers(new.object).map(|(_, fields)| fields).find(|fields| fields.get("f:name").is_some());
@@ -183,7 +184,7 @@ impl Choices {
             .collect()
     }
 
-    /// The entries of `managedFields` that have applied a part of the reference, each with that part.
+    /// The `managedFields` entries whose apply owns part of the reference, each with the fields that it owns there.
     fn appliers<'a>(&self, claim: &'a Value) -> impl Iterator<Item = (&'a Value, &'a Value)> {
         let path: Vec<String> = self.class_ref.iter().map(|key| format!("f:{key}")).collect();
         let entries = claim["metadata"]["managedFields"]
@@ -196,7 +197,7 @@ impl Choices {
             .filter(|(_, fields)| !fields.is_null())
     }
 
-    /// Crossplane's `classSelector` or `compositionSelector`, which leaves the choice to its controller.
+    /// Whether the claim has Crossplane's `classSelector` or `compositionSelector`, so Crossplane picks the class.
     fn has_selector(&self, claim: &Value) -> bool {
         let selector = self.class_ref.join(".").strip_suffix("Ref").map(|stem| format!("{stem}Selector"));
         selector.is_some_and(|path| !at(claim, &path.split('.').collect::<Vec<_>>()).is_null())

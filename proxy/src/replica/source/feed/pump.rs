@@ -1,4 +1,4 @@
-//! One watch on a source, which fills a ring for as long as anyone reads it.
+//! Runs one watch on a source, and fills a ring buffer for as long as it has readers.
 
 use std::{
     sync::{Arc, Mutex, OnceLock},
@@ -27,15 +27,15 @@ use crate::{
 
 /// The source's watch is renewed this often, which also replaces one that has gone silent.
 const RENEW_SECONDS: u64 = 300;
-/// The server sends a bookmark two seconds before a timeout, so a short watch fetches one.
+/// The timeout of a watch that only fetches a bookmark. The server sends one two seconds before a timeout.
 const BRIEF_SECONDS: u64 = 4;
 const OVERDUE: Duration = Duration::from_secs(3);
 const HEALTHY_WATCH: Duration = Duration::from_secs(1);
-/// A ring has room for one step of each reader, within these bounds.
+/// The bounds on a ring's capacity, which is `STEP_BYTES` for each reader.
 const MIN_RING_BYTES: u64 = 256 << 10;
 const MAX_RING_BYTES: u64 = 8 << 20;
 
-/// Closes the source's watch when dropped.
+/// One watch on a source. Dropping it closes the watch.
 pub struct Feed {
     pub shared: Arc<Shared>,
     _pumping: AbortOnDropHandle<()>,
@@ -43,7 +43,7 @@ pub struct Feed {
 
 pub struct Shared {
     pub ring: Mutex<Ring>,
-    /// Also signals new events. Each reader has a receiver.
+    /// The feed's state. Each reader has a receiver, which is also notified of new events.
     pub phase: watch::Sender<Phase>,
     pub room: Notify,
     pub columns: OnceLock<Bytes>,

@@ -1,4 +1,4 @@
-//! The latest events of one watch, which each reader takes at its own pace. No I/O.
+//! A ring buffer of one watch's latest events, which each reader reads at its own pace. No I/O.
 
 use std::{collections::VecDeque, sync::Arc};
 
@@ -6,10 +6,10 @@ use bytes::Bytes;
 
 use crate::rewrite::{Event, EventType, Item, Malformed, Table};
 
-/// What one read takes at most, and how far a feed runs ahead of its fastest reader.
+/// The size at which one read stops, and how far a feed may run ahead of its fastest reader.
 pub const STEP_BYTES: u64 = 64 << 10;
 
-/// An event, read once for everyone.
+/// A watch event, parsed once for all readers.
 pub struct Change {
     pub kind: EventType,
     pub revision: u64,
@@ -20,19 +20,19 @@ pub struct Change {
     pub item: Bytes,
 }
 
-/// A place in the ring is the number of bytes that have entered it before.
+/// The ring buffer. A `place` is an offset, in bytes pushed since the ring was created.
 pub struct Ring {
-    /// Each with the place after it.
+    /// Each event, with the offset of its end.
     changes: VecDeque<(u64, Arc<Change>)>,
     start: u64,
     /// Every event after this revision is in the ring, or still to come.
     floor: u64,
-    /// The furthest place that a reader has reached.
+    /// The highest offset that any reader has reached.
     taken: u64,
 }
 
 impl Change {
-    /// Also gives a Table's columns, which only a watch's first event has.
+    /// Parses an event. Also returns a Table's columns, which only a watch's first event has.
     pub fn parse(
         Event { kind, object }: Event<'_>,
         is_table: bool,
@@ -45,7 +45,7 @@ impl Change {
             revision: item.revision()?,
             namespace: item.namespace()?.map(Into::into),
             name: if kind == EventType::Bookmark { "".into() } else { item.name()?.into() },
-            // A slice would keep the connection's whole buffer alive.
+            // Copied, since a slice would keep the connection's whole buffer alive.
             item: Bytes::copy_from_slice(raw),
         };
         Ok((change, table.and_then(|table| table.columns)))
@@ -61,9 +61,9 @@ impl Ring {
         self.changes.back().map_or(self.floor, |(_, change)| change.revision)
     }
 
-    /// Makes room by forgetting what at least one reader has had.
+    /// Appends an event. Above `capacity`, evicts the oldest events that at least one reader has read.
     pub fn push(&mut self, mut change: Change, capacity: u64) {
-        // An idle type's bookmarks can be older than the watch.
+        // An idle type's bookmark can be older than the watch's start. Revisions must not go backwards.
         if change.kind == EventType::Bookmark {
             change.revision = change.revision.max(self.head());
         }
@@ -76,13 +76,13 @@ impl Ring {
         }
     }
 
-    /// Where a reader goes on who has everything up to `revision`, unless the ring has forgotten that.
+    /// The offset of the first event after `revision`, or `None` if such events have been evicted.
     pub fn place_after(&self, revision: u64) -> Option<u64> {
         let had = self.changes.partition_point(|(_, change)| change.revision <= revision);
         (revision >= self.floor).then(|| had.checked_sub(1).map_or(self.start, |last| self.changes[last].0))
     }
 
-    /// Takes the next events and moves `place` past them. `None` for a reader that was left behind.
+    /// Returns the next events and advances `place`. `None` if the events at `place` have been evicted.
     pub fn read(&mut self, place: &mut u64) -> Option<Vec<Arc<Change>>> {
         let (from, mut changes) = (Some(*place).filter(|place| *place >= self.start)?, Vec::new());
         for (after, change) in self.changes.range(self.changes.partition_point(|(after, _)| *after <= from)..)

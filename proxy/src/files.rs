@@ -1,4 +1,4 @@
-//! The files that a config names: whether one has changed, and what stands in for one that is broken.
+//! Reads the files that a config names, detects changes, and keeps the last good value of a broken file.
 
 use std::{
     any::Any,
@@ -14,15 +14,15 @@ use crate::digest::{self, Digest};
 
 const MAX_BYTES: u64 = 16 << 20;
 
-/// `None` for what cannot be read.
+/// The digest of each file's content, or `None` if the file cannot be read.
 pub type Stamps = BTreeMap<PathBuf, Option<Digest>>;
 type Values = HashMap<String, Arc<dyn Any + Send + Sync>>;
 
-/// One round of reading.
+/// The files that one load or reload of the config has read.
 #[derive(Default)]
 pub struct Files {
     pub stamps: Stamps,
-    /// Why a last good value is in use.
+    /// The errors of the files whose last good value is in use.
     pub broken: BTreeSet<String>,
     good: Values,
     earlier: Values,
@@ -33,7 +33,7 @@ impl Files {
         Self { earlier: self.good, ..Self::default() }
     }
 
-    /// Call before the file is read, so that a change in between is seen as one.
+    /// Records the file's digest. Call it before reading the file, so that a write in between causes a reload.
     pub fn watch(&mut self, path: &Path) {
         self.stamps.entry(path.to_owned()).or_insert_with(|| stamp(path));
     }
@@ -47,7 +47,7 @@ impl Files {
         Ok(String::from_utf8_lossy(&self.read(path)?).into_owned())
     }
 
-    /// `loaded`, or else what was last loaded under `key`.
+    /// Returns `loaded`. If that is an error, returns the previous round's value for `key`, if there is one.
     pub fn or_last_good<T: Any + Clone + Send + Sync>(
         &mut self,
         key: String,
@@ -64,13 +64,13 @@ impl Files {
         Ok(value)
     }
 
-    /// By content: a mounted Secret changes by a swap of symlinks, which file events miss.
+    /// Hashes the files again. File events would miss a mounted Secret, which changes by a swap of symlinks.
     pub fn stamps_now(&self) -> Stamps {
         self.stamps.keys().map(|path| (path.clone(), stamp(path))).collect()
     }
 }
 
-/// A pipe can be read only once.
+/// Hashes regular files only, since reading a pipe would consume it.
 fn stamp(path: &Path) -> Option<Digest> {
     path.is_file().then(|| read(path).ok())?.map(|bytes| digest::of([bytes]))
 }

@@ -1,17 +1,31 @@
 //! Workspace path patterns: `*` is one segment, `**` is one or more.
 
-use std::collections::{BTreeSet, HashSet, VecDeque};
+use std::collections::{BTreeMap, HashSet, VecDeque};
+
+use crate::api::names::is_dns_label;
 
 /// How many search states `common_path` visits before it gives up.
 const SEARCH_LIMIT: usize = 100_000;
+
+#[cfg(test)]
+thread_local! {
+    /// Counts the steps of matching and of the conflict search, so that tests can bound them.
+    pub static WORK: std::cell::Cell<usize> = const { std::cell::Cell::new(0) };
+}
+
+pub fn is_pattern(text: &str) -> bool {
+    text.split(':').all(|segment| matches!(segment, "*" | "**") || is_dns_label(segment))
+}
 
 pub fn is_literal(pattern: &str) -> bool {
     !pattern.contains('*')
 }
 
 pub fn matches(pattern: &str, path: &str) -> bool {
+    #[cfg(test)]
+    WORK.with(|work| work.update(|count| count + 1));
     let (mut pattern, mut path) = (pattern.split(':'), path.split(':'));
-    // Where to go on if the latest ** has to take one more segment.
+    // Where to resume if the latest ** has to match one more segment.
     let mut retry = None;
     loop {
         match (pattern.next(), path.next()) {
@@ -28,110 +42,87 @@ pub fn matches(pattern: &str, path: &str) -> bool {
     }
 }
 
-/// The same for two selectors' `paths`, where none stands for all.
-pub fn common_path_of(a: Option<&[String]>, b: Option<&[String]>, exceptions: &[&str]) -> Option<String> {
-    let all = ["root:**".to_owned()];
-    let [a, b] = [a, b].map(|paths| paths.unwrap_or(&all));
-    a.iter().find_map(|first| b.iter().find_map(|second| common_path(first, second, exceptions)))
+/// A trie of patterns by segment. Matching a path visits only the patterns that match its start.
+pub struct PatternSet(Vec<Node>);
+
+#[derive(Default)]
+struct Node {
+    children: BTreeMap<String, usize>,
+    /// The node's segment is `**`.
+    repeats: bool,
+    ends_pattern: bool,
 }
 
-/// The shortest path that both patterns match and no exception does.
-fn common_path(a: &str, b: &str, exceptions: &[&str]) -> Option<String> {
-    let start: Vec<Progress> = [a, b].iter().chain(exceptions).map(|p| Progress::start(p)).collect();
-    // Stands for every segment that no pattern spells out.
-    let spelled = |name: &String| start.iter().any(|progress| progress.segments.contains(&name.as_str()));
-    let other = (1..).map(|length| "x".repeat(length)).find(|name| !spelled(name))?;
-
-    let mut seen = HashSet::new();
-    let mut queue = VecDeque::from([(start, Vec::new())]);
-    while let Some((state, path)) = queue.pop_front() {
-        let (wanted, excepted) = state.split_at(2);
-        if wanted.iter().all(Progress::is_match) && !excepted.iter().any(Progress::is_match) {
-            return Some(path.join(":"));
+impl PatternSet {
+    pub fn new(patterns: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
+        let mut nodes = vec![Node::default()];
+        for pattern in patterns {
+            let mut at = 0;
+            for segment in pattern.as_ref().split(':') {
+                let new = nodes.len();
+                at = *nodes[at].children.entry(segment.to_owned()).or_insert(new);
+                if at == new {
+                    nodes.push(Node { repeats: segment == "**", ..Node::default() });
+                }
+            }
+            nodes[at].ends_pattern = true;
         }
-        let next: BTreeSet<&str> = state.iter().flat_map(Progress::expected_literals).collect();
-        for segment in next.into_iter().chain([other.as_str()]) {
-            let state: Vec<Progress> = state.iter().map(|progress| progress.step(segment)).collect();
-            let alive = state[..2].iter().all(|progress| !progress.positions.is_empty());
-            if alive && seen.len() < SEARCH_LIMIT && seen.insert(state.clone()) {
-                queue.push_back((state, [path.as_slice(), &[segment]].concat()));
+        Self(nodes)
+    }
+
+    pub fn matches(&self, path: &str) -> bool {
+        self.is_match(&path.split(':').fold(vec![0], |nodes, segment| self.step(&nodes, segment)))
+    }
+
+    /// The nodes that `segment` leads to from `nodes`, in order.
+    fn step(&self, nodes: &[usize], segment: &str) -> Vec<usize> {
+        #[cfg(test)]
+        WORK.with(|work| work.update(|count| count + nodes.len()));
+        let mut next = Vec::new();
+        for &at in nodes {
+            next.extend([segment, "*", "**"].iter().filter_map(|key| self.0[at].children.get(*key)));
+            next.extend(self.0[at].repeats.then_some(at));
+        }
+        next.sort_unstable();
+        next.dedup();
+        next
+    }
+
+    fn is_match(&self, nodes: &[usize]) -> bool {
+        nodes.iter().any(|&at| self.0[at].ends_pattern)
+    }
+}
+
+/// A shortest path that both patterns match and no exception does.
+///
+/// Where both patterns have a wildcard, a segment that no exception names is the likeliest to escape them.
+/// So the search tries only that, written as `*`, and its cost does not grow with the exceptions.
+pub fn common_path(a: &str, b: &str, except: [&PatternSet; 2]) -> Option<String> {
+    let is_allowed = |path: &str| !except.iter().any(|set| set.matches(path));
+    if let Some((path, other)) = [(a, b), (b, a)].into_iter().find(|(path, _)| is_literal(path)) {
+        return (matches(other, path) && is_allowed(path)).then(|| path.to_owned());
+    }
+    let [a, b] = [a, b].map(|pattern| pattern.split(':').collect::<Vec<_>>());
+    let mut seen = HashSet::new();
+    let mut queue = VecDeque::from([(0, 0, [vec![0], vec![0]], Vec::<&str>::new())]);
+    while let Some((in_a, in_b, nodes, path)) = queue.pop_front() {
+        let segment = match (a.get(in_a), b.get(in_b)) {
+            (None, None) if !except.iter().zip(&nodes).any(|(set, nodes)| set.is_match(nodes)) => {
+                let mut examples = (1..).map(|length| path.join(":").replace('*', &"x".repeat(length)));
+                return examples.find(|path| is_allowed(path));
+            }
+            (Some(&a), Some(&b)) if a == b || !is_literal(a) || !is_literal(b) => {
+                [a, b].into_iter().find(|segment| is_literal(segment)).unwrap_or("*")
+            }
+            _ => continue,
+        };
+        let nodes = [0, 1].map(|side| except[side].step(&nodes[side], segment));
+        let next = |pattern: &[&str], at: usize| at + usize::from(pattern[at] != "**")..=at + 1;
+        for (in_a, in_b) in next(&a, in_a).flat_map(|in_a| next(&b, in_b).map(move |in_b| (in_a, in_b))) {
+            if seen.len() < SEARCH_LIMIT && seen.insert((in_a, in_b, nodes.clone())) {
+                queue.push_back((in_a, in_b, nodes.clone(), [path.as_slice(), &[segment]].concat()));
             }
         }
     }
     None
-}
-
-/// The places in a pattern that a path's segments so far can have reached.
-#[derive(Clone, PartialEq, Eq, Hash)]
-struct Progress<'a> {
-    segments: Vec<&'a str>,
-    positions: BTreeSet<usize>,
-}
-
-impl<'a> Progress<'a> {
-    fn start(pattern: &'a str) -> Self {
-        Self { segments: pattern.split(':').collect(), positions: BTreeSet::from([0]) }
-    }
-
-    fn step(&self, segment: &str) -> Self {
-        let mut positions = BTreeSet::new();
-        for &at in &self.positions {
-            match self.segments.get(at) {
-                Some(&"**") => positions.extend([at, at + 1]),
-                Some(&expected) if expected == "*" || expected == segment => positions.extend([at + 1]),
-                _ => {}
-            }
-        }
-        Self { segments: self.segments.clone(), positions }
-    }
-
-    fn is_match(&self) -> bool {
-        self.positions.contains(&self.segments.len())
-    }
-
-    fn expected_literals(&self) -> Vec<&'a str> {
-        let expected = self.positions.iter().filter_map(|&at| self.segments.get(at).copied());
-        expected.filter(|segment| is_literal(segment)).collect()
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn stars_match_whole_segments() {
-        for (pattern, path, expected) in [
-            ("root:a", "root:a", true),
-            ("root:a", "root:ab", false),
-            ("root:a", "root:a:b", false),
-            ("root:*", "root:a", true),
-            ("root:*", "root:a:b", false),
-            ("root:**", "root", false),
-            ("root:**", "root:a:b", true),
-            ("root:**:prod", "root:prod", false),
-            ("root:**:prod", "root:prod:a:prod", true),
-        ] {
-            assert_eq!(matches(pattern, path), expected, "{pattern} {path}");
-        }
-    }
-
-    proptest::proptest! {
-        #![proptest_config(crate::seeded(1024))]
-
-        #[test]
-        fn matching_agrees_with_the_automaton(pattern in r"([ab]|\*|\*\*)(:([ab]|\*|\*\*)){0,4}", path in "[ab](:[ab]){0,6}") {
-            let progress = path.split(':').fold(Progress::start(&pattern), |progress, segment| progress.step(segment));
-            assert_eq!(matches(&pattern, &path), progress.is_match());
-        }
-    }
-
-    #[test]
-    fn overlap_honours_exceptions() {
-        assert_eq!(common_path("root:*:b", "root:a:**", &[]).as_deref(), Some("root:a:b"));
-        assert_eq!(common_path("root:*:b", "root:a:**", &["root:a:b"]), None);
-        assert_eq!(common_path("root:**", "root:eu:**", &["root:eu:**"]), None);
-        assert_eq!(common_path("root:**", "root:**", &["root:*", "root:x:*"]).as_deref(), Some("root:xx:xx"));
-        assert_eq!(common_path("root:*", "root:*:*", &[]), None);
-    }
 }

@@ -1,41 +1,38 @@
-//! Mistakes in a config, each with its place in the file.
+//! The errors in a config, each with its line and column.
 
 use std::{
-    collections::HashMap,
+    collections::{BTreeSet, HashMap, HashSet},
     fmt,
     path::{Path, PathBuf},
 };
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug)]
 pub struct Place {
     pub line: u64,
     pub column: u64,
+    /// For a value that an alias stands for, its line and column under the anchor.
+    pub anchored_at: Option<(u64, u64)>,
 }
 
 impl Place {
-    pub const START: Self = Self { line: 1, column: 1 };
+    pub const START: Self = Self { line: 1, column: 1, anchored_at: None };
 }
 
-/// Keys are written as users would say them: `replicas[0].source.workspace`.
-#[derive(Clone, Debug)]
+/// Errors by key, such as `replicas[0].source.workspace`. It keeps each key's place for later checks.
+#[derive(Clone, Debug, Default)]
 pub struct Report {
     file: PathBuf,
     places: HashMap<String, Place>,
     flags: HashMap<&'static str, &'static str>,
-    /// Keys whose values are stand-ins, about which nothing more should be said.
-    unread: Vec<String>,
-    errors: Vec<(Option<Place>, String)>,
+    /// Keys whose values are placeholders. Further errors about them are dropped.
+    unread: BTreeSet<String>,
+    /// Each has a place (`None` if a flag set the key), a key and a message.
+    errors: Vec<(Option<Place>, String, String)>,
 }
 
 impl Report {
     pub(super) fn new(file: &Path) -> Self {
-        Self {
-            file: file.to_owned(),
-            places: HashMap::new(),
-            flags: HashMap::new(),
-            unread: Vec::new(),
-            errors: Vec::new(),
-        }
+        Self { file: file.to_owned(), ..Self::default() }
     }
 
     pub(super) fn locate(&mut self, key: &str, place: Place) {
@@ -47,30 +44,37 @@ impl Report {
     }
 
     pub(super) fn mark_unread(&mut self, key: &str) {
-        self.unread.push(key.to_owned());
+        self.unread.insert(key.to_owned());
     }
 
     /// Whether the value at `key` is the one that the user wrote.
     pub fn was_read(&self, key: &str) -> bool {
-        !ancestors(key).any(|key| self.unread.iter().any(|unread| unread == key))
+        !ancestors(key).any(|key| self.unread.contains(key))
     }
 
     pub(super) fn has_unread_below(&self, key: &str) -> bool {
-        self.unread.iter().any(|unread| ancestors(unread).any(|above| above == key))
+        let prefix = format!("{key}.");
+        self.unread.range(prefix.clone()..).next().is_some_and(|unread| unread.starts_with(&prefix))
     }
 
     pub(super) fn error_at(&mut self, place: Place, key: &str, message: impl fmt::Display) {
-        self.errors.push((Some(place), self.line(place, key, message)));
+        self.errors.push((Some(place), key.to_owned(), message.to_string()));
     }
 
     pub fn error(&mut self, key: &str, message: impl fmt::Display) {
         if self.was_read(key) || self.flags.contains_key(key) {
             let place = (!self.flags.contains_key(key)).then(|| self.place(key));
-            self.errors.push((place, self.describe(key, message)));
+            self.errors.push((place, key.to_owned(), message.to_string()));
         }
     }
 
-    /// `file:line:column: key: message`, or the flag that set the key.
+    pub(super) fn conflict(&mut self, key: &str, message: impl fmt::Display) {
+        if self.was_read(key) {
+            self.error_at(Place { anchored_at: None, ..self.place(key) }, key, message);
+        }
+    }
+
+    /// Returns `file:line:column: key: message`, or `flag: message` if a flag set the key.
     pub fn describe(&self, key: &str, message: impl fmt::Display) -> String {
         match self.flags.get(key) {
             Some(flag) => format!("{flag}: {message}"),
@@ -86,7 +90,7 @@ impl Report {
         ancestors(key).find_map(|key| self.places.get(key).copied()).unwrap_or(Place::START)
     }
 
-    fn line(&self, Place { line, column }: Place, key: &str, message: impl fmt::Display) -> String {
+    fn line(&self, Place { line, column, .. }: Place, key: &str, message: impl fmt::Display) -> String {
         let key = if key.is_empty() { String::new() } else { format!("{key}: ") };
         if self.file.as_os_str().is_empty() {
             return format!("{key}{message}");
@@ -95,17 +99,22 @@ impl Report {
     }
 }
 
-/// One mistake a line, in the file's order.
+/// One error a line, in the file's order. An error under an anchor is not repeated for its aliases.
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut errors: Vec<_> = self.errors.iter().collect();
-        errors.sort_by_key(|(place, _)| *place);
-        let lines: Vec<&str> = errors.into_iter().map(|(_, line)| line.as_str()).collect();
-        f.write_str(&lines.join("\n"))
+        errors.sort_by_key(|(place, ..)| place.map(|place| (place.line, place.column)));
+        let mut seen = HashSet::new();
+        let lines = errors.into_iter().filter_map(|(place, key, message)| {
+            let Some(place) = *place else { return Some(self.describe(key, message)) };
+            let is_new = seen.insert((place.anchored_at.unwrap_or((place.line, place.column)), message));
+            (is_new || place.anchored_at.is_none()).then(|| self.line(place, key, message))
+        });
+        f.write_str(&lines.collect::<Vec<_>>().join("\n"))
     }
 }
 
-/// `a[0].b`, `a[0]`, `a`, and the document itself.
+/// For `a[0].b`, returns `a[0].b`, `a[0]`, `a`, and `""` for the document.
 fn ancestors(key: &str) -> impl Iterator<Item = &str> {
     let parents = key.rmatch_indices(['.', '[']).map(|(at, _)| &key[..at]);
     std::iter::once(key).chain(parents).chain([""])

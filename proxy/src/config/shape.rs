@@ -1,35 +1,35 @@
-//! Holds a parsed file to the JSON Schema.
+//! Checks a parsed file against the JSON Schema.
 //!
-//! serde stops at the first mistake. This walk reports each one and puts a stand-in in
-//! its place, so that the rest of the file still deserializes and gets checked.
+//! serde stops at the first error. This walk reports each one and substitutes a placeholder,
+//! so that the rest of the file still deserializes and is validated.
+
+use std::collections::HashMap;
 
 use serde_json::{Map, Value};
 use serde_saphyr::Spanned;
 
 use super::{
-    file,
-    report::{Place, Report},
+    report::Report,
     yaml::{Content, Node, place},
 };
 
-pub fn conform(document: &Node, report: &mut Report) -> Value {
-    let schema = file::schema();
-    walk(document, &schema, "", report).unwrap_or_else(|| stand_in(&schema))
+pub fn conform(document: &Node, schema: &Value, report: &mut Report) -> Value {
+    walk(document, schema, "", report).unwrap_or_else(|| placeholder(schema))
 }
 
 fn walk(node: &Node, schema: &Value, key: &str, report: &mut Report) -> Option<Value> {
-    let here = place(node.referenced);
+    let here = place(node);
     report.locate(key, here);
     let error = match (type_of(schema), &node.value) {
         ("object", Content::Map(entries)) => return Some(walk_map(entries, schema, key, report)),
         ("array", Content::List(items)) => {
             let schema = &schema["items"];
             let items = items.iter().enumerate().map(|(index, item)| {
-                walk(item, schema, &format!("{key}[{index}]"), report).unwrap_or_else(|| stand_in(schema))
+                walk(item, schema, &format!("{key}[{index}]"), report).unwrap_or_else(|| placeholder(schema))
             });
             return Some(items.collect());
         }
-        (expected, Content::Scalar(value)) => match scalar_mistake(value, expected, schema) {
+        (expected, Content::Scalar(value)) => match scalar_error(value, expected, schema) {
             Some(error) => error,
             None => return Some(value.clone()),
         },
@@ -43,27 +43,23 @@ fn walk(node: &Node, schema: &Value, key: &str, report: &mut Report) -> Option<V
 
 fn walk_map(entries: &[(Spanned<String>, Node)], schema: &Value, key: &str, report: &mut Report) -> Value {
     let child = |name: &str| if key.is_empty() { name.to_owned() } else { format!("{key}.{name}") };
-    // A map whose keys are the user's has one schema for all its values.
+    // A map with user-defined keys has one schema for all its values.
     let (properties, any_key) = (&schema["properties"], &schema["additionalProperties"]);
     let valid: Vec<&str> =
         properties.as_object().into_iter().flat_map(Map::keys).map(String::as_str).collect();
 
-    let mut map = Map::new();
-    let mut seen: Vec<(&str, Place)> = Vec::new();
+    let (mut map, mut lines, mut misspelt) = (Map::new(), HashMap::new(), Vec::new());
     for (name, value) in entries {
-        let (here, name) = (place(name.referenced), name.value.as_str());
+        let (here, name) = (place(name), name.value.as_str());
         if !valid.contains(&name) && !any_key.is_object() {
             let (hint, meant) = suggest(name, &valid, "keys");
             report.error_at(here, key, format!("unknown key {name:?}; {hint}"));
-            // The misspelt key is not missing as well.
-            if let Some(meant) = meant.filter(|meant| entries.iter().all(|(name, _)| name.value != *meant)) {
-                report.mark_unread(&child(meant));
-            }
-        } else if let Some((_, first)) = seen.iter().find(|(seen, _)| *seen == name) {
-            report.error_at(here, &child(name), format!("already set on line {}", first.line));
+            misspelt.extend(meant);
+        } else if let Some(first) = lines.get(name) {
+            report.error_at(here, &child(name), format!("already set on line {first}"));
         } else {
-            seen.push((name, here));
-            // An empty value is an absent key, except where dropping it would share more.
+            lines.insert(name, here.line);
+            // A null counts as an absent key, except where omitting the key would select or share more.
             let absent = matches!(value.value, Content::Scalar(Value::Null))
                 && !matches!(
                     name,
@@ -78,19 +74,23 @@ fn walk_map(entries: &[(Spanned<String>, Node)], schema: &Value, key: &str, repo
             }
         }
     }
+    // A misspelt key is not also reported as missing.
+    for name in misspelt.into_iter().filter(|name| !lines.contains_key(name)) {
+        report.mark_unread(&child(name));
+    }
     for name in required(schema) {
         if !map.contains_key(name) {
             if report.was_read(&child(name)) {
                 report.error(key, format!("the key {name:?} is missing or has no value"));
                 report.mark_unread(&child(name));
             }
-            map.insert(name.to_owned(), stand_in(&properties[name]));
+            map.insert(name.to_owned(), placeholder(&properties[name]));
         }
     }
     Value::Object(map)
 }
 
-fn scalar_mistake(value: &Value, expected: &str, schema: &Value) -> Option<String> {
+fn scalar_error(value: &Value, expected: &str, schema: &Value) -> Option<String> {
     match (expected, value) {
         ("boolean", Value::Bool(_)) => None,
         ("string", Value::String(text)) => {
@@ -111,7 +111,7 @@ fn scalar_mistake(value: &Value, expected: &str, schema: &Value) -> Option<Strin
     }
 }
 
-/// A hint, and the nearest choice if it is near enough to be what was meant.
+/// Returns a hint, and the most similar choice if `written` is likely a typo of it.
 fn suggest<'a>(written: &str, choices: &[&'a str], noun: &str) -> (String, Option<&'a str>) {
     let likeness = |choice: &str| strsim::jaro_winkler(&written.to_lowercase(), &choice.to_lowercase());
     let nearest = choices.iter().copied().max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
@@ -121,9 +121,9 @@ fn suggest<'a>(written: &str, choices: &[&'a str], noun: &str) -> (String, Optio
     }
 }
 
-fn stand_in(schema: &Value) -> Value {
+fn placeholder(schema: &Value) -> Value {
     match type_of(schema) {
-        "object" => required(schema).map(|name| (name, stand_in(&schema["properties"][name]))).collect(),
+        "object" => required(schema).map(|name| (name, placeholder(&schema["properties"][name]))).collect(),
         "array" => Value::Array(Vec::new()),
         _ => schema["enum"].get(0).cloned().unwrap_or("".into()),
     }

@@ -1,3 +1,5 @@
+mod matching;
+
 use proptest::prelude::*;
 
 use super::*;
@@ -46,7 +48,7 @@ fn every_way_to_save_a_file_reads_the_same() {
         - &a {name: a, group: &g example.io, resource: widgets, source: {workspace: 'root:provider'}, consumers: {paths: ['root:*']}}\n\
         - {<<: *a, name: b, group: *g, resource: gadgets}";
     let json: serde_json::Value = serde_saphyr::from_str(SAMPLE).unwrap();
-    let variants: [Vec<u8>; 13] = [
+    let variants: [Vec<u8>; 14] = [
         marked.clone().into(),
         utf16(&marked, u16::to_le_bytes),
         utf16(&marked, u16::to_be_bytes),
@@ -57,6 +59,7 @@ fn every_way_to_save_a_file_reads_the_same() {
         format!("{SAMPLE}---\n").into(),
         format!("---\n# nothing\n---\n{SAMPLE}...\n").into(),
         format!("{SAMPLE}clusters:\n").into(),
+        SAMPLE.replace("replicas:\n", &format!("replicas:\n{}", "  # - name: old\n".repeat(100))).into(),
         anchors.into(),
         json.to_string().into(),
         format!("{json:#}").replace("  ", "\t").into(),
@@ -69,7 +72,7 @@ fn every_way_to_save_a_file_reads_the_same() {
 }
 
 #[test]
-fn all_mistakes_come_at_once_and_each_once() {
+fn all_errors_are_reported_together_and_each_once() {
     let text = "\
 mode: sidcar
 listen: {address: 8443}
@@ -107,13 +110,15 @@ colour: red
 }
 
 #[test]
-fn wrong_meanings_are_named() {
+fn invalid_values_are_explained() {
     for (text, expected) in [
         (String::new(), "1:1: the file is empty"),
         ("mode: gateway".into(), "nothing to proxy"),
         (format!("{SAMPLE}defaultWorkspace: team"), "as in root:team"),
         ("a: [1\nb: 2".into(), "not valid YAML"),
         ("kind:\u{a0}ProxyConfig\nmode: gateway".into(), "line 1 has a no-break space"),
+        (format!("```yaml\n{SAMPLE}```"), "line 1 has a Markdown code fence"),
+        ("{\n  // kcp\n  \"upstream\": {}\n}".into(), "line 2 has a comment that does not start with #"),
         (format!("{SAMPLE}---\nmode: sidecar"), "15:1: a second YAML document"),
         (format!("{SAMPLE}mode: sidecar\nlisten: {{address: ':1'}}"), "loopback only"),
         (format!("{SAMPLE}    labelSelector:\n"), "labelSelector: expected text, found nothing"),
@@ -203,7 +208,7 @@ classes:
 ";
 
 #[test]
-fn each_mistake_in_a_policy_is_named_at_its_place() {
+fn each_error_in_a_policy_is_reported_at_its_place() {
     assert_eq!(errors(POLICIES), "");
     for (from, to, expected) in [
         ("hide: [", "only: [{group: a}], hide: [", &[":3:5: apiPolicies[0]: needs either hide or only"][..]),
@@ -215,6 +220,7 @@ fn each_mistake_in_a_policy_is_named_at_its_place() {
         ("[CREATE]", "[CONNECT]", &["operations[0]: unknown value"]),
         ("[instances]", "[pods/exec]", &["only these can be matched"]),
         ("<= 8", "<=", &[":11:34: admission.rules[0].validations[0].expression: at 1:21 of the expression"]),
+        ("<= 8", "<=\u{a0}8", &["<no-break space>"]),
         ("object.spec", "objcet.spec", &["no variable objcet"]),
         ("default: b", "default: c", &["classes[1].default: \"c\" is not among the choices"]),
         ("kind: K, name: z", "name: z", &["choices.b.kind: is missing"]),
@@ -234,5 +240,48 @@ fn each_mistake_in_a_policy_is_named_at_its_place() {
         let found = errors(&POLICIES.replace(from, to));
         assert_eq!(found.lines().count(), expected.len(), "{to}: {found}");
         assert!(expected.iter().all(|expected| found.contains(expected)), "{to}: {found}");
+    }
+}
+
+/// Replicas of different resources, of which all but the first take their other keys from its anchor.
+fn merged(first: &str, uses: usize) -> String {
+    let rest = (0..uses).map(|index| format!("- {{<<: *first, name: r{index}, resource: r{index}}}\n"));
+    format!(
+        "upstream: {{kubeconfig: k}}\nreplicas:\n\
+        - &first {{name: a, resource: a, group: a.io, source: {{workspace: root}}, {first}}}\n{}",
+        rest.collect::<String>()
+    )
+}
+
+#[test]
+fn an_anchor_can_be_used_any_number_of_times() {
+    let Loaded { config, report } = load(merged("consumers: {paths: ['root:*']}", 101));
+    assert_eq!((report.to_string().as_str(), config.replicas.len()), ("", 102));
+    assert!(config.replicas.iter().all(|replica| replica.has_consumer("root:a")));
+
+    // Beyond the parser's default limits of 10,000 merge keys and 50,000 aliases.
+    let text = format!("[&a {{}}, &b b{}{}]", ", {<<: *a}".repeat(10_001), ", *b".repeat(40_001));
+    let document = yaml::parse(text.as_bytes(), &mut Report::default()).unwrap();
+    assert!(matches!(document.value, yaml::Content::List(items) if items.len() == 50_004));
+}
+
+#[test]
+fn an_error_under_an_anchor_is_reported_once_and_a_conflict_for_each_use() {
+    let found = errors(&merged("consumers: {paths: [team], exept: []}", 20));
+    assert_eq!(found.lines().count(), 2, "{found}");
+    assert!(found.lines().all(|line| line.starts_with("etc/p.yaml:3:")), "{found}");
+    let found =
+        errors(&merged("consumers: {paths: ['root:*']}", 20).replace("resource: r", "labelSelector: r"));
+    assert_eq!(found.matches("replica \"a\" also claims").count(), 20, "{found}");
+}
+
+#[test]
+fn alias_bombs_are_refused() {
+    for (leaf, expected) in [("x".into(), "1000000 keys and values"), ("x".repeat(100_000), "64 MiB of text")]
+    {
+        let levels =
+            (0..30).map(|level| format!("- &a{} [{}]\n", level + 1, format!("*a{level},").repeat(9)));
+        let found = errors(&format!("- &a0 {leaf}\n{}", levels.collect::<String>()));
+        assert!(found.ends_with(&format!("aliases expanded, the file has more than {expected}")), "{found}");
     }
 }

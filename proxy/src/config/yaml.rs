@@ -1,13 +1,17 @@
-//! Bytes, as editors save them, to a tree that knows its lines and columns.
+//! Parses YAML or JSON into a tree that has the line and column of each value.
 
 use std::fmt;
 
 use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
 use serde::de::{Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_json::Value;
-use serde_saphyr::{DuplicateKeyPolicy, Location, Spanned};
+use serde_saphyr::{DuplicateKeyPolicy, Error, Location, Spanned, budget::BudgetBreach};
 
 use super::report::{Place, Report};
+
+/// The most keys and values in a file with its aliases expanded. With `MAX_TEXT_MIB`, it stops alias bombs.
+const MAX_NODES: usize = 1_000_000;
+const MAX_TEXT_MIB: usize = 64;
 
 pub type Node = Spanned<Content>;
 
@@ -17,43 +21,87 @@ pub enum Content {
     Map(Vec<(Spanned<String>, Node)>),
 }
 
-pub fn place(location: Location) -> Place {
-    Place { line: location.line().max(1), column: location.column().max(1) }
+pub fn place<T>(node: &Spanned<T>) -> Place {
+    let (used, defined) = (place_of(node.referenced), place_of(node.defined));
+    Place {
+        anchored_at: Some((defined.line, defined.column)).filter(|at| *at != (used.line, used.column)),
+        ..used
+    }
 }
 
-/// JSON is YAML too. `None` once the reason is in the report.
+fn place_of(location: Location) -> Place {
+    Place { line: location.line().max(1), column: location.column().max(1), anchored_at: None }
+}
+
+/// Returns the file's one document, or reports why there is none.
 pub fn parse(bytes: &[u8], report: &mut Report) -> Option<Node> {
     let options = serde_saphyr::options! {
         strict_booleans: true,
         with_snippet: false,
-        // Reported with the other mistakes instead of ending the parse.
+        // Otherwise the parser limits how many comment lines may follow each other.
+        emit_comments: false,
+        // Duplicates are reported with the other errors, instead of ending the parse.
         duplicate_keys: DuplicateKeyPolicy::PassThrough,
+        // Only the expanded size is limited, not how anchors and aliases add up to it.
+        budget: serde_saphyr::budget! {
+            max_nodes: MAX_NODES,
+            max_total_scalar_bytes: MAX_TEXT_MIB << 20,
+            max_recorded_anchor_events: 2 * MAX_NODES,
+            max_events: usize::MAX,
+            max_aliases: usize::MAX,
+            max_anchors: usize::MAX,
+            max_merge_keys: usize::MAX,
+            enforce_alias_anchor_ratio: false,
+        },
+        alias_limits: serde_saphyr::alias_limits! { max_total_replayed_events: usize::MAX },
     };
     let text = decode(bytes);
     let (place, message) = match serde_saphyr::from_multiple_with_options::<Node>(&text, options) {
-        Ok(mut documents) => match documents.get(1) {
-            Some(second) => (place(second.referenced), "a second YAML document; keep one per file".into()),
-            None if documents.is_empty() => {
-                (Place::START, "the file is empty; it needs upstream or clusters".into())
-            }
-            None => return documents.pop(),
+        Ok(mut documents) => match documents.as_slice() {
+            [] => (Place::START, "the file is empty; it needs upstream or clusters".into()),
+            [_] => return documents.pop(),
+            [_, second, ..] => (place(second), "a second YAML document; keep one per file".into()),
         },
-        Err(error) => {
-            let full = error.to_string();
-            let cause = full.rsplit_once(" at line ").map_or(full.as_str(), |(cause, _)| cause);
-            // Text pasted from a web page, and invisible in an editor.
-            let pasted = text.lines().position(|line| line.contains('\u{a0}'));
-            let hint =
-                pasted.map(|index| format!("; line {} has a no-break space", index + 1)).unwrap_or_default();
-            (error.location().map_or(Place::START, place), format!("not valid YAML: {cause}{hint}"))
-        }
+        Err(error) => (error.location().map_or(Place::START, place_of), explain(&error, &text)),
     };
     report.error_at(place, "", message);
     report.mark_unread("");
     None
 }
 
-/// Bytes of another encoding become U+FFFD, which is harmless in a comment and valid in no name.
+fn explain(error: &Error, text: &str) -> String {
+    use BudgetBreach::{Nodes, RecordedAnchorBytes, RecordedAnchorEvents, ScalarBytes};
+    match error {
+        Error::AliasError { error, .. } => explain(error, text),
+        Error::Budget { breach: Nodes { .. } | RecordedAnchorEvents { .. }, .. } => {
+            format!("with its aliases expanded, the file has more than {MAX_NODES} keys and values")
+        }
+        Error::Budget { breach: ScalarBytes { .. } | RecordedAnchorBytes { .. }, .. } => {
+            format!("with its aliases expanded, the file has more than {MAX_TEXT_MIB} MiB of text")
+        }
+        _ => {
+            let full = error.to_string();
+            let cause = full.rsplit_once(" at line ").map_or(full.as_str(), |(cause, _)| cause);
+            let hint = text.lines().zip(1..).find_map(|(line, number)| {
+                Some(format!("; line {number} has {}", likely_cause(line.trim_start_matches([' ', '\t']))?))
+            });
+            format!("not valid YAML: {cause}{}", hint.unwrap_or_default())
+        }
+    }
+}
+
+/// Recognizes what pasted text often brings along, and the parser's message does not name.
+fn likely_cause(line: &str) -> Option<&'static str> {
+    match line {
+        _ if line.contains('\u{a0}') => Some("a no-break space"),
+        _ if line.starts_with("```") => Some("a Markdown code fence"),
+        _ if line.starts_with("//") || line.starts_with("/*") => Some("a comment that does not start with #"),
+        _ => None,
+    }
+}
+
+/// Decodes UTF-8 or UTF-16, told apart as the YAML specification says. Invalid bytes become U+FFFD,
+/// which is harmless in a comment and invalid in any name.
 fn decode(bytes: &[u8]) -> String {
     let unmarked: &Encoding = match bytes {
         [0, _, ..] => UTF_16BE,

@@ -1,4 +1,4 @@
-//! The keys whose defaults need no tuning: limits, timeouts and logs.
+//! `limits`: quotas for callers and workspaces, and bounds on the load that the proxy puts on kcp.
 
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -6,17 +6,17 @@ use serde::Deserialize;
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase", deny_unknown_fields)]
 pub struct Limits {
-    /// One credential in one workspace. Default: 500 a second, 500 in flight, 2000 watches.
+    /// The quota of one credential in one workspace. Default: 500 requests a second, 500 in flight, 2000 watches.
     per_caller: QuotaKeys,
-    /// All callers in one workspace. Default: 2000 a second, 2000 in flight, 10000 watches.
+    /// The quota of all callers in one workspace. Default: 2000 requests a second, 2000 in flight, 10000 watches.
     per_workspace: QuotaKeys,
-    /// Failing requests of a credential in workspaces where it has not succeeded yet. 0 is no limit.
+    /// Failed requests a second that a credential may send to workspaces where it has not succeeded yet. 0 is no limit.
     #[schemars(range(min = 0, max = 1_000_000))]
     pub unproven_per_second: u32,
     /// How many lists of one source workspace run at once.
     #[schemars(range(min = 1, max = 10_000))]
     pub source_lists: usize,
-    /// When many watches are told to list again, they are told over this time.
+    /// When many watches get 410 at once, the errors are spread over this time, and so are the lists that follow.
     #[schemars(range(min = 0, max = 30))]
     pub relist_spread_seconds: u64,
     /// The most workspaces that are watched at once.
@@ -36,10 +36,10 @@ pub struct Limits {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 struct QuotaKeys {
-    /// With bursts of twice as many. 0 is no limit.
+    /// Requests a second, with bursts of twice as many. 0 is no limit.
     #[schemars(range(min = 0, max = 10_000_000))]
     requests_per_second: Option<u32>,
-    /// Requests whose answer has not been sent whole. 0 is no limit.
+    /// Requests whose response has not been sent in full. 0 is no limit.
     #[schemars(range(min = 0, max = 10_000_000))]
     in_flight: Option<u32>,
     /// Open watches, logs and upgraded connections. 0 is no limit.
@@ -47,7 +47,7 @@ struct QuotaKeys {
     watches: Option<u32>,
 }
 
-/// 0 is no limit.
+/// A quota with its defaults filled in. 0 is no limit.
 #[derive(Clone, Copy)]
 pub struct Quota {
     pub requests_per_second: u32,
@@ -61,56 +61,6 @@ pub struct Tracking {
     pub tracked_workspaces: usize,
     pub workspace_idle_seconds: u64,
     pub resync_seconds: u64,
-}
-
-/// None of them ends a healthy watch.
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize, JsonSchema)]
-#[serde(default, rename_all = "camelCase", deny_unknown_fields)]
-pub struct Timeouts {
-    /// For a new connection's TLS handshake, and again for its first request's headers.
-    #[schemars(range(min = 1, max = 3_600))]
-    pub header_seconds: u64,
-    /// How long a request's body may be silent.
-    #[schemars(range(min = 1, max = 3_600))]
-    pub body_seconds: u64,
-    /// A connection with no open request is closed after this long.
-    #[schemars(range(min = 1, max = 86_400))]
-    pub idle_seconds: u64,
-    /// For an answer to begin, and for silence within one that is not a watch or a log.
-    #[schemars(range(min = 1, max = 3_600))]
-    pub answer_seconds: u64,
-    /// How long a client may leave an answer unread.
-    #[schemars(range(min = 1, max = 3_600))]
-    pub unread_seconds: u64,
-    /// How long requests may finish after SIGTERM. Watches are ended within it.
-    #[schemars(range(min = 1, max = 3_600))]
-    pub shutdown_seconds: u64,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-pub struct Log {
-    /// text (default) or json.
-    pub format: LogFormat,
-    /// The requests that get a line, with who made them: none (default), replicas or all.
-    pub access: AccessLog,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
-pub enum LogFormat {
-    #[default]
-    Text,
-    Json,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
-pub enum AccessLog {
-    #[default]
-    None,
-    Replicas,
-    All,
 }
 
 impl Limits {
@@ -150,21 +100,6 @@ impl Default for Limits {
             workspace_idle_seconds: 600,
             resync_seconds: 75,
             review_seconds: 15,
-        }
-    }
-}
-
-impl Default for Timeouts {
-    fn default() -> Self {
-        Self {
-            header_seconds: 10,
-            body_seconds: 30,
-            // Longer than client-go keeps an idle connection, so that the client is the one to close it.
-            idle_seconds: 120,
-            // Just over the API server's own limit.
-            answer_seconds: 65,
-            unread_seconds: 60,
-            shutdown_seconds: 25,
         }
     }
 }

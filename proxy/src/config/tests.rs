@@ -118,7 +118,7 @@ fn invalid_values_are_explained() {
         ("a: [1\nb: 2".into(), "not valid YAML"),
         ("kind:\u{a0}ProxyConfig\nmode: gateway".into(), "line 1 has a no-break space"),
         (format!("```yaml\n{SAMPLE}```"), "line 1 has a Markdown code fence"),
-        ("{\n  // kcp\n  \"upstream\": {}\n}".into(), "line 2 has a comment that does not start with #"),
+        ("// kcp\n{\n  \"upstream\": {}\n}".into(), "line 1 has a comment that does not start with #"),
         (format!("{SAMPLE}---\nmode: sidecar"), "15:1: a second YAML document"),
         (format!("{SAMPLE}mode: sidecar\nlisten: {{address: ':1'}}"), "loopback only"),
         (format!("{SAMPLE}    labelSelector:\n"), "labelSelector: expected text, found nothing"),
@@ -273,6 +273,14 @@ fn an_error_under_an_anchor_is_reported_once_and_a_conflict_for_each_use() {
     let found =
         errors(&merged("consumers: {paths: ['root:*']}", 20).replace("resource: r", "labelSelector: r"));
     assert_eq!(found.matches("replica \"a\" also claims").count(), 20, "{found}");
+}
+
+#[test]
+fn the_size_limit_counts_each_key_and_value_that_an_alias_stands_for() {
+    // The outer list, 999 times a map of 1,000 nodes, and then single values up to the limit and one more.
+    let map = format!("{{key: [{}]}}", "x,".repeat(997));
+    let found = errors(&format!("- &a {map}\n{}{}", "- *a\n".repeat(998), "- x\n".repeat(2_000)));
+    assert!(found.starts_with("etc/p.yaml:1999:3: with its aliases expanded"), "{found}");
 }
 
 #[test]

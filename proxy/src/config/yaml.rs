@@ -1,11 +1,14 @@
 //! Parses YAML or JSON into a tree that has the line and column of each value.
 
-use std::fmt;
+use std::{collections::HashMap, fmt};
 
 use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
 use serde::de::{Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_json::Value;
-use serde_saphyr::{DuplicateKeyPolicy, Error, Location, Spanned, budget::BudgetBreach};
+use serde_saphyr::{
+    DuplicateKeyPolicy, Error, Location, Spanned,
+    granit_parser::{self, Event, Parser},
+};
 
 use super::report::{Place, Report};
 
@@ -35,6 +38,54 @@ fn place_of(location: Location) -> Place {
 
 /// Returns the file's one document, or reports why there is none.
 pub fn parse(bytes: &[u8], report: &mut Report) -> Option<Node> {
+    let text = decode(bytes);
+    let document = check_size(&text).and_then(|()| parse_text(&text));
+    document
+        .map_err(|(place, message)| {
+            report.error_at(place, "", message);
+            report.mark_unread("");
+        })
+        .ok()
+}
+
+/// Adds up the size that the file would have with its aliases expanded, without expanding them.
+fn check_size(text: &str) -> Result<(), (Place, String)> {
+    let parser = Parser::new_from_str_with_options(text, granit_parser::options! { emit_comments: false });
+    let (mut nodes, mut bytes) = (0_usize, 0_usize);
+    // The size of each anchor's value, and the totals at the start of each open list or map.
+    let (mut anchors, mut open) = (HashMap::<usize, (usize, usize)>::new(), Vec::new());
+    // Syntax errors are left to `parse_text`.
+    for (event, span) in parser.map_while(Result::ok) {
+        let (more_nodes, more_bytes) = match event {
+            Event::Alias(anchor) => anchors.get(&anchor).copied().unwrap_or_default(),
+            Event::Scalar(value, _, anchor, _) => {
+                anchors.insert(anchor, (1, value.len()));
+                (1, value.len())
+            }
+            Event::SequenceStart(_, anchor, _) | Event::MappingStart(_, anchor, _) => {
+                open.push((anchor, nodes, bytes));
+                (1, 0)
+            }
+            Event::SequenceEnd | Event::MappingEnd => {
+                anchors.extend(open.pop().map(|start| (start.0, (nodes - start.1, bytes - start.2))));
+                continue;
+            }
+            _ => continue,
+        };
+        (nodes, bytes) = (nodes + more_nodes, bytes + more_bytes);
+        let limit = match (nodes > MAX_NODES, bytes > MAX_TEXT_MIB << 20) {
+            (true, _) => format!("{MAX_NODES} keys and values"),
+            (_, true) => format!("{MAX_TEXT_MIB} MiB of text"),
+            _ => continue,
+        };
+        let place =
+            Place { line: span.start.line() as u64, column: span.start.col() as u64 + 1, anchored_at: None };
+        return Err((place, format!("with its aliases expanded, the file has more than {limit}")));
+    }
+    Ok(())
+}
+
+fn parse_text(text: &str) -> Result<Node, (Place, String)> {
     let options = serde_saphyr::options! {
         strict_booleans: true,
         with_snippet: false,
@@ -45,7 +96,6 @@ pub fn parse(bytes: &[u8], report: &mut Report) -> Option<Node> {
         // Only the expanded size is limited, not how anchors and aliases add up to it.
         budget: serde_saphyr::budget! {
             max_nodes: MAX_NODES,
-            max_total_scalar_bytes: MAX_TEXT_MIB << 20,
             max_recorded_anchor_events: 2 * MAX_NODES,
             max_events: usize::MAX,
             max_aliases: usize::MAX,
@@ -55,39 +105,21 @@ pub fn parse(bytes: &[u8], report: &mut Report) -> Option<Node> {
         },
         alias_limits: serde_saphyr::alias_limits! { max_total_replayed_events: usize::MAX },
     };
-    let text = decode(bytes);
-    let (place, message) = match serde_saphyr::from_multiple_with_options::<Node>(&text, options) {
-        Ok(mut documents) => match documents.as_slice() {
-            [] => (Place::START, "the file is empty; it needs upstream or clusters".into()),
-            [_] => return documents.pop(),
-            [_, second, ..] => (place(second), "a second YAML document; keep one per file".into()),
-        },
-        Err(error) => (error.location().map_or(Place::START, place_of), explain(&error, &text)),
-    };
-    report.error_at(place, "", message);
-    report.mark_unread("");
-    None
+    let mut documents = serde_saphyr::from_multiple_with_options::<Node>(text, options)
+        .map_err(|error| (error.location().map_or(Place::START, place_of), explain(&error, text)))?;
+    if let Some(second) = documents.get(1) {
+        return Err((place(second), "a second YAML document; keep one per file".into()));
+    }
+    documents.pop().ok_or_else(|| (Place::START, "the file is empty; it needs upstream or clusters".into()))
 }
 
 fn explain(error: &Error, text: &str) -> String {
-    use BudgetBreach::{Nodes, RecordedAnchorBytes, RecordedAnchorEvents, ScalarBytes};
-    match error {
-        Error::AliasError { error, .. } => explain(error, text),
-        Error::Budget { breach: Nodes { .. } | RecordedAnchorEvents { .. }, .. } => {
-            format!("with its aliases expanded, the file has more than {MAX_NODES} keys and values")
-        }
-        Error::Budget { breach: ScalarBytes { .. } | RecordedAnchorBytes { .. }, .. } => {
-            format!("with its aliases expanded, the file has more than {MAX_TEXT_MIB} MiB of text")
-        }
-        _ => {
-            let full = error.to_string();
-            let cause = full.rsplit_once(" at line ").map_or(full.as_str(), |(cause, _)| cause);
-            let hint = text.lines().zip(1..).find_map(|(line, number)| {
-                Some(format!("; line {number} has {}", likely_cause(line.trim_start_matches([' ', '\t']))?))
-            });
-            format!("not valid YAML: {cause}{}", hint.unwrap_or_default())
-        }
-    }
+    let full = error.to_string();
+    let cause = full.rsplit_once(" at line ").map_or(full.as_str(), |(cause, _)| cause);
+    let hint = text.lines().zip(1..).find_map(|(line, number)| {
+        Some(format!("; line {number} has {}", likely_cause(line.trim_start_matches([' ', '\t']))?))
+    });
+    format!("not valid YAML: {cause}{}", hint.unwrap_or_default())
 }
 
 /// Recognizes what pasted text often brings along, and the parser's message does not name.

@@ -1,5 +1,5 @@
 # yaml-language-server: $schema=schema.json
-# A gateway: callers bring their own tokens. docs/configuration.md has every key.
+# A gateway: callers send their own tokens. docs/configuration.md describes every key.
 apiVersion: vwproxy/v1
 kind: ProxyConfig
 listen:
@@ -18,7 +18,7 @@ replicas:
       paths: ["root:tenants:*"]
       except: ["root:tenants:staff"]
 
-  # One namespace of a core type. Tenants keep their own ConfigMaps everywhere else.
+  # A core type, shared in one namespace. Tenants keep their own ConfigMaps in all other namespaces.
   - name: ca-bundle
     group: ""
     resource: configmaps
@@ -28,7 +28,7 @@ replicas:
     consumers:
       paths: ["root:tenants:**"]
 
-  # For whoever has bound the provider's APIExport, wherever that workspace is.
+  # Shared with every workspace that has an APIBinding to the provider's APIExport.
   - name: images
     group: cloud.example.com
     resource: images

@@ -1,5 +1,5 @@
-# What vwproxy's own identity needs. Apply it once per shard, in system:admin, where it
-# holds for every workspace. On a plain cluster, apply it as it is.
+# The permissions of vwproxy's own identity. Apply this once per shard, in system:admin, whose roles
+# apply in every workspace of the shard. On a plain cluster, apply it unchanged.
 #
 # Also grant get, list and watch on each replica's type in its source workspace,
 # or, for source.endpointSlice, on apiexports/content in the export's workspace.
@@ -8,33 +8,33 @@ kind: ClusterRole
 metadata:
   name: vwproxy
 rules:
-  # Entering a workspace, which includes reading its discovery and OpenAPI.
+  # To access a workspace, which includes reading its discovery and OpenAPI.
   - nonResourceURLs: [/]
     verbs: [access]
-  # Verifying paths, and noticing that a workspace is gone.
+  # To verify workspace paths, and to notice that a workspace was deleted.
   - apiGroups: [core.kcp.io]
     resources: [logicalclusters]
     verbs: [get, list, watch]
-  # Filtering.
+  # To filter replicas by each consumer's namespaces.
   - apiGroups: [""]
     resources: [namespaces]
     verbs: [list, watch]
-  # consumers.boundTo, and finding virtual resources.
+  # For consumers.boundTo, and to find virtual resources.
   - apiGroups: [apis.kcp.io]
     resources: [apibindings]
     verbs: [list, watch]
   - apiGroups: [apis.kcp.io]
     resources: [apiexports]
     verbs: [get]
-  # consumers.types. `vwproxy check` lists, to find the workspaces that match.
+  # For consumers.types. `vwproxy check` uses list to find the workspaces that match.
   - apiGroups: [tenancy.kcp.io]
     resources: [workspaces]
     verbs: [get, list]
-  # Matching published endpoint URLs to their shards.
+  # To match the URLs in endpoint slices to their shards.
   - apiGroups: [core.kcp.io]
     resources: [shards]
     verbs: [list]
-  # source.endpointSlice, under the names of every release.
+  # For source.endpointSlice. The resource names differ between kcp releases.
   - apiGroups: [cache.kcp.io]
     resources:
       - cachedresources

@@ -1,8 +1,8 @@
-# Lets the members of every workspace read a replica, with no role in any of them. Put your replicas'
-# types in it, and apply it once per shard, in system:admin.
+# Lets the users of every workspace read replicas, without a role in each workspace. List your replicas'
+# types below, and apply this once per shard, in system:admin.
 #
-# It lets nobody into a workspace: that takes the verb access there. But it holds in every workspace
-# of the shard, the source included, so name no type here that tenants also store themselves.
+# Users still need the verb access in a workspace. This role applies in every workspace of the shard,
+# including the source, so do not list a type that tenants also use for their own objects.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:

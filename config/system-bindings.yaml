@@ -1,14 +1,14 @@
-# What vwproxy needs for systemBindings, beside rbac.yaml. Apply it once per shard, in system:admin.
+# The permissions that systemBindings needs in addition to rbac.yaml. Apply this once per shard, in system:admin.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   name: vwproxy-system-bindings
 rules:
-  # In each workspace, at its first create.
+  # To create a workspace's APIBinding when the first object of the export's types is created there.
   - apiGroups: [apis.kcp.io]
     resources: [apibindings]
     verbs: [create]
-  # In the export's workspace. Name your own exports.
+  # To bind the APIExport, which is checked in the export's workspace. List your own exports.
   - apiGroups: [apis.kcp.io]
     resources: [apiexports]
     resourceNames: [databases]

@@ -1,13 +1,20 @@
-//! Bytes, as editors save them, to a tree that knows its lines and columns.
+//! Parses YAML or JSON into a tree that has the line and column of each value.
 
-use std::fmt;
+use std::{collections::HashMap, fmt};
 
 use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
 use serde::de::{Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_json::Value;
-use serde_saphyr::{DuplicateKeyPolicy, Location, Spanned};
+use serde_saphyr::{
+    DuplicateKeyPolicy, Error, Location, Spanned,
+    granit_parser::{self, Event, Parser},
+};
 
 use super::report::{Place, Report};
+
+/// The most keys and values in a file with its aliases expanded. With `MAX_TEXT_MIB`, it stops alias bombs.
+const MAX_NODES: usize = 1_000_000;
+const MAX_TEXT_MIB: usize = 64;
 
 pub type Node = Spanned<Content>;
 
@@ -17,43 +24,116 @@ pub enum Content {
     Map(Vec<(Spanned<String>, Node)>),
 }
 
-pub fn place(location: Location) -> Place {
-    Place { line: location.line().max(1), column: location.column().max(1) }
+pub fn place<T>(node: &Spanned<T>) -> Place {
+    let (used, defined) = (place_of(node.referenced), place_of(node.defined));
+    Place {
+        anchored_at: Some((defined.line, defined.column)).filter(|at| *at != (used.line, used.column)),
+        ..used
+    }
 }
 
-/// JSON is YAML too. `None` once the reason is in the report.
+fn place_of(location: Location) -> Place {
+    Place { line: location.line().max(1), column: location.column().max(1), anchored_at: None }
+}
+
+/// Returns the file's one document, or reports why there is none.
 pub fn parse(bytes: &[u8], report: &mut Report) -> Option<Node> {
+    let text = decode(bytes);
+    let document = check_size(&text).and_then(|()| parse_text(&text));
+    document
+        .map_err(|(place, message)| {
+            report.error_at(place, "", message);
+            report.mark_unread("");
+        })
+        .ok()
+}
+
+/// Adds up the size that the file would have with its aliases expanded, without expanding them.
+fn check_size(text: &str) -> Result<(), (Place, String)> {
+    let parser = Parser::new_from_str_with_options(text, granit_parser::options! { emit_comments: false });
+    let (mut nodes, mut bytes) = (0_usize, 0_usize);
+    // The size of each anchor's value, and the totals at the start of each open list or map.
+    let (mut anchors, mut open) = (HashMap::<usize, (usize, usize)>::new(), Vec::new());
+    // Syntax errors are left to `parse_text`.
+    for (event, span) in parser.map_while(Result::ok) {
+        let (more_nodes, more_bytes) = match event {
+            Event::Alias(anchor) => anchors.get(&anchor).copied().unwrap_or_default(),
+            Event::Scalar(value, _, anchor, _) => {
+                anchors.insert(anchor, (1, value.len()));
+                (1, value.len())
+            }
+            Event::SequenceStart(_, anchor, _) | Event::MappingStart(_, anchor, _) => {
+                open.push((anchor, nodes, bytes));
+                (1, 0)
+            }
+            Event::SequenceEnd | Event::MappingEnd => {
+                anchors.extend(open.pop().map(|start| (start.0, (nodes - start.1, bytes - start.2))));
+                continue;
+            }
+            _ => continue,
+        };
+        (nodes, bytes) = (nodes + more_nodes, bytes + more_bytes);
+        let limit = match (nodes > MAX_NODES, bytes > MAX_TEXT_MIB << 20) {
+            (true, _) => format!("{MAX_NODES} keys and values"),
+            (_, true) => format!("{MAX_TEXT_MIB} MiB of text"),
+            _ => continue,
+        };
+        let place =
+            Place { line: span.start.line() as u64, column: span.start.col() as u64 + 1, anchored_at: None };
+        return Err((place, format!("with its aliases expanded, the file has more than {limit}")));
+    }
+    Ok(())
+}
+
+fn parse_text(text: &str) -> Result<Node, (Place, String)> {
     let options = serde_saphyr::options! {
         strict_booleans: true,
         with_snippet: false,
-        // Reported with the other mistakes instead of ending the parse.
+        // Otherwise the parser limits how many comment lines may follow each other.
+        emit_comments: false,
+        // Duplicates are reported with the other errors, instead of ending the parse.
         duplicate_keys: DuplicateKeyPolicy::PassThrough,
-    };
-    let text = decode(bytes);
-    let (place, message) = match serde_saphyr::from_multiple_with_options::<Node>(&text, options) {
-        Ok(mut documents) => match documents.get(1) {
-            Some(second) => (place(second.referenced), "a second YAML document; keep one per file".into()),
-            None if documents.is_empty() => {
-                (Place::START, "the file is empty; it needs upstream or clusters".into())
-            }
-            None => return documents.pop(),
+        // Only the expanded size is limited, not how anchors and aliases add up to it.
+        budget: serde_saphyr::budget! {
+            max_nodes: MAX_NODES,
+            max_recorded_anchor_events: 2 * MAX_NODES,
+            max_events: usize::MAX,
+            max_aliases: usize::MAX,
+            max_anchors: usize::MAX,
+            max_merge_keys: usize::MAX,
+            enforce_alias_anchor_ratio: false,
         },
-        Err(error) => {
-            let full = error.to_string();
-            let cause = full.rsplit_once(" at line ").map_or(full.as_str(), |(cause, _)| cause);
-            // Text pasted from a web page, and invisible in an editor.
-            let pasted = text.lines().position(|line| line.contains('\u{a0}'));
-            let hint =
-                pasted.map(|index| format!("; line {} has a no-break space", index + 1)).unwrap_or_default();
-            (error.location().map_or(Place::START, place), format!("not valid YAML: {cause}{hint}"))
-        }
+        alias_limits: serde_saphyr::alias_limits! { max_total_replayed_events: usize::MAX },
     };
-    report.error_at(place, "", message);
-    report.mark_unread("");
-    None
+    let mut documents = serde_saphyr::from_multiple_with_options::<Node>(text, options)
+        .map_err(|error| (error.location().map_or(Place::START, place_of), explain(&error, text)))?;
+    if let Some(second) = documents.get(1) {
+        return Err((place(second), "a second YAML document; keep one per file".into()));
+    }
+    documents.pop().ok_or_else(|| (Place::START, "the file is empty; it needs upstream or clusters".into()))
 }
 
-/// Bytes of another encoding become U+FFFD, which is harmless in a comment and valid in no name.
+fn explain(error: &Error, text: &str) -> String {
+    let full = error.to_string();
+    let cause = full.rsplit_once(" at line ").map_or(full.as_str(), |(cause, _)| cause);
+    let hint = text.lines().zip(1..).find_map(|(line, number)| {
+        Some(format!("; line {number} has {}", likely_cause(line.trim_start_matches([' ', '\t']))?))
+    });
+    format!("not valid YAML: {cause}{}", hint.unwrap_or_default())
+}
+
+/// Recognizes what pasted text often brings along, and the parser's message does not name.
+fn likely_cause(line: &str) -> Option<&'static str> {
+    match line {
+        _ if line.contains('\u{a0}') => Some("a no-break space"),
+        _ if line.starts_with("```") => Some("a Markdown code fence"),
+        _ if line.starts_with("//") || line.starts_with("/*") => Some("a comment that does not start with #"),
+        _ => None,
+    }
+}
+
+/// Decodes UTF-8 or UTF-16, told apart as the YAML specification says. Invalid bytes become U+FFFD,
+/// which is harmless in a comment and invalid in any name.
 fn decode(bytes: &[u8]) -> String {
     let unmarked: &Encoding = match bytes {
         [0, _, ..] => UTF_16BE,

@@ -110,7 +110,7 @@ pub async fn no_spelling_reaches_a_hidden_api(mut scene: Scene) {
         via.clone(),
         via.at(name),
         via.prefixed(""),
-        via.prefixed(&format!("/clusters/root/services/apiexport/x/y/clusters/{name}")),
+        via.prefixed(&format!("/clusters/root/services/apiexport/{}/y/clusters/{name}", scene.provider.name)),
     ] {
         for path in [
             secrets.clone(),

@@ -233,9 +233,11 @@ pub async fn credentials_go_only_where_they_belong() {
     }
     let targets: Vec<&str> = callers.iter().map(|seen| seen.target.as_str()).collect();
     let review = "/clusters/consumer/apis/authorization.k8s.io/v1/selfsubjectaccessreviews";
+    // An impersonated read is also tried in the consumer.
+    let tried = "/clusters/consumer/apis/example.io/v1/widgets?limit=1";
     assert_eq!(
         targets,
-        [review, "/clusters/root:consumer/api", "/clusters/root:consumer/apis"],
+        [review, tried, "/clusters/root:consumer/api", "/clusters/root:consumer/apis"],
         "one review serves both reads"
     );
     for seen in &callers {
@@ -264,7 +266,7 @@ pub async fn large_heads_travel_alone() {
     let is_large = |seen: &Seen| seen.headers.contains_key("impersonate-user") || seen.headers.len() > 1_000;
     let (large, small): (Vec<_>, Vec<_>) = fake.seen("/").into_iter().partition(is_large);
     let ports = |seen: &[Seen]| seen.iter().map(|seen| seen.connection.peer_port).collect::<HashSet<_>>();
-    assert_eq!(ports(&large).len(), 3, "two requests and a review");
+    assert_eq!(ports(&large).len(), 4, "two requests, a review and the read that it tries");
     assert!(ports(&large).is_disjoint(&ports(&small)));
 }
 

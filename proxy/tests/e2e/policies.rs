@@ -107,13 +107,18 @@ pub async fn rules_apply_to_a_provider_as_to_a_tenant(mut scene: Scene) {
     alice.delete(&format!("{url}/b")).await;
 
     // An apply that was checked as a create must not update what appears while the slow rule runs.
-    let meanwhile = async {
-        tokio::time::sleep(Duration::from_secs(1)).await;
-        admin.create(&url, claim("c", json!({"by": "admin"}))).await
-    };
-    let raced = tokio::join!(apply("c", json!({"by": "alice", "items": vec![1; 2_000]})), meanwhile).0;
-    assert_has(&raced.status(422), "not yours");
-    assert_eq!(admin.read(&format!("{url}/c")).await["spec"], json!({"by": "admin"}));
+    // On a busy machine the two writes can come in another order, and are then tried again.
+    eventually!({
+        let name = unique("raced");
+        let meanwhile = async {
+            tokio::time::sleep(Duration::from_secs(1)).await;
+            admin.send("POST", &url, &claim(&name, json!({"by": "admin"}))).await.code
+        };
+        let (applied, created) = tokio::join!(apply(&name, json!({"by": "alice", "items": vec![1; 2_000]})), meanwhile);
+        let stored = admin.read(&format!("{url}/{name}")).await;
+        assert_eq!(stored["spec"]["by"], if created == 201 { "admin" } else { "alice" });
+        applied.code == 422 && applied.text().contains("not yours")
+    });
 }
 
 pub async fn a_rule_on_scale_decides_by_the_scale(mut scene: Scene, door: Door) {

@@ -33,7 +33,7 @@ pub use self::{
     },
     api_policies::ApiPolicy,
     classes::{ClassReference, ClassesSpec},
-    limits::{Limits, Quota},
+    limits::{Limits, LiveLimits, Quota},
     listeners::TlsFiles,
     log::{AccessLog, Log, LogFormat},
     pattern::{is_literal, matches},

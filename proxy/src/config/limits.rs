@@ -1,5 +1,8 @@
 //! `limits`: quotas for callers and workspaces, and bounds on the load that the proxy puts on kcp.
 
+use std::sync::Arc;
+
+use arc_swap::ArcSwap;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
@@ -21,13 +24,13 @@ pub struct Limits {
     pub relist_spread_seconds: u64,
     /// The most workspaces that are watched at once.
     #[schemars(range(min = 2, max = 1_000_000))]
-    tracked_workspaces: usize,
+    pub tracked_workspaces: usize,
     /// An unused workspace stops being watched after this long.
     #[schemars(range(min = 1, max = 86_400))]
-    workspace_idle_seconds: u64,
+    pub workspace_idle_seconds: u64,
     /// A workspace's namespaces are listed again when their watch makes no progress for this long.
     #[schemars(range(min = 1, max = 240))]
-    resync_seconds: u64,
+    pub resync_seconds: u64,
     /// How long an allowed access review is reused, and how often an open watch is reviewed.
     #[schemars(range(min = 1, max = 20))]
     pub review_seconds: u64,
@@ -55,13 +58,8 @@ pub struct Quota {
     pub watches: u32,
 }
 
-/// The limits that trackers are started with.
-#[derive(Clone, Copy, PartialEq)]
-pub struct Tracking {
-    pub tracked_workspaces: usize,
-    pub workspace_idle_seconds: u64,
-    pub resync_seconds: u64,
-}
+/// The `limits` in effect, for the caches and watches that outlive a reload.
+pub type LiveLimits = Arc<ArcSwap<Limits>>;
 
 impl Limits {
     pub fn per_caller(&self) -> Quota {
@@ -70,11 +68,6 @@ impl Limits {
 
     pub fn per_workspace(&self) -> Quota {
         self.per_workspace.or(Quota { requests_per_second: 2_000, in_flight: 2_000, watches: 10_000 })
-    }
-
-    pub fn tracking(&self) -> Tracking {
-        let Self { tracked_workspaces, workspace_idle_seconds, resync_seconds, .. } = *self;
-        Tracking { tracked_workspaces, workspace_idle_seconds, resync_seconds }
     }
 }
 

@@ -93,7 +93,7 @@ impl Workspaces {
             Arc::new(Workspace { backend: backend.clone(), path: Ok(name.clone()), name })
         });
         let (plain, live) = (plain.collect(), limits.clone());
-        let resync: Resync = Arc::new(move || Duration::from_secs(live.load().tracking().resync_seconds));
+        let resync: Resync = Arc::new(move || Duration::from_secs(live.load().resync_seconds));
         let shards = (backends.kcp.clone())
             .map(|kcp| Shards::new(kcp, backends.shard_admin.clone(), resync.clone(), routes_to_shards));
         if let Some(shards) = shards.clone().filter(|_| routes_to_shards) {

@@ -72,7 +72,7 @@ impl Trackers {
     /// custom type starts such a tracker, and those must not keep replicas from being served.
     pub fn make_room_for(&self, workspace: &Workspace) {
         if !self.by_name.contains_key(&workspace.name)
-            && self.by_name.len() >= self.limits.load().tracking().tracked_workspaces
+            && self.by_name.len() >= self.limits.load().tracked_workspaces
         {
             self.by_name
                 .retain(|_, tracker| Arc::strong_count(tracker) > 1 || tracker.namespaces.get().is_some());
@@ -153,7 +153,7 @@ impl Trackers {
             None => Ok(None),
         };
         let index = index.map_err(|error| TrackerError::cannot_follow(workspace, &error))?;
-        let limit = self.limits.load().tracking().tracked_workspaces;
+        let limit = self.limits.load().tracked_workspaces;
         if self.by_name.len() >= limit && !self.by_name.contains_key(&workspace.name) {
             return Err(TrackerError::Unavailable(format!(
                 "vwproxy already tracks {limit} workspaces; raise limits.trackedWorkspaces"
@@ -167,7 +167,7 @@ impl Trackers {
 /// Periodically drops the trackers that no request has used for `idle`.
 async fn evict_idle(trackers: Weak<Trackers>, limits: LiveLimits) {
     loop {
-        let idle = Duration::from_secs(limits.load().tracking().workspace_idle_seconds);
+        let idle = Duration::from_secs(limits.load().workspace_idle_seconds);
         // At least once a minute, so that a reload can shorten the time.
         tokio::time::sleep((idle / 4).min(Duration::from_secs(60))).await;
         let Some(trackers) = trackers.upgrade() else { return };

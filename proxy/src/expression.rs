@@ -1,45 +1,51 @@
-//! CEL: compiled with its names checked, and evaluated within a deadline. No I/O.
+//! Compiles and evaluates CEL with the meaning that it has in a ValidatingAdmissionPolicy. No I/O.
+//!
+//! The `cel` crate parses and interprets. `check` refuses unknown names and wrong types. `rewrite` then
+//! sends each operation that the crate lacks, or evaluates differently from Kubernetes, to `library`.
 
+mod check;
+mod duration;
+mod fields;
+mod format;
+mod library;
+mod limits;
+mod number;
+mod pattern;
 mod quantity;
-mod tree;
+mod re2;
+mod rewrite;
+mod signatures;
+mod strings;
+mod timestamp;
+mod value;
 
-use std::{
-    collections::HashMap,
-    sync::{Arc, LazyLock},
-    time::{Duration, Instant},
-};
+use std::sync::Arc;
 
-use cel::{Context, Env, ExecutionError, IdedExpr, Value, extensions, objects::Key};
+use cel::{Context, ExecutionError, Value};
+pub use check::REQUEST_FIELDS;
+use library::ENV;
+use rewrite::Program;
 use serde_json::Value as Json;
-pub use tree::REQUEST_FIELDS;
+use value::{Boxed, Custom, Variables, View};
 
 const MAX_SOURCE: usize = 4_096;
-/// Both recurse: the parser as deep as `MAX_SOURCE` allows, the interpreter as deep as `tree` does.
+/// The parser recurses as deep as `MAX_SOURCE` bytes can nest.
 const PARSER_STACK: usize = 32 << 20;
+/// The interpreter recurses as deep as `check` lets an expression nest.
 const INTERPRETER_STACK: usize = 8 << 20;
-/// For all expressions of one request together.
-const DEADLINE: Duration = Duration::from_secs(2);
-const MAX_MESSAGE: usize = 300;
-
-static ENV: LazyLock<Arc<Env>> = LazyLock::new(|| {
-    let mut env = Env::stdlib().with_optional_support(true);
-    for extension in [extensions::strings, extensions::lists, extensions::math, extensions::encoders] {
-        env.add_extension(extension).expect("the extensions do not clash");
-    }
-    Arc::new(env)
-});
+const MAX_ERROR_CHARS: usize = 300;
+/// Kubernetes' limit on the result of a `messageExpression`.
+const MAX_MESSAGE_BYTES: usize = 5 << 10;
 
 pub struct Expression {
-    tree: IdedExpr,
-    /// Each variable with the fields that follow it, such as `object.spec.cores`.
+    program: Program,
+    /// Each variable that is read, with the fields that follow it, such as `object.spec.cores`.
     reads: Vec<String>,
 }
 
 /// The variables of one request.
 pub struct Activation<'a> {
-    context: Context<'a, 'a>,
-    variables: HashMap<Key, Value>,
-    deadline: Instant,
+    context: Context<'a, 'static>,
 }
 
 impl Expression {
@@ -48,17 +54,17 @@ impl Expression {
         if source.len() > MAX_SOURCE {
             return Err(format!("has more than {MAX_SOURCE} bytes; move parts of it into variables"));
         }
-        apart(PARSER_STACK, || {
-            let program = ENV.compile(source).map_err(|errors| match errors.errors.first() {
+        on_own_thread(PARSER_STACK, || {
+            let tree = ENV.parser().parse(source).map_err(|errors| match errors.errors.first() {
                 Some(error) => format!("at {}:{} of the expression: {}", error.pos.0, error.pos.1, error.msg),
                 None => "is not CEL".into(),
             })?;
-            let mut tree = program.expression().clone();
-            tree::prepare(&mut tree, variables).map(|reads| Self { tree, reads })
+            let reads = check::check(&tree, variables)?;
+            Ok(Self { program: Program::new(tree)?, reads })
         })?
     }
 
-    /// Whether it may read this variable, or this field of it.
+    /// Whether the expression may read this variable, or this field of the variable.
     pub fn reads(&self, variable: &str, field: Option<&str>) -> bool {
         self.reads.iter().any(|path| {
             let mut path = path.split('.');
@@ -66,7 +72,7 @@ impl Expression {
         })
     }
 
-    /// The first field of the object that it reads, as far down as it goes.
+    /// The first field of `object` or `oldObject` that the expression reads, extended to the deepest field read below it.
     pub fn field(&self) -> Option<&str> {
         let mut fields = self
             .reads
@@ -80,64 +86,71 @@ impl Expression {
 }
 
 impl Activation<'_> {
-    /// Blocks until `work` is done.
+    /// Runs `work` with these variables, and blocks until it is done. All its evaluations share one deadline.
     pub fn with<T: Send>(
         variables: &[(&str, &Json)],
         work: impl FnOnce(&mut Activation<'_>) -> T + Send,
     ) -> Result<T, String> {
-        apart(INTERPRETER_STACK, || {
-            let (mut context, deadline) = (Context::with_env(ENV.clone()), Instant::now() + DEADLINE);
-            let in_time = move || match Instant::now() < deadline {
-                true => Ok(true),
-                false => Err(ExecutionError::InternalError("out of time".into())),
-            };
-            context
-                .add_function(tree::IN_TIME, in_time)
-                .and_then(|()| quantity::declare(&mut context))
-                .expect("the names are new");
-            for (name, value) in variables {
-                context.add_variable_from_value(*name, convert(value));
+        on_own_thread(INTERPRETER_STACK, || {
+            limits::start_clock();
+            let mut context = Context::with_env(ENV.clone());
+            for (name, json) in variables {
+                context.add_variable_as_val(*name, value::from_json(json));
             }
-            work(&mut Activation { context, variables: HashMap::new(), deadline })
+            work(&mut Activation { context })
         })
     }
 
-    /// Replaces `variables`. One that fails is left out, so that only its use is an error.
+    /// Evaluates the entries of `variables`, in place of any earlier ones. If an entry fails, its error
+    /// is raised only by the expressions that read it.
     pub fn define<'e>(&mut self, variables: impl IntoIterator<Item = (&'e str, &'e Expression)>) {
-        self.variables.clear();
-        self.context.add_variable_from_value("variables", self.variables.clone());
+        // The results stay in memory together, so they share one allowance.
+        limits::reset_memory();
+        let mut defined = Variables::new();
+        self.context.add_variable_as_val("variables", Box::new(Custom::Variables(defined.clone())));
         for (name, expression) in variables {
-            if let Ok(value) = self.evaluate(expression) {
-                self.variables.insert(name.into(), value);
-                self.context.add_variable_from_value("variables", self.variables.clone());
-            }
+            let result = self.evaluate(expression).and_then(|value| {
+                limits::charge(value::size(value.as_ref())).map_err(library::error).map(|()| value)
+            });
+            defined.insert(name.to_owned(), Arc::new(result));
+            self.context.add_variable_as_val("variables", Box::new(Custom::Variables(defined.clone())));
         }
     }
 
     pub fn holds(&self, expression: &Expression) -> Result<bool, String> {
-        match self.evaluate(expression)? {
-            Value::Bool(holds) => Ok(holds),
-            other => Err(format!("it gives a {}, not a bool", other.type_of())),
+        limits::reset_memory();
+        let value = self.evaluate(expression).map_err(|error| match error {
+            ExecutionError::InternalError(message) => format!("{message:.MAX_ERROR_CHARS$}"),
+            error => format!("{:.MAX_ERROR_CHARS$}", error.to_string()),
+        })?;
+        match View::of(value.as_ref()) {
+            View::Bool(holds) => Ok(holds),
+            _ => Err(format!("it gives a {}, not a bool", value.get_type().name())),
         }
     }
 
+    /// The result of a `messageExpression`. As in Kubernetes, there is none unless it is one line of text.
     pub fn text(&self, expression: &Expression) -> Option<String> {
-        let Ok(Value::String(text)) = self.evaluate(expression) else { return None };
-        Some(text.to_string()).filter(|text| !text.trim().is_empty())
+        limits::reset_memory();
+        let value = self.evaluate(expression).ok()?;
+        let View::Text(text) = View::of(value.as_ref()) else { return None };
+        let text = text.trim();
+        ((1..=MAX_MESSAGE_BYTES).contains(&text.len()) && !text.contains('\n')).then(|| text.to_owned())
     }
 
-    fn evaluate(&self, expression: &Expression) -> Result<Value, String> {
-        let outcome = self.context.resolve(&expression.tree);
-        // `||` and `exists` can swallow the error that said so.
-        if Instant::now() >= self.deadline {
-            return Err(format!("the rules took more than {DEADLINE:?}"));
+    fn evaluate(&self, Expression { program, .. }: &Expression) -> Result<Boxed, ExecutionError> {
+        let mut scope = self.context.new_inner_scope();
+        for (name, pattern) in &program.patterns {
+            scope.add_variable_as_val(name, Box::new(Custom::Pattern(pattern.clone())));
         }
-        outcome.map_err(|error| error.to_string().chars().take(MAX_MESSAGE).collect())
+        let result = Value::resolve_val(&program.tree, &scope).map(|value| value.into_owned());
+        // `||` and `exists` can discard the error that reported an exceeded limit.
+        limits::check().map_err(library::error).and(result)
     }
 }
 
-/// On a thread with a large stack, where a panic is an error.
-fn apart<T: Send>(stack: usize, work: impl FnOnce() -> T + Send) -> Result<T, String> {
+/// Runs `work` on a new thread with a stack of this size. A panic in it becomes an error.
+fn on_own_thread<T: Send>(stack: usize, work: impl FnOnce() -> T + Send) -> Result<T, String> {
     std::thread::scope(|scope| {
         let thread =
             std::thread::Builder::new().name("cel".into()).stack_size(stack).spawn_scoped(scope, work);
@@ -146,24 +159,6 @@ fn apart<T: Send>(stack: usize, work: impl FnOnce() -> T + Send) -> Result<T, St
             .join()
             .map_err(|_| "the CEL interpreter failed".into())
     })
-}
-
-/// Through serde, positive integers would be `uint`, and `replicas + 1` an error.
-fn convert(json: &Json) -> Value {
-    match json {
-        Json::Null => Value::Null,
-        Json::Bool(value) => Value::Bool(*value),
-        Json::Number(number) => {
-            number.as_i64().map_or_else(|| Value::Float(number.as_f64().unwrap_or(f64::NAN)), Value::Int)
-        }
-        Json::String(text) => text.as_str().into(),
-        Json::Array(items) => Value::List(Arc::new(items.iter().map(convert).collect())),
-        Json::Object(fields) => fields
-            .iter()
-            .map(|(key, value)| (Key::from(key.as_str()), convert(value)))
-            .collect::<HashMap<_, _>>()
-            .into(),
-    }
 }
 
 #[cfg(test)]

@@ -5,6 +5,7 @@
 
 mod admission;
 mod api_sets;
+mod cel;
 mod classes;
 #[path = "../clients/mod.rs"]
 mod clients;
@@ -162,6 +163,7 @@ fn main() -> ExitCode {
     at_doors!([(Kcp, Inline), (Kcp, Webhook)], classes: a_composition_ref_is_filled_too);
     staged!([Kcp], classes: one_manifest_fits_each_workspace_and_ambiguity_is_an_error);
     alone!(fake_policies: the_webhook_port_serves_reviews_and_nothing_else, requests_that_no_policy_matches_cost_no_lookup);
+    alone!(cel: expressions_mean_what_they_mean_in_kubernetes);
     alone!(shipping: the_api_server_accepts_the_manifests);
     alone!(stamping: every_answer_is_stamped, mixed_streams_are_stamped_per_object, false_paths_are_removed);
     alone!(commands:

@@ -1,7 +1,7 @@
 //! Checks an expression's names and types, which the `cel` crate leaves until evaluation.
 //!
 //! Kubernetes also infers the types of elements and of variables. Here those are `dyn`, so this check finds
-//! fewer mistakes, and it refuses no types that Kubernetes accepts.
+//! fewer mistakes.
 
 use cel::{
     IdedExpr,

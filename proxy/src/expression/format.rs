@@ -142,7 +142,7 @@ impl Clause {
             let (digits, exponent) = number::split_exponent(&text);
             let raise = |c: char| "⁰¹²³⁴⁵⁶⁷⁸⁹".chars().nth(c.to_digit(10)? as usize);
             let raised: String = format!("{:02}", exponent.abs()).chars().filter_map(raise).collect();
-            format!("{digits}\u{202f}×\u{202f}10{}{raised}", if exponent < 0 { "⁻" } else { "" })
+            format!("{digits}×10{}{raised}", if exponent < 0 { "⁻" } else { "" })
         };
         let text = format!("{}{digits}", if number < 0.0 { "-" } else { "" });
         if self.verb == 'e' { format!("{text:>precision$}") } else { text }
@@ -155,7 +155,10 @@ fn literal(value: View<'_>) -> Option<String> {
     Some(match value {
         View::Null => "null".into(),
         View::Type(name) => name.into(),
-        View::Double(number) if number.is_finite() => format!("{number:.6}"),
+        // One double can take over 300 digits.
+        View::Double(number) if number.is_finite() => {
+            Some(format!("{number:.6}")).filter(|text| limits::charge(text.len()).is_ok())?
+        }
         View::Double(_) | View::Text(_) => quote(&to_text(value)?),
         View::Bytes(_) => format!("b{}", quote(&to_text(value)?)),
         View::Duration(_) => format!("duration({})", quote(&to_text(value)?)),

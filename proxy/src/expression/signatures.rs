@@ -34,10 +34,10 @@ pub const SIGNATURES: &[(&str, &str, Type)] = &[
     (ORDERINGS, "timestamp timestamp", "bool"),
     ("@in", "dyn list|map", "bool"),
     ("_[_]", "list int", DYN),
-    ("_[_]", "map dyn", DYN),
-    ("_[_]", "optional dyn", "optional"),
-    ("_[?_]", "list int", "optional"),
-    ("_[?_]", "map|optional dyn", "optional"),
+    ("_[_]", "map|optional dyn", DYN),
+    // Kubernetes infers an optional for these only if it knows whether it has a list or a map.
+    ("_[?_]", "list int", DYN),
+    ("_[?_]", "map|optional dyn", DYN),
     ("_?._", "map|object|optional string", "optional"),
     // Conversions
     ("bool", "bool|string", "bool"),

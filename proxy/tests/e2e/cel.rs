@@ -15,6 +15,8 @@ use crate::{
 };
 
 const ADMISSION: &str = "/apis/admissionregistration.k8s.io/v1";
+/// The line of the row that an object is for. An update of `status` cannot change `spec`.
+const ROW: &str = "(has(object.status) ? object.status.row : object.spec.row)";
 const DENIED: &str = "the row is false";
 
 /// The verdict and its message, by line of the table.
@@ -61,7 +63,16 @@ impl Run<'_> {
         setup.write("plain", server.kubeconfig("", json!({"token": "vwproxy-token"})));
         let refused = self.refusals(setup.run("check --config proxy.json").await.failed().lines());
 
-        setup.config["admission"]["rules"][0]["validations"] = self.guarded(&refused);
+        // Match conditions spare a debug build most of the guards.
+        let loaded = self.loaded(&refused);
+        let rules = loaded.chunks(20).map(|rows| {
+            let (mut rule, lines) = (rule.clone(), rows.iter().map(|row| row.line).collect::<Vec<_>>());
+            rule["name"] = format!("from-{}", lines[0]).into();
+            rule["matchConditions"] = json!([{"name": "rows", "expression": format!("{ROW} in {lines:?}")}]);
+            rule["validations"] = guarded(rows);
+            rule
+        });
+        setup.config["admission"]["rules"] = rules.collect();
         let proxy = setup.start().await;
         self.dry_runs(&proxy.client().at("root:plain").user("admin"), refused, "cannot evaluate").await
     }
@@ -76,7 +87,7 @@ impl Run<'_> {
         let refused =
             self.refusals(causes.iter().map(|cause| format!("{}: {}", cause["field"], cause["message"])));
 
-        policy["spec"]["validations"] = self.guarded(&refused);
+        policy["spec"]["validations"] = guarded(&self.loaded(&refused));
         admin.create(&policies, policy).await;
         let binding =
             json!({"metadata": {"name": name}, "spec": {"policyName": name, "validationActions": ["Deny"]}});
@@ -100,22 +111,13 @@ impl Run<'_> {
         errors.filter_map(|error| refusal(error.as_ref())).collect()
     }
 
-    /// A validation for each row that is not refused. It is evaluated only for the object that names the row.
-    fn guarded(&self, refused: &Verdicts) -> Value {
-        let validation = |Row { line, expression, write, .. }: &Row| {
-            let part = if *write == Write::Status { "status" } else { "spec" };
-            let expression = format!("object[?'{part}'].row != optional.of({line}) || ({expression}\n)");
-            json!({"expression": expression, "message": DENIED})
-        };
-        self.rows.iter().filter(|row| !refused.contains_key(&row.line)).map(validation).collect()
+    fn loaded(&self, refused: &Verdicts) -> Vec<&Row> {
+        self.rows.iter().filter(|row| !refused.contains_key(&row.line)).collect()
     }
 
     /// Adds the verdicts of the rows that are not refused. A message with `failure` in it reports an error.
     async fn dry_runs(&self, client: &Client, mut verdicts: Verdicts, failure: &str) -> Verdicts {
-        for row in self.rows {
-            if verdicts.contains_key(&row.line) {
-                continue;
-            }
+        for row in self.loaded(&verdicts) {
             let reply = self.dry_run(client, row).await;
             let verdict = match reply.text() {
                 _ if matches!(reply.code, 200 | 201) => (Verdict::Admit, String::new()),
@@ -142,6 +144,12 @@ impl Run<'_> {
         };
         client.send(method, &format!("/apis/{group}/v1/{path}?dryRun=All"), &body).await
     }
+}
+
+/// A validation for each row. Its expression is evaluated only for the object that names the row.
+fn guarded(rows: &[&Row]) -> Value {
+    let expression = |row: &Row| format!("{ROW} != {} || ({}\n)", row.line, row.expression);
+    rows.iter().map(|row| json!({"expression": expression(row), "message": DENIED})).collect()
 }
 
 fn object(group: &str, kind: &str, name: &str, row: usize) -> Value {

@@ -5,6 +5,7 @@
 
 mod admission;
 mod api_sets;
+mod cel;
 mod classes;
 #[path = "../clients/mod.rs"]
 mod clients;
@@ -175,6 +176,7 @@ fn main() -> ExitCode {
     at_doors!([(Kcp, Webhook), (Kcp, Inline)], policies: a_rule_on_scale_decides_by_the_scale);
     alone!(policies: admit_prints_each_rules_verdict);
     alone!(imports: imports_go_downward);
+    alone!(cel: expressions_mean_what_they_mean_in_kubernetes);
     alone!(shipping: the_api_server_accepts_the_manifests);
     alone!(stamping: every_answer_is_stamped, mixed_streams_are_stamped_per_object, false_paths_are_removed);
     alone!(commands:

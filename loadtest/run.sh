@@ -1,26 +1,34 @@
 #!/usr/bin/env bash
-# Builds vwproxy and the driver, and compares vwproxy with its peers. See docs/performance.md, or --help.
-set -euo pipefail
-repo=$(cd "$(dirname "$0")/.." && pwd)
-target=${CARGO_TARGET_DIR:-$repo/target}
-# Debian has the peers in sbin.
+# Builds vwproxy and the load driver, and compares vwproxy with other proxies. See docs/performance.md, or --help.
+# shellcheck source=.ci/lib.sh
+source "$(dirname "$0")/../.ci/lib.sh"
+# Debian has HAProxy and nginx in sbin.
 export PATH=$PATH:/usr/sbin
 
-flag=--release folder=release
-# With all targets, the dependencies are those that test.sh builds.
-[[ " $* " != *" --check "* ]] || flag=--all-targets folder=debug
-cargo build --locked --manifest-path "$repo/Cargo.toml" $flag -p vwproxy -p vwproxy-loadtest
+if [[ " $* " == *" --check "* ]]; then folder=debug; else folder=release; fi
 driver=$target/$folder/vwproxy-loadtest
-[[ " $* " != *" --help "* && " $* " != *" -h "* ]] || exec "$driver" compare --help
 
-for peer in haproxy nginx; do
-  command -v $peer >/dev/null || { echo "$peer is missing: apt-get install haproxy nginx-light" >&2 && exit 1; }
-done
-kcp=${KCP_BIN:-$repo/.tools/bin/kcp}
-[[ -n ${KCP_BIN:-} ]] || "$repo/proxy/tests/servers/install.sh" kcp
-front_proxy=$(dirname "$kcp")/kcp-front-proxy
-if [[ ! -x $front_proxy || -z ${KCP_BIN:-} ]]; then
-  "$repo/proxy/tests/servers/install.sh" kcp-front-proxy
-  front_proxy=$repo/.tools/bin/kcp-front-proxy
+build() {
+  echo "Building vwproxy and the load driver ($folder)" >&2
+  if [[ $folder == debug ]]; then
+    build_debug vwproxy
+    build_debug vwproxy-loadtest
+  else
+    # Outside the cache: cached_cargo separates checkouts by a setting that would change the code being measured.
+    select_rust
+    (cd "$repo" && cargo build --quiet --locked --release --target-dir "$target" -p vwproxy -p vwproxy-loadtest)
+  fi
+}
+
+if [[ " $* " == *" --help "* || " $* " == *" -h "* ]]; then
+  build
+  exec "$driver" compare --help
 fi
-exec "$driver" compare --vwproxy "${VWPROXY_BIN:-$target/$folder/vwproxy}" --kcp "$kcp" --front-proxy "$front_proxy" "$@"
+for peer in haproxy nginx; do
+  has $peer || die "$peer is missing: apt-get install haproxy nginx-light"
+done
+choose_kcp
+background build
+background install_kcp
+wait_for_background
+exec "$driver" compare --vwproxy "${VWPROXY_BIN:-$target/$folder/vwproxy}" --kcp "$kcp_bin" --front-proxy "$front_proxy_bin" "$@"

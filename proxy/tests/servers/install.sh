@@ -1,54 +1,41 @@
 #!/usr/bin/env bash
-# Builds the named servers from their pinned Go modules into .tools/bin.
-# A server is rebuilt only when its module or this script has changed.
-set -euo pipefail
+# Installs the named servers into the user's cache folder, and links them from .tools/.
+# shellcheck source=.ci/lib.sh
+source "$(dirname "$0")/../../../.ci/lib.sh"
 
-here=$(cd "$(dirname "$0")" && pwd)
-bin=$(cd "$here/../../.." && pwd)/.tools/bin
+usage="usage: install.sh NAME...
+  kcp, kcp-front-proxy           kcp 0.26.0, built with Go into .tools/bin
+  kube-apiserver, kubectl, etcd  Kubernetes 1.37 and etcd 3.7, built with Go into .tools/bin
+  prebuilt                       Kubernetes 1.34 and etcd 3.4, from conda-forge into .tools/prebuilt
+  oldest-kubectl                 kubectl 1.31, from conda-forge into .tools/oldest-kubectl"
 
-# Without these variables a server reports v0.0.0, and `kubectl version` fails.
-version_flags() {
-  local version=$1 minor package
-  minor=$(cut -d. -f2 <<<"$version")
-  for package in k8s.io/component-base/version k8s.io/client-go/pkg/version; do
-    printf -- '-X %s.%s ' "$package" "gitVersion=$version" "$package" gitMajor=1 "$package" "gitMinor=$minor"
-  done
-}
-
-install() {
-  local name=$1 module package version minutes stamp
-  case $name in
-    kcp) module=kcp package=github.com/kcp-dev/kcp/cmd/kcp minutes=5 ;;
-    kcp-front-proxy) module=kcp package=github.com/kcp-dev/kcp/cmd/kcp-front-proxy minutes=4 ;;
-    kube-apiserver) module=kubernetes package=k8s.io/kubernetes/cmd/kube-apiserver minutes=5 ;;
-    kubectl) module=kubernetes package=k8s.io/kubernetes/cmd/kubectl minutes=2 ;;
-    etcd) module=kubernetes package=go.etcd.io/etcd/server/v3 minutes=1 ;;
-    *) echo "install.sh: unknown server '$name'" >&2; exit 2 ;;
-  esac
-  case $module in
+# Builds a program from one of the Go modules beside this script: build NAME MODULE PACKAGE MINUTES
+build() {
+  local version minor package ldflags=""
+  case $2 in
     kcp) version=v1.31.0+kcp-v0.26.0 ;;
     kubernetes) version=v1.37.2 ;;
   esac
-
-  stamp=$(cat "$here/install.sh" "$here/$module/go.mod" "$here/$module/go.sum" | cksum)
-  if [[ -x $bin/$name && $(cat "$bin/.$name.stamp" 2>/dev/null) == "$stamp" ]]; then
-    return
-  fi
-  if ! command -v go >/dev/null; then
-    echo "install.sh: building $name needs Go 1.26 or later on PATH" >&2
-    exit 1
-  fi
-  echo "Building $name into .tools/bin (up to $minutes min the first time, seconds after that)" >&2
-  mkdir -p "$bin"
-  CGO_ENABLED=0 go -C "$here/$module" build -buildvcs=false -trimpath \
-    -ldflags "-s -w $(version_flags "$version")" -o "$bin/$name" "$package"
-  echo "$stamp" >"$bin/.$name.stamp"
+  minor=$(cut -d. -f2 <<<"$version")
+  # Without these variables a server reports v0.0.0, and `kubectl version` fails.
+  for package in k8s.io/component-base/version k8s.io/client-go/pkg/version; do
+    ldflags+="-X $package.gitVersion=$version -X $package.gitMajor=1 -X $package.gitMinor=$minor "
+  done
+  install_go "$1" "$repo/proxy/tests/servers/$2" "$3" "$ldflags" "$4"
 }
 
-if (($# == 0)); then
-  echo "usage: install.sh {kcp|kcp-front-proxy|kube-apiserver|etcd|kubectl}..." >&2
-  exit 2
-fi
+(($# > 0)) || { echo "$usage" >&2 && exit 2; }
+# One at a time: each Go build uses every core, and reuses the packages that the one before it compiled.
 for name in "$@"; do
-  install "$name"
+  case $name in
+    kcp) build kcp kcp github.com/kcp-dev/kcp/cmd/kcp 5 ;;
+    kcp-front-proxy) build kcp-front-proxy kcp github.com/kcp-dev/kcp/cmd/kcp-front-proxy 1 ;;
+    kube-apiserver) build kube-apiserver kubernetes k8s.io/kubernetes/cmd/kube-apiserver 5 ;;
+    kubectl) build kubectl kubernetes k8s.io/kubernetes/cmd/kubectl 2 ;;
+    etcd) build etcd kubernetes go.etcd.io/etcd/server/v3 1 ;;
+    prebuilt) install_conda prebuilt kubernetes-server=1.34.3 kubernetes-client=1.34.3 etcd=3.4.16 ;;
+    oldest-kubectl) install_conda oldest-kubectl kubernetes-client=1.31.4 ;;
+    -h | --help) echo "$usage" ;;
+    *) printf 'install.sh: unknown name "%s"\n%s\n' "$name" "$usage" >&2 && exit 2 ;;
+  esac
 done

@@ -1,19 +1,29 @@
 #!/usr/bin/env bash
-# Has promtool check the alerts, their tests and the dashboard's queries.
-set -euo pipefail
-cd "$(dirname "$0")/../../.."
+# Checks the alerts, their tests and the dashboard's queries with promtool.
+# shellcheck source=.ci/lib.sh
+source "$(dirname "$0")/../../../.ci/lib.sh"
+cd "$repo"
 
-promtool=$(command -v promtool || echo .tools/prometheus/usr/bin/promtool)
-if [[ ! -x $promtool ]]; then
-  # Unpacked, since installing Debian's package would start a server.
-  apt-get update -qq
-  mkdir -p .tools/prometheus
-  (cd .tools/prometheus && apt-get download -qq prometheus && dpkg-deb --extract prometheus_*.deb . && rm prometheus_*.deb)
+# Unpacks Debian's package, because installing it would start a server.
+unpack_prometheus() {
+  mkdir "$installed" && cd "$installed"
+  quietly apt-get update
+  quietly apt-get download prometheus
+  dpkg-deb --extract prometheus_*.deb .
+  rm prometheus_*.deb
+}
+
+if has promtool; then
+  promtool=promtool
+else
+  install_once prometheus debian unpack_prometheus
+  promtool=$installed/usr/bin/promtool
 fi
 
-"$promtool" check rules config/monitoring/alerts.yaml
-"$promtool" test rules proxy/tests/shipping/alerts.yaml
+quietly "$promtool" check rules config/monitoring/alerts.yaml
+quietly "$promtool" test rules proxy/tests/shipping/alerts.yaml
 
+# promtool checks only rule files, so each of the dashboard's queries becomes a recording rule.
 queries=$(mktemp)
 trap 'rm "$queries"' EXIT
 {
@@ -22,4 +32,4 @@ trap 'rm "$queries"' EXIT
     awk '{ print "  {record: query" NR ", " $0 "}," }'
   echo "  ]}]"
 } >"$queries"
-"$promtool" check rules "$queries"
+quietly "$promtool" check rules "$queries"

@@ -17,6 +17,9 @@ show organization api-resources && expect 1 "selfsubjectaccessreviews clusterrol
 say "The team can bind an API, and cannot export one, even by its URL."
 show team auth can-i create apibindings
 show_refusal "doesn't have a resource type" team get apiexports
-show_refusal "could not find the requested resource" team get --raw /apis/apis.kcp.io/v1alpha1/apiexports
+apis=/clusters/root:acme:team/apis/apis.kcp.io/v1alpha1
+# The same URL works for a resource that is not hidden.
+show team --server "$vwproxy_url" get --raw $apis/apibindings >/dev/null
+show_refusal "could not find the requested resource" team --server "$vwproxy_url" get --raw $apis/apiexports
 
 finish team api-resources

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# One ConfigMap, shared with every tenant that asks for it by making a namespace.
+# One ConfigMap, shared with every tenant that creates its namespace.
 # shellcheck source=examples/lib.sh
 source "$(dirname "$0")/../lib.sh"
 
@@ -10,7 +10,7 @@ at_kcp provider admin root:provider
 at_vwproxy tenant admin root:tenants:acme
 bundle=(get configmap ca-bundle -n platform-trust -o 'custom-columns=NAME:.metadata.name,CA:.data.ca\.crt')
 
-say "The tenant has no bundle until it makes the namespace."
+say "The tenant has no bundle until it creates the namespace."
 show_refusal "not found" tenant get configmap ca-bundle -n platform-trust
 show tenant create namespace platform-trust
 say "It then sees what is labelled shared, and not the provider's other ConfigMap."

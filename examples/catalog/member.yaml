@@ -1,4 +1,4 @@
-# Lets alice into a workspace, by a role that kcp has built in.
+# Gives alice access to a workspace, with one of kcp's built-in roles.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata: {name: members}

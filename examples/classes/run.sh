@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# One manifest, and another class behind it in each workspace.
+# One manifest whose claims get different classes in different workspaces.
 # shellcheck source=examples/lib.sh
 source "$(dirname "$0")/../lib.sh"
 
@@ -7,7 +7,7 @@ start_kcp root:provider root:on-gcp root:on-aws
 apply_in root:provider "$here/../system-bindings/provider.yaml"
 for workspace in root:on-gcp root:on-aws; do
   apply_in $workspace "$here/../admission/binding.yaml"
-  retry direct $workspace get databases
+  retry "$workspace to serve databases" direct $workspace get databases
 done
 start_vwproxy
 at_vwproxy on-gcp admin root:on-gcp
@@ -18,12 +18,15 @@ classes=(get databases -o "custom-columns=NAME:.metadata.name,KIND:.spec.classRe
 say "One claim asks for premium, and one for nothing."
 show on-gcp apply -f claims.yaml
 show on-gcp "${classes[@]}" && expect 3 "regional small"
-say "The same file, elsewhere."
+say "In another workspace, the same file gets other classes."
 show on-aws apply -f claims.yaml
 show on-aws "${classes[@]}" && expect 2 "AuroraClass RDSClass"
 say "The stored claims do not differ from their manifest."
 show on-aws diff -f claims.yaml
-say "An unknown name gets the choices."
+say "An unknown name is refused, with a list of the choices."
 show_refusal "premium, standard" on-aws patch database orders --type merge -p '{"spec":{"classRef":{"name":"gold"}}}'
+say "Anyone with access to a workspace can read its choices."
+show on-aws --server "$vwproxy_url" get --raw /clusters/root:on-aws/vwproxy/classes
+[[ $seen == *AuroraClass* ]] || fail "expected the choices of root:on-aws"
 
-finish on-aws get --raw /vwproxy/classes
+finish on-aws get databases -o yaml

@@ -3,17 +3,17 @@
 # shellcheck source=examples/lib.sh
 source "$(dirname "$0")/../lib.sh"
 
-etcd_bin=$(find_or_install etcd) apiserver_bin=$(find_or_install kube-apiserver)
+prepare etcd kube-apiserver
 echo "Starting two kube-apiservers (about 15 s)"
 add_user admin system:masters && add_user vwproxy
 openssl genrsa -out "$work/sa.key" 2048 2>"$work/openssl.log" || fail "openssl did not make a key"
 next_port && etcd=http://127.0.0.1:$port
 next_port && peer=http://127.0.0.1:$port
-start etcd "$etcd_bin" --data-dir "$work/etcd" --listen-client-urls "$etcd" --advertise-client-urls "$etcd" \
+start etcd etcd --data-dir "$work/etcd" --listen-client-urls "$etcd" --advertise-client-urls "$etcd" \
   --listen-peer-urls "$peer" --initial-advertise-peer-urls "$peer" --initial-cluster "default=$peer"
 for cluster in hub edge; do
   next_port
-  start "$cluster" "$apiserver_bin" --etcd-servers "$etcd" --etcd-prefix "/$cluster" --cert-dir "$work/$cluster" \
+  start "$cluster" kube-apiserver --etcd-servers "$etcd" --etcd-prefix "/$cluster" --cert-dir "$work/$cluster" \
     --bind-address 127.0.0.1 --advertise-address 127.0.0.1 --secure-port "$port" --endpoint-reconciler-type none \
     --token-auth-file "$work/tokens.csv" --authorization-mode RBAC --service-account-issuer "$cluster" \
     --service-account-key-file "$work/sa.key" --service-account-signing-key-file "$work/sa.key"
@@ -21,16 +21,16 @@ for cluster in hub edge; do
   write_kubeconfig "vwproxy-in-$cluster" vwproxy "https://127.0.0.1:$port" "$cluster/apiserver.crt"
 done
 for cluster in hub edge; do
-  retry with "$cluster" apply -f "$repo/config/rbac.yaml"
+  retry "the API server $cluster to be ready" with "$cluster" apply -f "$repo/config/rbac.yaml"
 done
-retry with hub apply -f "$here/hub.yaml"
+retry "hub to accept hub.yaml" with hub apply -f "$here/hub.yaml"
 start_vwproxy
 at_vwproxy through-vwproxy edge edge
 
 say "The hub has settings for two teams. The edge has neither namespace."
 show hub get configmaps -A -l shared=true && expect 1 "team-a team-b"
 show_refusal "not found" through-vwproxy get configmap settings -n team-a
-say "A team gets its settings when it moves in."
+say "A team gets its settings when its namespace is created on the edge."
 show through-vwproxy create namespace team-a
 show through-vwproxy get configmaps -n team-a && expect 1 "settings"
 say "Nothing was copied to the edge."

@@ -11,7 +11,8 @@ start_vwproxy
 at_vwproxy controller alice root:provider
 
 say "The controller reads its endpoint slice. Through vwproxy, the URL leads back to vwproxy."
-retry with controller wait apiexportendpointslice/consumers --for 'jsonpath={.status.endpoints[0].url}' --timeout 5s
+retry "the endpoint slice to have a URL" \
+  with controller wait apiexportendpointslice/consumers --for 'jsonpath={.status.endpoints[0].url}' --timeout 5s
 show controller get apiexportendpointslice consumers -o 'jsonpath={.status.endpoints[0].url}'
 [[ $seen == */shards/root/services/* ]] || fail "expected a URL of the proxy"
 sed "s|server: .*|server: \"$seen/clusters/*\"|" "$work/controller.kubeconfig" >"$work/endpoint.kubeconfig"
@@ -20,7 +21,7 @@ say "There it sees each consumer's APIBinding with its path, and has no rights i
 paths=(get apibindings --sort-by '.metadata.annotations.kcp\.io/path'
   -o 'custom-columns=CLUSTER:.metadata.annotations.kcp\.io/cluster,PATH:.metadata.annotations.kcp\.io/path')
 has_both() { [[ $(with endpoint "${paths[@]}") == *root:acme*root:acme* ]]; }
-retry has_both
+retry "both APIBindings to appear at the endpoint" has_both
 show endpoint "${paths[@]}" && expect 2 "root:acme root:acme:staging"
 
 finish endpoint get apibindings -o yaml

@@ -21,7 +21,7 @@ spec:
               properties:
                 cores: {type: integer, description: The number of CPU cores.}
 ---
-# The proxy reads the source as itself.
+# The proxy reads the source with its own identity.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata: {name: instancetypes-reader}

@@ -16,7 +16,7 @@ show app auth whoami -o 'jsonpath={.status.userInfo.username}'
 show app get instancetypes -A && expect 2 "small"
 say "It has her rights, and none of the proxy's."
 show_refusal Forbidden app get namespaces
-say "Other processes on the machine get nothing."
+say "A process without that kubeconfig is refused."
 show_refusal "must be logged in" app --token guessed get --raw /api
 
 finish app get instancetypes -A --watch

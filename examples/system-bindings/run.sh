@@ -16,11 +16,11 @@ say "Both tenants have the type, and neither has a binding."
 show acme explain database.spec.cores
 show acme get databases && expect 1 ""
 show acme "${made[@]}" && expect 1 ""
-say "The first create makes one. The export's first takes some five seconds."
+say "The first create makes the APIBinding. An export's first binding takes about five seconds."
 show acme apply -f database.yaml
 show acme get databases && expect 1 "orders"
 show acme "${made[@]}" && expect 2 "Bound"
-say "The other tenant still costs kcp nothing."
+say "The other tenant still has no APIBinding."
 show globex get databases && expect 1 ""
 show globex "${made[@]}" && expect 1 ""
 

@@ -1,7 +1,7 @@
 FROM rust:1.95-bookworm AS build
 WORKDIR /src
 
-# The dependencies alone, in a layer that a change to the source leaves cached.
+# Build the dependencies in their own layer, which stays cached when only the source changes.
 COPY Cargo.toml Cargo.lock ./
 COPY proxy/Cargo.toml proxy/
 COPY proxy/fuzz/Cargo.toml proxy/fuzz/
@@ -11,7 +11,7 @@ RUN mkdir proxy/src loadtest/src && touch proxy/src/lib.rs loadtest/src/main.rs 
 COPY proxy/src proxy/src
 RUN touch proxy/src/lib.rs && cargo build --release --locked
 
-# The binary, the libraries that it links, and the public CAs for a kubeconfig that names none.
+# Collect the binary, the libraries that it links, and the public CAs for a kubeconfig that names no CA.
 RUN mkdir image && cp target/release/vwproxy image/ \
     && cp --parents --dereference $(ldd image/vwproxy | grep -o '/[^ ]*') /etc/ssl/certs/ca-certificates.crt image/
 

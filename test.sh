@@ -1,28 +1,30 @@
 #!/usr/bin/env bash
-# Installs the servers and clients, and runs every test.
-# KCP_BIN=/path/to/kcp runs them on another release, with the kcp-front-proxy beside it if there is one.
-# With arguments, runs only the scenarios that they select, as in: ./test.sh watching
-set -euo pipefail
+# Installs the servers and clients, and runs the tests. docs/testing.md describes the two tiers.
+# shellcheck source=.ci/lib.sh
+source "$(dirname "$0")/.ci/lib.sh"
 
-if [[ -n ${KCP_BIN:-} ]]; then
-  kcp=$(command -v "$KCP_BIN") || { echo "KCP_BIN is $KCP_BIN, which is not a program" >&2 && exit 1; }
-  # The tests start it from other folders.
-  KCP_BIN=$(cd "$(dirname "$kcp")" && pwd)/${kcp##*/}
-fi
-cd "$(dirname "$0")"
-proxy/tests/servers/install.sh kubectl kube-apiserver etcd
-if [[ -z ${KCP_BIN:-} ]]; then
-  proxy/tests/servers/install.sh kcp
-fi
-if [[ -z ${KCP_BIN:-} || ! -e ${KCP_BIN%/*}/kcp-front-proxy ]]; then
-  proxy/tests/servers/install.sh kcp-front-proxy
-fi
-proxy/tests/clients/install.sh
+usage="usage: ./test.sh [--full] [FILTER]
+  --full       every scenario on every topology, on the newest Kubernetes
+  FILTER       only the scenarios, of either tier, whose names contain it; --list prints the names
+  KCP_BIN      the kcp to run, with the kcp-front-proxy beside it if there is one (default: 0.26.0)
+  VWPROXY_BIN  the vwproxy to run (default: built from this checkout)"
+# With GOGC, the Go servers spend less time on garbage collection.
+export VWPROXY_TIER=default GOGC=${GOGC:-300}
+arguments=()
+for argument in "$@"; do
+  case $argument in
+    --full) VWPROXY_TIER=full ;;
+    -h | --help) echo "$usage" && exit ;;
+    *) arguments+=("$argument") ;;
+  esac
+done
+choose_kcp
+[[ -z ${VWPROXY_BIN:-} ]] || VWPROXY_BIN=$(program_in VWPROXY_BIN)
 
-# Always both packages, so that all share one build of the dependencies.
-run=(cargo test --locked -p vwproxy -p vwproxy-loadtest)
-if (($# == 0)); then
-  "${run[@]}" --no-run
-  "${run[@]}" --lib --bin vwproxy-loadtest
-fi
-exec "${run[@]}" --test e2e -- "$@"
+if ((${#arguments[@]} == 0)); then selection=(--tests --no-fail-fast); else selection=(--test e2e); fi
+echo "Building the tests (about 4 min the first time)" >&2
+background install_test_tools "$VWPROXY_TIER"
+background cargo_test --quiet --no-run "${selection[@]}"
+wait_for_background
+
+cargo_test "${selection[@]}" -- ${arguments[@]+"${arguments[@]}"}

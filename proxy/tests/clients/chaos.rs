@@ -1,4 +1,4 @@
-//! A minute of churn under every client, while instances are killed and servers restart.
+//! Every client follows a minute of writes, while proxy instances are killed and API servers restart.
 
 use std::time::Duration;
 
@@ -47,8 +47,8 @@ pub async fn no_client_diverges() {
     let writes = tokio::spawn(write_widgets(s.provider.admin.clone(), s.group.clone(), stop.clone()));
     let (consumer, mut rng) = (s.consumer.admin.clone(), fastrand::Rng::with_seed(4));
     let (mut kills, mut toggles) = (0, 0);
-    // Namespaces change while an instance is away. They rest before the next kill, because a
-    // cut in the middle of a namespace's events is no ordinary reconnect.
+    // Namespaces change while an instance is down, and stay unchanged until the next kill. A watch that
+    // is cut in the middle of one namespace's events has to list again, which this test would count.
     let mut kill_one = async |s: &mut Scene| {
         let victim = if kills % 2 == 0 { &mut s.proxy } else { &mut second };
         victim.process.kill();
@@ -92,7 +92,7 @@ pub async fn no_client_diverges() {
     );
 }
 
-/// Creates, repaints and deletes widgets, across the replica's selector too. Returns how many writes were taken.
+/// Creates, relabels and deletes widgets, some of which leave the replica's selector. Returns how many writes succeeded.
 async fn write_widgets(provider: Client, group: String, stop: CancellationToken) -> usize {
     let (mut rng, mut taken) = (fastrand::Rng::with_seed(5), 0);
     while !stop.is_cancelled() {
@@ -116,7 +116,7 @@ async fn write_widgets(provider: Client, group: String, stop: CancellationToken)
     taken
 }
 
-/// Creates the namespace, or removes it if it exists. Returns whether the server took that.
+/// Creates the namespace, or removes it if it exists. Returns whether that succeeded.
 async fn toggle(consumer: &Client, name: &str) -> bool {
     let namespace = json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}, "spec": {"finalizers": []}});
     let (consumer, url) =
@@ -133,7 +133,7 @@ async fn toggle(consumer: &Client, name: &str) -> bool {
     }
 }
 
-/// A load balancer that takes the instances in turn, and skips one that is down.
+/// A load balancer that uses the instances in turn, and skips one that is down.
 async fn balance(ports: [u16; 2]) -> (u16, AbortOnDropHandle<()>) {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let port = listener.local_addr().unwrap().port();

@@ -1,4 +1,4 @@
-//! Each kind of change, one at a time, under every client.
+//! Every client follows each kind of change, one change at a time.
 
 use super::informers::{Informers, Kind, truth};
 use crate::harness::*;
@@ -32,7 +32,7 @@ pub async fn every_client_follows_every_change(mut s: Scene) {
     s.consumer.remove_namespace(&s.hidden).await;
     converge(&s, "", 3).await;
 
-    // Both histories move while the proxy is away.
+    // Both the source and the consumer change while the proxy is down.
     s.proxy.process.kill();
     s.consumer.add_namespace(&s.hidden).await;
     s.consumer.remove_namespace(&s.both).await;

@@ -21,7 +21,7 @@ use crate::harness::{
 };
 
 /// client-go waits up to a minute between attempts, and may need two.
-const PATIENCE: Duration = Duration::from_secs(180);
+const CONVERGE_TIMEOUT: Duration = Duration::from_secs(180);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kind {
@@ -94,9 +94,9 @@ impl Informers {
         Self(informers)
     }
 
-    /// Waits until every cache equals what `truth` says at that moment.
+    /// Waits until every cache equals what `truth` returns at that moment.
     pub async fn converge(&self, truth: impl AsyncFn() -> Value) {
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + CONVERGE_TIMEOUT;
         loop {
             let expected = truth().await;
             let Some((kind, running)) =
@@ -108,13 +108,13 @@ impl Informers {
                 Instant::now() < deadline,
                 "{kind:?} has {}, not {expected}\n{}",
                 running.report(),
-                running.complaints()
+                running.error_output()
             );
             tokio::time::sleep(Duration::from_millis(200)).await;
         }
     }
 
-    /// How often each watching client has read everything, after the first time.
+    /// How many lists and streaming lists each watching client has made after its first.
     pub fn relists(&self) -> Vec<(Kind, u64)> {
         let watching = self.0.iter().filter(|(kind, _)| *kind != Kind::Pager);
         let relists = watching.map(|(kind, running)| {
@@ -130,7 +130,7 @@ impl Informers {
     pub fn assert_relists(&self, expected: u64) {
         for (kind, relists) in self.relists() {
             let (_, running) = self.0.iter().find(|(other, _)| *other == kind).unwrap();
-            assert_eq!(relists, expected, "relists of {kind:?}\n{}", running.complaints());
+            assert_eq!(relists, expected, "relists of {kind:?}\n{}", running.error_output());
         }
     }
 }
@@ -147,7 +147,7 @@ impl Running {
         }
     }
 
-    fn complaints(&self) -> String {
+    fn error_output(&self) -> String {
         let Self::Process(process) = self else { return String::new() };
         process.log().lines().filter(|line| !line.starts_with("{\"cache\"")).collect::<Vec<_>>().join("\n")
     }

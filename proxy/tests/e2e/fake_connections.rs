@@ -17,6 +17,8 @@ use crate::{
     },
 };
 
+/// Waits in real time with the default timeouts, so only the full tier runs it. In the default tier,
+/// `fake_lifecycle` checks the same with timeouts of a few seconds.
 pub async fn an_idle_watch_outlives_every_timeout() {
     let (fake, _proxy, via) = Fake::scene(json!({})).await;
     let mut open = Vec::new();
@@ -29,13 +31,13 @@ pub async fn an_idle_watch_outlives_every_timeout() {
         via.watch(&format!("{WIDGETS}?watch=1&timeoutSeconds=1")).await.rest().await,
         [Value::Null; 0]
     );
-    // The longest is the two minutes for which a connection may be idle.
+    // The longest timeout is `idleSeconds`, 120 by default.
     tokio::time::sleep(Duration::from_secs(125)).await;
     for (mut watch, feed) in open {
         feed.event("ADDED", object("both", "late", 11)).await;
         watch.expect("ADDED late").await;
     }
-    // About once a minute for all the watches together, to keep the source's bookmarks moving.
+    // To advance bookmarks, the proxy lists the source about once a minute for all watches together.
     assert!((2..=3).contains(&fake.seen("widgets?limit=1").len()));
 }
 
@@ -52,7 +54,7 @@ pub async fn watches_leave_nothing_behind() {
         let path = [WIDGETS, BINDINGS, "/api/v1/pods"][index % 3];
         watches.push(if index % 2 == 0 { via.http1() } else { via.clone() }.watch(&unshared(path)).await);
         let (feed, busy) = (fake.feed(path).await, busy.clone());
-        // A few write until every buffer is full and the proxy's send blocks.
+        // A few upstream watches send events until every buffer is full and the proxy's send blocks.
         let count = if index < 6 { 20_000 } else { 10 };
         feeders.push(tokio::spawn(async move {
             for _ in 0..count {
@@ -74,7 +76,7 @@ pub async fn watches_leave_nothing_behind() {
 
 pub async fn watches_do_not_block_requests() {
     let (_fake, _proxy, via) = Fake::scene(json!({})).await;
-    // From cold, all at once, and five times what one connection carries.
+    // With no upstream connection open yet, start five times one connection's stream limit at once.
     let urls = [WIDGETS, "/api/v1/pods"].map(|path| format!("{path}?watch=1"));
     let _open = join_all(urls.iter().flat_map(|url| (0..5 * STREAM_LIMIT).map(|_| via.watch(url)))).await;
     via.read("/api").await;
@@ -112,7 +114,7 @@ pub async fn writes_survive_goaway() {
     fake.answer("/configmaps", 201, json!({}));
     via.read("/api").await;
     let write = async |index: usize| {
-        // Every tenth is too large to be sent again.
+        // Every tenth body is too large for the proxy to buffer and retry.
         let body = json!([index, "x".repeat(if index.is_multiple_of(10) { 300_000 } else { 10 })]);
         tokio::time::sleep(Duration::from_millis(5 * index as u64)).await;
         if index.is_multiple_of(7) {
@@ -246,7 +248,7 @@ pub async fn credentials_go_only_where_they_belong() {
         );
         assert!(!seen.headers.values().any(|value| value == "forged"), "{seen:?}");
     }
-    // Another token or another impersonation is another review.
+    // A different token or impersonation needs its own access review.
     via.user("carol").read(WIDGETS).await;
     via.with("impersonate-group", "g").read(WIDGETS).await;
     assert_eq!(fake.seen(review).len(), 3);
@@ -271,7 +273,8 @@ pub async fn large_heads_travel_alone() {
 pub async fn a_relay_is_trusted_by_what_its_server_makes_of_it() {
     let refusal =
         |user: &str| json!({"code": 403, "message": format!("forbidden: User \"{user}\" cannot get")});
-    // Whom the server takes the certificate alone for, and whether it reads X-Remote-User.
+    // Each case: the user that the server derives from the certificate alone, whether the server reads
+    // X-Remote-User, and the status that the client gets.
     for (alone, reads_headers, code) in
         [("system:anonymous", true, 200), ("system:anonymous", false, 503), ("front", true, 503)]
     {

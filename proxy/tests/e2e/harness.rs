@@ -15,6 +15,7 @@ pub mod shards;
 pub mod space;
 #[path = "../support/store.rs"]
 pub mod store;
+pub mod tiers;
 
 use std::time::Duration;
 
@@ -23,7 +24,7 @@ pub use proxy::Proxy;
 pub use scene::{Scene, Topology};
 pub use serde_json::{Value, json};
 
-/// Only ever reached by a failing test, so generous for a busy machine.
+/// How long a scenario waits for a condition. Only a failing test waits this long, so it allows for a busy machine.
 pub const PATIENCE: Duration = Duration::from_secs(90);
 
 /// Polls until the condition holds.
@@ -76,7 +77,7 @@ pub fn path(object: &Value) -> Option<&str> {
     object["metadata"]["annotations"]["kcp.io/path"].as_str()
 }
 
-/// Asserts that most of these moments, which the proxy spreads over several seconds, were not together.
+/// Asserts that the proxy spread these events over several seconds: under two thirds fall within any one second.
 #[track_caller]
 pub fn assert_spread(times: &[std::time::Instant]) {
     let within_a_second = |start: &std::time::Instant| {

@@ -1,7 +1,7 @@
 //! Scenarios against the real binary. Run them with `./test.sh`, which installs the servers.
 //!
-//! The names say what each ran on: `fake_*` modules use the scripted upstream, and all others
-//! real servers, in the topology that the brackets name.
+//! The `fake_*` modules use the scripted upstream. All others use real servers, in the topology that
+//! the brackets in a trial's name give. `harness/tiers.rs` decides which trials need `--full`.
 
 mod admission;
 mod api_sets;
@@ -38,23 +38,34 @@ mod stamping;
 mod system_bindings;
 mod watching;
 
-use std::process::ExitCode;
+use std::{
+    process::ExitCode,
+    sync::Mutex,
+    time::{Duration, Instant},
+};
 
 use clients::{chaos, conformance};
+use harness::process::{oldest_kubectl, tool_path};
+use harness::tiers::OLDEST_KUBECTL;
 use harness::{Scene, Topology::*, policies::Door::*};
 use libtest_mimic::{Arguments, Trial};
 
-/// Scenarios mostly wait for servers.
+/// More than there are cores, because scenarios mostly wait for servers.
 const THREADS: usize = 8;
+const SLOWEST_SHOWN: usize = 10;
+
+static DURATIONS: Mutex<Vec<(Duration, String)>> = Mutex::new(Vec::new());
 
 fn main() -> ExitCode {
     let runtime = tokio::runtime::Runtime::new().unwrap();
     let mut trials = Vec::new();
     macro_rules! trial {
         ($name:expr, $scenario:expr) => {{
-            let runtime = runtime.handle().clone();
-            trials.push(Trial::test($name, move || {
+            let (runtime, name) = (runtime.handle().clone(), String::from($name));
+            trials.push(Trial::test(name.clone(), move || {
+                let started = Instant::now();
                 runtime.block_on(Box::pin($scenario));
+                DURATIONS.lock().unwrap().push((started.elapsed(), name));
                 Ok(())
             }));
         }};
@@ -252,35 +263,44 @@ fn main() -> ExitCode {
     );
     alone!(fake_replication: every_release_is_found_by_discovery, a_slice_cannot_choose_where_the_proxy_goes, a_lost_provider_spares_those_who_never_bound_it);
 
-    // Last, since each starts servers of its own, which would slow down the scenarios that keep time.
+    // The examples come last, because their own servers would slow down the scenarios that assert on timing.
     for (index, name) in shipping::EXAMPLES.into_iter().enumerate() {
-        trial!(format!("examples::{name}"), shipping::example(index));
+        trial!(
+            format!("examples::{name} {OLDEST_KUBECTL}"),
+            shipping::example(2 * index, name, oldest_kubectl())
+        );
+        trial!(format!("examples::{name}"), shipping::example(2 * index + 1, name, tool_path("kubectl")));
     }
-
-    let is_impossible = |trial: &Trial| {
-        let needs_a_new_kcp = ["replication::", "gateway::certificate_users_pass_a_front_proxy"];
-        needs_a_new_kcp.iter().any(|start| trial.name().starts_with(start))
-            && !harness::servers::has_cached_resources()
-    };
-    let not_run: Vec<String> =
-        trials.iter().filter(|trial| is_impossible(trial)).map(|trial| trial.name().to_owned()).collect();
-    let trials = trials
-        .into_iter()
-        .map(|trial| {
-            let ignored = is_impossible(&trial);
-            trial.with_ignored_flag(ignored)
-        })
-        .collect();
+    trial!(
+        format!("shipping::overlays_render_the_same {OLDEST_KUBECTL}"),
+        shipping::overlays_render_the_same()
+    );
+    alone!(shipping: an_example_stops_at_a_permanent_error, an_example_says_what_it_waits_for);
 
     let mut arguments = Arguments::from_args();
     arguments.test_threads.get_or_insert(THREADS);
+    let (trials, not_run) = harness::tiers::select(trials, &arguments);
     let conclusion = libtest_mimic::run(&arguments, trials);
     harness::servers::stop_all();
-    if conclusion.num_ignored > 0 {
-        println!(
-            "Not run, since this kcp has no CachedResources, and its front proxy no --requestheader-* (set KCP_BIN to 0.32):\n    {}\n",
-            not_run.join("\n    ")
-        );
+    if arguments.list {
+        return conclusion.exit_code();
+    }
+    print_slowest();
+    print!("{not_run}");
+    if conclusion.num_passed + conclusion.num_failed == 0 {
+        eprintln!("No scenario ran. `./test.sh --list` prints their names.");
+        return ExitCode::FAILURE;
     }
     conclusion.exit_code()
+}
+
+fn print_slowest() {
+    let mut durations = DURATIONS.lock().unwrap();
+    durations.sort();
+    if durations.len() > SLOWEST_SHOWN {
+        println!("The slowest scenarios, including their waits for servers to start:");
+        for (duration, name) in durations.iter().rev().take(SLOWEST_SHOWN) {
+            println!("{:>6} s  {name}", duration.as_secs());
+        }
+    }
 }

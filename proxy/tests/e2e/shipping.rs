@@ -1,12 +1,15 @@
 //! The kustomize bases, and the examples.
 
-use std::{path::Path, process::Command};
+use std::{
+    path::{Path, PathBuf},
+    process::Command,
+};
 
 use crate::{
     eventually,
     harness::{
         pki::Ca,
-        process::{repository, run, tool},
+        process::{Output, oldest_kubectl, repository, run, tool_path},
         proxy::{Kubectl, Setup},
         scene::READ,
         space::Space,
@@ -27,28 +30,86 @@ pub const EXAMPLES: [&str; 10] = [
     "classes",
 ];
 
-pub async fn example(index: usize) {
+/// Runs an example with this kubectl. Examples that run at the same time need different `slot`s, which choose their ports.
+pub async fn example(slot: usize, name: &str, kubectl: PathBuf) {
+    let programs = tempfile::TempDir::new().unwrap();
+    std::os::unix::fs::symlink(kubectl, programs.path().join("kubectl")).unwrap();
+    for name in ["kcp", "kube-apiserver", "etcd"] {
+        std::os::unix::fs::symlink(tool_path(name), programs.path().join(name)).unwrap();
+    }
     let mut command = Command::new("timeout");
-    let script = repository().join(format!("examples/{}/run.sh", EXAMPLES[index]));
-    let path = format!("{}:{}", repository().join(".tools/bin").display(), std::env::var("PATH").unwrap());
+    let script = repository().join(format!("examples/{name}/run.sh"));
+    let path = format!("{}:{}", programs.path().display(), std::env::var("PATH").unwrap());
     command.arg("400").arg(script).arg("--once").env("PATH", path).env("VWPROXY_BIN", proxy::binary());
     // Above the ports that the other scenarios take.
-    command.env("FIRST_PORT", (31_000 + 100 * index).to_string());
+    command.env("FIRST_PORT", (31_000 + 50 * slot).to_string());
     let output = tokio::task::spawn_blocking(move || command.output().unwrap()).await.unwrap();
     let [stdout, stderr] = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
     assert!(output.status.success() && stdout.contains("$ kubectl"), "{stdout}{stderr}");
 }
 
-async fn render(folder: &Path) -> String {
-    let mut kustomize = tool("kubectl");
+/// Runs shell commands after `examples/lib.sh`, in its work folder, which has a server's log.
+async fn with_example_library(commands: &str) -> Output {
+    let mut bash = Command::new("bash");
+    let script = format!("source examples/lib.sh; cd \"$work\"; echo 'from the log' >server.log; {commands}");
+    bash.current_dir(repository()).env("KUBECTL", tool_path("kubectl")).env("KUBECONFIG", "/dev/null");
+    bash.args(["-c", &script]);
+    run(bash).await
+}
+
+pub async fn an_example_stops_at_a_permanent_error() {
+    for (command, cause) in [
+        ("$KUBECTL label --local -f broken.yaml a=b", "error parsing broken.yaml"),
+        ("$KUBECTL label --local -f missing.yaml a=b", "the path \"missing.yaml\" does not exist"),
+        ("$KUBECTL version --no-such-flag", "unknown flag"),
+        ("no-such-program", "command not found"),
+    ] {
+        let script = format!(
+            "echo 'a: [' >broken.yaml; exec 3>&1; attempt() {{ echo attempt >&3; {command}; }}; retry it attempt"
+        );
+        let output = with_example_library(&script).await;
+        assert_eq!((output.code, &*output.stdout), (1, "attempt\n"), "{}", output.stderr);
+        let (logs, failure) = output.stderr.split_once("failed: an error ended the wait for it").unwrap();
+        assert_has(logs, "from the log");
+        assert_has(failure, cause);
+    }
+}
+
+pub async fn an_example_says_what_it_waits_for() {
+    // Each attempt moves the shell's clock on, so that the test does not wait for minutes.
+    let attempt =
+        "attempt() { SECONDS=$((SECONDS + 100)); echo 'Error from server (Forbidden)'; ((SECONDS > $1)); }";
+    let passed = with_example_library(&format!("{attempt}; retry 'the workspace' attempt 250")).await;
+    assert_eq!((passed.code, passed.stderr.lines().count()), (0, 2), "{}", passed.stderr);
+    for line in passed.stderr.lines() {
+        assert!(
+            line.starts_with("Still waiting for the workspace") && line.ends_with("(Forbidden)"),
+            "{line}"
+        );
+    }
+    let timed_out =
+        with_example_library(&format!("{attempt}; retry 'the workspace' attempt 9999")).await.failed();
+    assert!(timed_out.ends_with("for the workspace:\nError from server (Forbidden)\n"), "{timed_out}");
+}
+
+async fn render_with(kubectl: &Path, folder: &Path) -> String {
+    let mut kustomize = Command::new(kubectl);
     kustomize.arg("kustomize").arg(folder);
     let output = run(kustomize).await;
     assert_eq!(output.stderr, "");
     output.ok()
 }
 
-/// Each base with the overlay that `docs/deployment.md` gives for it.
-async fn overlays() -> Vec<String> {
+async fn render(folder: &Path) -> String {
+    render_with(&tool_path("kubectl"), folder).await
+}
+
+pub async fn overlays_render_the_same() {
+    assert_eq!(overlays(&oldest_kubectl()).await, overlays(&tool_path("kubectl")).await);
+}
+
+/// Renders each base with the overlay that `docs/deployment.md` gives for it.
+async fn overlays(kubectl: &Path) -> Vec<String> {
     let manual = std::fs::read_to_string(repository().join("docs/deployment.md")).unwrap();
     let blocks = manual.split("```yaml\n").filter_map(|rest| rest.split("```").next());
     let mut rendered = Vec::new();
@@ -60,7 +121,7 @@ async fn overlays() -> Vec<String> {
         std::fs::write(own.join("kustomization.yaml"), overlay).unwrap();
         std::fs::copy(config.join("gateway/config.yaml"), own.join("config.yaml")).unwrap();
         std::fs::copy(config.join("sidecar/app.yaml"), own.join("app.yaml")).unwrap();
-        rendered.push(render(&own).await);
+        rendered.push(render_with(kubectl, &own).await);
     }
     assert_eq!(rendered.len(), 2);
     rendered
@@ -69,7 +130,7 @@ async fn overlays() -> Vec<String> {
 pub async fn the_api_server_accepts_the_manifests() {
     let (plain, setup) = (servers::plain().await, Setup::new(json!({})));
     let cluster = Space::plain(plain);
-    // Stand-ins: they check these objects' names and metadata, and not their specs.
+    // These CRDs have no schema, so the server validates only the objects' names and metadata.
     for (group, kind) in [
         ("cert-manager.io", "Issuer"),
         ("cert-manager.io", "Certificate"),
@@ -88,7 +149,7 @@ pub async fn the_api_server_accepts_the_manifests() {
 
     let config = repository().join("config");
     let bases = [render(&config.join("gateway")).await, render(&config.join("sidecar")).await];
-    for rendered in bases.iter().chain(&overlays().await) {
+    for rendered in bases.iter().chain(&overlays(&tool_path("kubectl")).await) {
         std::fs::write(&file, rendered).unwrap();
         assert_has(&kubectl.ok(&apply).await, "deployment.apps/");
     }
@@ -98,11 +159,11 @@ pub async fn the_api_server_accepts_the_manifests() {
     assert_has(&kubectl.run(&apply).await.failed(), "unknown field");
 }
 
-/// What a kubelet would make of a rendered Deployment, with a folder as the containers' root.
+/// A rendered Deployment's pod, with its volumes written into a folder as a kubelet would mount them.
 struct Pod {
     setup: Setup,
     spec: Value,
-    /// vwproxy's.
+    /// The container that runs vwproxy.
     container: Value,
     config: Value,
 }
@@ -140,7 +201,7 @@ impl Pod {
         Self { setup, spec, container, config }
     }
 
-    /// With `replica` in its config, and on loopback.
+    /// Starts the container's command on loopback, with `replica` added to its config.
     async fn start(mut self, replica: &Value) -> Proxy {
         self.config["replicas"] = json!([replica]);
         if let Some(folder) = self.config["stateDir"].as_str() {

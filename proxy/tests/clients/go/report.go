@@ -12,7 +12,7 @@ import (
 	"k8s.io/client-go/tools/cache"
 )
 
-// report is what the client holds, and how often it has read everything to get there.
+// report holds the client's cache, and the number of lists and streaming lists that it has made.
 type report struct {
 	mutex      sync.Mutex
 	Cache      map[string]string `json:"cache"`
@@ -57,12 +57,12 @@ func key(object any) string {
 	return key
 }
 
-// A label, so that metadata-only clients have it too.
+// The colour is a label, so that metadata-only clients see it too.
 func colour(object any) string {
 	return object.(metav1.Object).GetLabels()["colour"]
 }
 
-// counter counts on the wire, since informers do not say when they list again.
+// counter counts list requests in the HTTP transport, because informers do not report when they list again.
 type counter struct {
 	next http.RoundTripper
 	out  *report

@@ -1,4 +1,4 @@
-//! Child processes that end with their owner.
+//! Child processes that are killed when their handle is dropped, and the programs that `./test.sh` installs.
 
 use std::{
     fs::File,
@@ -37,7 +37,7 @@ impl Process {
         assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
     }
 
-    /// Waits for the process to end, and says whether it did with 0.
+    /// Waits for the process to end, and returns whether its exit code was 0.
     pub async fn exits_well(&mut self) -> bool {
         crate::eventually!(self.child.try_wait().unwrap().is_some());
         self.child.wait().unwrap().success()
@@ -68,7 +68,7 @@ impl Output {
         self.stdout
     }
 
-    /// Everything that a command printed before it exited with 1.
+    /// Asserts that the command exited with 1, and returns everything that it printed.
     #[track_caller]
     pub fn failed(self) -> String {
         assert_eq!(self.code, 1, "{}{}", self.stdout, self.stderr);
@@ -91,20 +91,33 @@ pub fn repository() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
 }
 
-/// A program that `./test.sh` installs.
+/// A command for a program that `./test.sh` installs.
 pub fn tool(name: &str) -> Command {
+    Command::new(tool_path(name))
+}
+
+/// `KCP_BIN` replaces the pinned kcp, and the default tier prefers the prebuilt Kubernetes to the newest.
+pub fn tool_path(name: &str) -> PathBuf {
     let kcp = std::env::var_os("KCP_BIN").filter(|path| !path.is_empty()).map(PathBuf::from);
     let chosen = match name {
         "kcp" => kcp,
         "kcp-front-proxy" => kcp.map(|kcp| kcp.with_file_name(name)).filter(|beside| beside.exists()),
+        "kubectl" | "kube-apiserver" | "etcd" if !super::tiers::is_full() => {
+            Some(repository().join(".tools/prebuilt").join(name)).filter(|prebuilt| prebuilt.exists())
+        }
         _ => None,
     };
     let path = chosen.unwrap_or_else(|| repository().join(".tools/bin").join(name));
     assert!(path.exists(), "{} is missing; run ./test.sh, which installs it", path.display());
-    Command::new(path)
+    path
 }
 
-/// A port that is free now. It lies below the ephemeral range, so no connection takes it meanwhile.
+/// The oldest kubectl that the examples and the docs support.
+pub fn oldest_kubectl() -> PathBuf {
+    repository().join(".tools/oldest-kubectl/kubectl")
+}
+
+/// A port that is free now. It is below the ephemeral range, so no outgoing connection can take it.
 pub fn free_port() -> u16 {
     static NEXT: std::sync::atomic::AtomicU32 = std::sync::atomic::AtomicU32::new(0);
     let candidate = || {

@@ -17,7 +17,7 @@ use super::{
 };
 use crate::eventually;
 
-/// Each user's token is `<name>-token`. kcp 0.26 cannot finish a workspace that `masters` creates.
+/// Each user's token is `<name>-token`. On kcp 0.26, a workspace that `masters` creates never becomes ready.
 const TOKENS: &str = r#"admin-token,admin,1,"system:kcp:admin,admins"
 masters-token,masters,2,system:masters
 vwproxy-token,vwproxy,3
@@ -65,7 +65,7 @@ impl Server {
     }
 }
 
-/// A server of one scenario's own, which ends with it.
+/// A server that belongs to one scenario, and is killed when the scenario drops it.
 pub struct Owned {
     pub server: Server,
     command: Command,
@@ -173,10 +173,15 @@ pub async fn kcp() -> &'static Server {
 
 pub async fn plain() -> &'static Server {
     static PLAIN: OnceCell<Option<Server>> = OnceCell::const_new();
-    once(&PLAIN, async { Owned::plain().await.shared() }).await
+    once(&PLAIN, async {
+        let server = Owned::plain().await.shared();
+        println!("kube-apiserver is {}", server.client("masters").read("/version").await["gitVersion"]);
+        server
+    })
+    .await
 }
 
-/// Whether this kcp can replicate at all.
+/// Whether this kcp release has CachedResources.
 pub fn has_cached_resources() -> bool {
     kcp_knows("CacheAPIs")
 }
@@ -195,13 +200,15 @@ pub fn kcp_command(dir: &Path, root: &str, port: u16) -> Command {
     kcp.current_dir(dir).args(["start", "--bind-address=127.0.0.1", "--token-auth-file=tokens.csv"]);
     kcp.args([format!("--root-directory={root}"), format!("--secure-port={port}")]);
     kcp.args(["client", "peer"].map(|kind| format!("--embedded-etcd-{kind}-port={}", free_port())));
-    // Without it, old releases publish and dial the machine's outward address.
+    // Without this flag, old releases publish and dial the machine's external address.
     kcp.args(kcp_knows("--external-hostname").then_some("--external-hostname=127.0.0.1"));
     kcp.args(has_cached_resources().then_some("--feature-gates=CacheAPIs=true"));
+    // The data has to survive a killed process, but not a crash of the machine.
+    kcp.env("UNSAFE_E2E_HACK_DISABLE_ETCD_FSYNC", "true");
     kcp
 }
 
-/// Runs them until `stop_all`.
+/// Keeps the processes running, and their folder in place, until `stop_all`.
 pub fn keep(processes: Vec<Process>, dir: TempDir) {
     RUNNING.lock().unwrap().push((processes, dir));
 }
@@ -210,7 +217,7 @@ pub fn stop_all() {
     RUNNING.lock().unwrap().clear();
 }
 
-/// A server that cannot start is tried once, and fails every scenario that needs it.
+/// Starts a shared server on first use. If that fails, every scenario that needs it fails without a new attempt.
 pub async fn once<T: Send + 'static>(
     cell: &'static OnceCell<Option<T>>,
     start: impl Future<Output = T> + Send + 'static,
@@ -227,7 +234,7 @@ pub fn folder() -> TempDir {
     dir
 }
 
-/// `server` gives `None` until the server has written its certificate.
+/// Waits for `/readyz` to succeed. `server` returns `None` until the server has written its certificate.
 pub async fn await_ready(processes: &mut [Process], server: impl Fn() -> Option<Server>) -> Server {
     for _ in 0..1000 {
         processes.iter_mut().for_each(Process::assert_running);

@@ -24,16 +24,16 @@ const TRUST: [&str; 5] = [
 ];
 
 pub struct Sharded {
-    /// It takes tokens only.
+    /// kcp-front-proxy, which accepts tokens and no client certificates.
     pub front: Server,
     pub root: Server,
     pub second: Server,
     /// Signs the certificates of the shards' users.
     pub users: Ca,
-    /// The shards take `X-Remote-*` from it.
+    /// The client certificate from which the shards accept `X-Remote-*` headers.
     pub relay: Pair,
     pub issuer: Issuer,
-    /// Has `root-audit.log`, with the lists that the user `vwproxy` has made on the root shard.
+    /// Holds `root-audit.log`, which records the list requests of the user `vwproxy` on the root shard.
     pub dir: PathBuf,
 }
 
@@ -47,7 +47,7 @@ async fn start() -> Sharded {
     let write = |name: &str, content: &str| std::fs::write(dir.path().join(name), content).unwrap();
     let [ca, users, relays] = ["shards", "users", "relays"].map(Ca::new);
     let mut serving = ca.server("127.0.0.1");
-    // Shards trust their own chain when they dial each other.
+    // A shard verifies other shards against its own serving certificate chain, so the chain includes the CA.
     serving.certificate += &ca.pem;
     serving.write(dir.path().join("tls"));
     let (relay, issuer) = (relays.user("front", &[]), Issuer::start().await);
@@ -64,7 +64,7 @@ async fn start() -> Sharded {
     );
 
     let [front, root, second] = [(); 3].map(|()| Server { port: free_port(), ca: ca.pem.clone() });
-    // A shard looks for a context of this name.
+    // A shard reads the context named `shard-base` from this kubeconfig.
     write(
         "masters",
         &root.kubeconfig("", json!({"token": "masters-token"})).replace("\"c\"", "\"shard-base\""),
@@ -102,7 +102,7 @@ async fn start() -> Sharded {
 }
 
 impl Sharded {
-    /// Another front proxy, which takes `X-Remote-*` from `relay`. That needs kcp 0.32.
+    /// Starts another front proxy, which accepts `X-Remote-*` headers from `relay`. That needs kcp 0.32.
     pub async fn trusting_front(&self) -> (Server, Process) {
         let front = Server { port: free_port(), ca: self.front.ca.clone() };
         let process = self.front_proxy(&front, "relay", &TRUST);

@@ -79,7 +79,9 @@ retry() {
     assert_running
     ((SECONDS - started < 240)) || fail "waited $((SECONDS - started)) s for $1:"$'\n'"$output"
     if ((SECONDS >= notice)); then
-      echo "Still waiting for $1 ($((SECONDS - started)) s): $(tail -n 1 <<<"$output" | cut -c1-120)" >&2
+      # Errors are normal while a server starts, so the last one is shown only once the wait is unusually long.
+      if ((SECONDS - started < 60)); then output=""; else output=$(tail -n 1 <<<"$output" | cut -c1-120); fi
+      echo "Still waiting for $1 ($((SECONDS - started)) s)${output:+: $output}" >&2
       notice=$((SECONDS + 30))
     fi
     sleep 0.5

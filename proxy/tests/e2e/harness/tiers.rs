@@ -20,6 +20,14 @@ const ALSO_IN_DEFAULT: [&str; 7] = [
     "admission::rules_judge_every_form_of_write [Kcp, Webhook]",
 ];
 
+/// Scenarios that wait for minutes, or that keep both cores busy with hundreds of megabytes.
+const FULL_ONLY: [&str; 4] = [
+    "clients::chaos::no_client_diverges",
+    "fake_connections::an_idle_watch_outlives_every_timeout",
+    "fake_bodies::a_huge_list_streams_under_the_memory_cap",
+    "fake_scale::a_huge_namespace_streams_into_a_watch",
+];
+
 /// The variant of a scenario that runs with `oldest_kubectl`.
 pub const OLDEST_KUBECTL: &str = "[kubectl 1.31]";
 
@@ -27,11 +35,9 @@ pub fn is_full() -> bool {
     std::env::var("VWPROXY_TIER").is_ok_and(|tier| tier == "full")
 }
 
-/// Whether a scenario takes minutes or starts its own servers.
+/// Whether a scenario takes too long for the default tier. Every example starts its own servers.
 fn is_full_only(scenario: &str) -> bool {
-    let slow =
-        ["clients::chaos::no_client_diverges", "fake_connections::an_idle_watch_outlives_every_timeout"];
-    slow.contains(&scenario) || scenario.starts_with("examples::") && scenario != "examples::quickstart"
+    FULL_ONLY.contains(&scenario) || scenario.starts_with("examples::") && scenario != "examples::quickstart"
 }
 
 /// Says why a trial cannot run with the programs that are installed.
@@ -54,7 +60,7 @@ fn default_tier(trials: &[Trial]) -> HashSet<String> {
         variants.entry(name.split(" [").next().unwrap()).or_default().push(name);
     }
     variants.retain(|scenario, _| !is_full_only(scenario));
-    for name in ALSO_IN_DEFAULT {
+    for name in ALSO_IN_DEFAULT.into_iter().chain(FULL_ONLY) {
         assert!(trials.iter().any(|trial| trial.name() == name), "no trial is named {name:?}");
     }
     let chosen =

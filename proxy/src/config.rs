@@ -28,9 +28,7 @@ use schemars::{JsonSchema, generate::SchemaSettings};
 use serde::Deserialize;
 
 pub use self::{
-    admission::{
-        AdmissionRule, NamedExpression, Operation, Preset, Validation, ValidationAction,
-    },
+    admission::{AdmissionRule, NamedExpression, Operation, Preset, Validation, ValidationAction},
     api_policies::ApiPolicy,
     classes::{ClassReference, ClassesSpec},
     limits::{Limits, LiveLimits, Quota},

@@ -73,11 +73,11 @@ impl Reloader {
     async fn run(mut self, mut hangup: Signal) {
         let (mut seen, mut due) = (self.files.stamps.clone(), Instant::now() + REFRESH);
         loop {
-            let is_asked = tokio::time::timeout(POLL, hangup.recv()).await.is_ok();
+            let got_sighup = tokio::time::timeout(POLL, hangup.recv()).await.is_ok();
             let now = self.files.stamps_now();
             // Wait until the files are unchanged for one poll: a half-written config can be valid and share too much.
             let is_stable = std::mem::replace(&mut seen, now) == seen;
-            if is_asked || is_stable && (seen != self.files.stamps || Instant::now() > due) {
+            if got_sighup || is_stable && (seen != self.files.stamps || Instant::now() > due) {
                 due = Instant::now() + if self.reload().await { REFRESH } else { RETRY };
             }
         }
@@ -99,15 +99,15 @@ impl Reloader {
         errors.sort();
         errors.dedup();
 
-        let is_whole = errors.is_empty();
-        METRICS.reloads.of(if is_whole { "ok" } else { "failed" }).inc();
+        let is_ok = errors.is_empty();
+        METRICS.reloads.of(if is_ok { "ok" } else { "failed" }).inc();
         METRICS.reload_errors.set(errors.len() as i64);
-        if is_whole {
+        if is_ok {
             tracing::info!("reloaded; the config is at generation {}", self.admin.pipeline.current().number);
         }
         errors.iter().for_each(|error| log::warn_once(&format!("keeping the last good one: {error}")));
         *lock(&self.admin.reload_errors) = errors;
-        is_whole
+        is_ok
     }
 
     async fn apply(&mut self, loaded: Loaded) -> Result<()> {

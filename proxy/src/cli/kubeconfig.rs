@@ -54,7 +54,7 @@ pub fn proxy_url(config: &Config, server: Option<&str>, key: &str, address: &str
     let Some(server) = server else {
         let address = Config::socket_address(address).map_err(anyhow::Error::msg)?;
         ensure!(address.port() != 0, "{key} has port 0; give the real one with --server");
-        return Ok(format!("https://{}", state::dialable(address)));
+        return Ok(format!("https://{}", state::local_address(address)));
     };
     let url: Option<http::Uri> = server.parse().ok();
     let url = url.filter(|url| {

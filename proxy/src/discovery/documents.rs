@@ -73,7 +73,7 @@ fn resources(own: &mut Value, version: &str, added: &AddedType<'_>) {
     let is_same = |entry: &Value| {
         entry["name"].as_str().and_then(|name| name.split('/').next()) == Some(added.resource)
     };
-    if make_room(entries, is_same, added)
+    if prepare_insert(entries, is_same, added)
         && let Some(served) = served
     {
         let [verbs, status_verbs] = added.verbs.lists();
@@ -104,7 +104,7 @@ fn aggregated(own: &mut Value, added: &AddedType<'_>) {
     for version in versions.iter_mut().filter(|version| version.is_object()) {
         let served = added.served.version(version["version"].as_str().unwrap_or_default());
         let entries = array_at(version, "resources");
-        if make_room(entries, |entry| entry["resource"] == added.resource, added)
+        if prepare_insert(entries, |entry| entry["resource"] == added.resource, added)
             && let Some(served) = served
         {
             entries.push(aggregated_resource(served, added));
@@ -136,7 +136,7 @@ fn aggregated_resource(served: &Version, added: &AddedType<'_>) -> Value {
 }
 
 /// Removes the workspace's own entry if `added` replaces it. Returns whether the entry of `added` can be inserted.
-fn make_room(entries: &mut Vec<Value>, is_same: impl Fn(&Value) -> bool, added: &AddedType<'_>) -> bool {
+fn prepare_insert(entries: &mut Vec<Value>, is_same: impl Fn(&Value) -> bool, added: &AddedType<'_>) -> bool {
     if added.replaces {
         entries.retain(|entry| !is_same(entry));
     }

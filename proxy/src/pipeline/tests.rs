@@ -165,7 +165,7 @@ impl Kcp {
             }
             "/apis/example.io/v1" if cluster == "provider" => Reply::Json(200, resources),
             _ if path.starts_with("/apis/example.io") && cluster != "provider" => refusal(404),
-            _ => self.store.answer(&cluster, path),
+            _ => self.store.respond(&cluster, path),
         }
     }
 }

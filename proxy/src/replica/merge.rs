@@ -117,7 +117,7 @@ impl Merge {
     }
 
     /// Returns the batch that deletes every object, for a client whose workspace no longer has the replica.
-    pub fn withdraw<T>(&self) -> Batch<T> {
+    pub fn delete_all<T>(&self) -> Batch<T> {
         Batch {
             cause: Cause::Withdrawal { from: self.cursor() },
             after: self.view.clone(),

@@ -31,7 +31,7 @@ use tower::{Service, ServiceBuilder};
 use tower_http::{catch_panic::CatchPanicLayer, sensitive_headers::SetSensitiveRequestHeadersLayer};
 
 use super::{
-    timeouts::{Activity, Busy},
+    timeouts::{Activity, OpenRequestGuard},
     webhook,
 };
 use crate::{
@@ -212,14 +212,14 @@ async fn respond(
     port: Port,
     request: http::Request<Incoming>,
     peer: Arc<Peer>,
-    busy: Busy,
+    guard: OpenRequestGuard,
 ) -> Result<http::Response<impl http_body::Body<Data = Bytes, Error = body::BoxError>>, Infallible> {
     let request = request.map(|incoming| body::guarded(incoming, ()));
     let handling = match port {
         Port::Api => handle(&pipeline, request, &peer).left_future(),
         Port::Webhook => Box::pin(webhook::handle(&pipeline, request)).right_future(),
     };
-    Ok(handling.await.map(|response| body::guarded_unboxed(response, busy)))
+    Ok(handling.await.map(|response| body::guarded_unboxed(response, guard)))
 }
 
 fn panic_response(_: Box<dyn Any + Send>) -> Response {

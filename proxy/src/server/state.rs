@@ -98,7 +98,7 @@ pub fn generated_hosts(config: &Config) -> Vec<String> {
     hosts.extend(
         addresses
             .flat_map(|address| Config::socket_address(address))
-            .map(|address| dialable(address).ip().to_string()),
+            .map(|address| local_address(address).ip().to_string()),
     );
     hosts.extend(config.listen.hosts.clone());
     hosts.sort();
@@ -237,7 +237,7 @@ pub fn write_sidecar_kubeconfig(
 }
 
 /// Replaces an unspecified address, such as 0.0.0.0, with loopback, so that local clients can connect to it.
-pub fn dialable(mut address: SocketAddr) -> SocketAddr {
+pub fn local_address(mut address: SocketAddr) -> SocketAddr {
     if address.ip().is_unspecified() {
         address.set_ip(IpAddr::V4(Ipv4Addr::LOCALHOST));
     }

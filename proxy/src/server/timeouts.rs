@@ -14,12 +14,12 @@ use crate::sync::lock;
 pub struct Activity(Mutex<(usize, Option<Instant>)>);
 
 /// Counts as an open request until dropped.
-pub struct Busy(Arc<Activity>);
+pub struct OpenRequestGuard(Arc<Activity>);
 
 impl Activity {
-    pub fn begin(self: &Arc<Self>) -> Busy {
+    pub fn begin(self: &Arc<Self>) -> OpenRequestGuard {
         lock(&self.0).0 += 1;
-        Busy(self.clone())
+        OpenRequestGuard(self.clone())
     }
 
     /// Returns once no request has been open for `limit`, or if the first request does not arrive within `first`.
@@ -39,7 +39,7 @@ impl Activity {
     }
 }
 
-impl Drop for Busy {
+impl Drop for OpenRequestGuard {
     fn drop(&mut self) {
         let mut activity = lock(&self.0.0);
         *activity = (activity.0 - 1, Some(Instant::now()));

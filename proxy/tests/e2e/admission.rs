@@ -11,8 +11,8 @@ use crate::{
     eventually,
     harness::{
         client::Reply,
-        fake::{Answer, Fake},
-        policies::{Door, causes},
+        fake::{Fake, ScriptedResponse},
+        policies::{AdmissionMode, causes},
         space::CRDS,
         *,
     },
@@ -20,7 +20,7 @@ use crate::{
 
 const PROTOBUF: &str = "application/vnd.kubernetes.protobuf";
 
-pub async fn rules_judge_every_form_of_write(mut scene: Scene, door: Door) {
+pub async fn rules_evaluate_every_form_of_write(mut scene: Scene, mode: AdmissionMode) {
     let group = scene.add_claims().await;
     let on = |operations: Value| json!({"group": group, "resources": ["claims"], "operations": operations});
     let rules = json!([{
@@ -48,7 +48,7 @@ pub async fn rules_judge_every_form_of_write(mut scene: Scene, door: Door) {
         "validations": [{"expression": "false"}],
     }]);
     scene.set_policies(json!({"admission": {"rules": rules}})).await;
-    let ((kubectl, via), namespace) = (scene.enter(door).await, &scene.both);
+    let ((kubectl, via), namespace) = (scene.use_admission_mode(mode).await, &scene.both);
     let url = format!("/apis/{group}/v1/namespaces/{namespace}/claims");
     let claim = |name: &str, spec: Value| json!({"apiVersion": format!("{group}/v1"), "kind": "Claim", "metadata": {"name": name, "namespace": namespace}, "spec": spec});
     let file = |name, cores: u8| scene.manifest(claim(name, json!({"cores": cores})));
@@ -174,15 +174,19 @@ async fn guard_config_maps(scene: &mut Scene) -> String {
 
 /// The test's own webhook pauses each write's first request, and meanwhile the test changes the object directly.
 pub async fn a_write_requires_the_version_that_was_checked(mut scene: Scene) {
-    let (all, hook, is_armed) =
+    let (all, hook, should_pause) =
         (guard_config_maps(&mut scene).await, Fake::start("h2").await, Arc::new(AtomicBool::new(false)));
     let allow = |review: &[u8]| {
         let uid = serde_json::from_slice::<Value>(review).unwrap()["request"]["uid"].take();
         json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": {"uid": uid, "allowed": true}})
     };
-    let armed = is_armed.clone();
+    let armed = should_pause.clone();
     hook.on("/hook", move |seen| {
-        Some(if armed.swap(false, SeqCst) { Answer::Stream } else { Answer::Json(200, allow(&seen.body)) })
+        Some(if armed.swap(false, SeqCst) {
+            ScriptedResponse::Stream
+        } else {
+            ScriptedResponse::Json(200, allow(&seen.body))
+        })
     });
     let configuration = json!({"metadata": {"name": scene.both}, "webhooks": [{
         "name": "hold.example.io", "admissionReviewVersions": ["v1"], "sideEffects": "None", "timeoutSeconds": 30,
@@ -205,7 +209,7 @@ pub async fn a_write_requires_the_version_that_was_checked(mut scene: Scene) {
         !hook.seen("/hook").is_empty()
     });
     let interrupted = async |form, data: Value| {
-        is_armed.store(true, SeqCst);
+        should_pause.store(true, SeqCst);
         let meddling = async {
             let (held, review) = (hook.feed("/hook").await, hook.seen("/hook").pop().unwrap().body);
             put(data).await;
@@ -241,7 +245,7 @@ pub async fn a_write_requires_the_version_that_was_checked(mut scene: Scene) {
     assert_eq!(write(&scene.via, &url, apply).await.code, 201);
 }
 
-pub async fn no_spelling_or_lack_of_rights_gets_around_a_rule(mut scene: Scene) {
+pub async fn no_url_form_or_missing_right_bypasses_a_rule(mut scene: Scene) {
     let all = guard_config_maps(&mut scene).await;
     let (via, url) = (&scene.via, format!("{all}/c"));
     let bad = json!({"metadata": {"name": "c"}, "data": {"key": "bad"}});
@@ -281,14 +285,14 @@ pub async fn no_spelling_or_lack_of_rights_gets_around_a_rule(mut scene: Scene) 
 }
 
 /// Uses CRDs with the real types' names and fields, since only kcp 0.32 has a real CachedResource.
-pub async fn the_presets_refuse_what_can_never_work(mut scene: Scene, door: Door) {
+pub async fn the_presets_refuse_what_can_never_work(mut scene: Scene, mode: AdmissionMode) {
     let consumer = &scene.consumer;
     tokio::join!(
         consumer.add_type("kube-bind.io", "APIServiceExportRequest", "Namespaced"),
         consumer.add_type("cache.kcp.io", "ClusterCachedResource", "Cluster"),
     );
     scene.set_policies(json!({"admission": {"presets": ["kube-bind", "cached-resources"]}})).await;
-    let (kubectl, via) = scene.enter(door).await;
+    let (kubectl, via) = scene.use_admission_mode(mode).await;
     let url = format!("/apis/kube-bind.io/v1/namespaces/{}/apiserviceexportrequests", scene.both);
     let request = |claims: &[(&str, &str)]| {
         let claims: Vec<Value> = claims

@@ -78,7 +78,7 @@ pub async fn a_hidden_api_is_gone_from_discovery_and_openapi(mut scene: Scene) {
     assert_has(&kubectl.ok(&format!("explain gadget.spec.colour --api-version {partly}/v1")).await, "paint");
 }
 
-pub async fn no_spelling_reaches_a_hidden_api(mut scene: Scene) {
+pub async fn no_url_form_reaches_a_hidden_api(mut scene: Scene) {
     let secrets = format!("/api/v1/namespaces/{}/secrets", scene.both);
     scene
         .consumer

@@ -3,7 +3,7 @@
 use crate::{
     eventually,
     harness::{
-        policies::{Door, causes},
+        policies::{AdmissionMode, causes},
         *,
     },
 };
@@ -29,13 +29,13 @@ async fn contents(client: &Client, url: &str, with_version: impl Fn(&str) -> boo
     items
 }
 
-pub async fn a_claim_gets_its_class_and_keeps_it(mut scene: Scene, door: Door) {
+pub async fn a_claim_gets_its_class_and_keeps_it(mut scene: Scene, mode: AdmissionMode) {
     let group = scene.add_claims().await;
     let [small, large, tiny, own] =
         [class("Sql", "small"), class("Sql", "large"), class("Sql", "tiny"), class("Own", "standard")];
     let choices = json!({"standard": small, "premium": large, "tiny": tiny});
     scene.set_policies(json!({"classes": [entry(&group, scene.here(), "standard", choices)]})).await;
-    let ((kubectl, via), namespace) = (scene.enter(door).await, scene.both.clone());
+    let ((kubectl, via), namespace) = (scene.use_admission_mode(mode).await, scene.both.clone());
     let url = format!("/apis/{group}/v1/namespaces/{namespace}/claims");
     let unknown = claim(&group, &namespace, "unknown", &json!({"classRef": {"name": "gold"}}));
     eventually!(via.send("POST", &format!("{url}?dryRun=All"), &unknown).await.code == 422);
@@ -80,8 +80,8 @@ pub async fn a_claim_gets_its_class_and_keeps_it(mut scene: Scene, door: Door) {
             "{name}"
         );
     }
-    let is_spared = |name: &str| door != Door::Webhook && !name.ends_with("full");
-    let stored = contents(&admin, &url, is_spared).await;
+    let keeps_version = |name: &str| mode != AdmissionMode::Webhook && !name.ends_with("full");
+    let stored = contents(&admin, &url, keeps_version).await;
     let assert_kept = async || {
         // managedFields timestamps have whole seconds, so wait until an update would change them.
         tokio::time::sleep(std::time::Duration::from_millis(1100)).await;
@@ -89,7 +89,7 @@ pub async fn a_claim_gets_its_class_and_keeps_it(mut scene: Scene, door: Door) {
             assert_eq!(kubectl.ok(&format!("diff {side}")).await, "");
             kubectl.ok(&format!("apply {side}")).await;
         }
-        assert_eq!(contents(&admin, &url, is_spared).await, stored);
+        assert_eq!(contents(&admin, &url, keeps_version).await, stored);
     };
     assert_kept().await;
     let [newer, gold] = [class("Rds", "newer"), class("Sql", "gold")];
@@ -225,7 +225,7 @@ pub async fn one_manifest_fits_each_workspace_and_ambiguity_is_an_error(mut scen
     scene.proxy.kubectl(&aws.path, "admin").await.ok(&format!("apply {}", scene.manifest(&standard))).await;
 }
 
-pub async fn a_composition_ref_is_filled_too(mut scene: Scene, door: Door) {
+pub async fn a_composition_ref_is_filled_too(mut scene: Scene, mode: AdmissionMode) {
     let group = scene.add_claims().await;
     let configure = async |scene: &mut Scene, standard: &str| {
         let mut entry = entry(
@@ -238,7 +238,7 @@ pub async fn a_composition_ref_is_filled_too(mut scene: Scene, door: Door) {
         scene.set_policies(json!({"classes": [entry]})).await;
     };
     configure(&mut scene, "gcp-small").await;
-    let ((kubectl, via), namespace) = (scene.enter(door).await, scene.both.clone());
+    let ((kubectl, via), namespace) = (scene.use_admission_mode(mode).await, scene.both.clone());
     let url = format!("/apis/{group}/v1/namespaces/{namespace}/claims");
     let named = |name: &str| json!({"crossplane": {"compositionRef": {"name": name}}});
     eventually!(

@@ -170,7 +170,7 @@ pub async fn a_kubeconfig_alone_is_enough() {
     assert_has(&kubectl.ok("get apibindings -o yaml").await, "kcp.io/path: root\n");
 }
 
-pub async fn mistakes_exit_with_1() {
+pub async fn errors_exit_with_1() {
     let setup = Setup::new(json!({"upstream": {"kubeconfig": "kcp"}}));
     setup.write("bad.yaml", "mode: gatway\nupstream:\n  kubeconfig: none\nreplica: []\n");
     for command in ["check", "serve"] {

@@ -28,7 +28,7 @@ fn body(reply: &Reply) -> Value {
 }
 
 /// The status code and the whole body: all pages of a list, or all events of a watch except bookmarks.
-async fn answer(client: &Client, url: &str) -> (u16, Value) {
+async fn read_all(client: &Client, url: &str) -> (u16, Value) {
     let reply = client.get(url).await;
     let mut whole = if url.contains("watch") && reply.code == 200 {
         let events =
@@ -123,7 +123,7 @@ pub async fn every_read_equals_a_real_servers(s: Scene) {
     let mut differences = Vec::new();
     for (accept, url) in &reads {
         let (via, direct) = (s.via.accept(accept), reference.admin.accept(accept));
-        let (proxied, real) = tokio::join!(answer(&via, url), answer(&direct, url));
+        let (proxied, real) = tokio::join!(read_all(&via, url), read_all(&direct, url));
         if proxied != real {
             differences.push(format!(
                 "{url} as {accept}\n  proxy:  {} {}\n  server: {} {}",
@@ -142,7 +142,7 @@ pub async fn every_read_equals_a_real_servers(s: Scene) {
     let unscoped = format!("{}/w0", s.all());
     s.via.get(&unscoped).await.status(reference.admin.get(&unscoped).await.code);
     assert_eq!(
-        answer(&s.via, &format!("{}?{WATCH_LIST}&timeoutSeconds=1", s.all()))
+        read_all(&s.via, &format!("{}?{WATCH_LIST}&timeoutSeconds=1", s.all()))
             .await
             .1
             .as_array()

@@ -64,7 +64,7 @@ pub async fn gzip_members_arrive_one_by_one() {
     };
     for path in [WIDGETS, BINDINGS, PODS] {
         fake.on(path, |seen| {
-            seen.target.contains("watch=").then_some(Answer::StreamWith("content-encoding", "gzip"))
+            seen.target.contains("watch=").then_some(ScriptedResponse::StreamWith("content-encoding", "gzip"))
         });
         let (mut watch, feed) = open(&fake, &via, path).await;
         for index in 0..3 {
@@ -84,7 +84,7 @@ pub async fn gzip_members_arrive_one_by_one() {
 
 pub async fn a_huge_list_streams_under_the_memory_cap() {
     let (fake, _proxy, via) = Fake::scene(json!({})).await;
-    fake.on(WIDGETS, |_| Some(Answer::Stream));
+    fake.on(WIDGETS, |_| Some(ScriptedResponse::Stream));
     let mut body = via.watch(WIDGETS).await.body;
     let feed = fake.feed(WIDGETS).await;
     let item = |namespace| {
@@ -119,7 +119,7 @@ pub async fn broken_bodies_are_aborted() {
     let cut = good[..good.find(",{").unwrap()].to_owned();
     for via in [via.http1(), via.clone()] {
         for path in [WIDGETS, BINDINGS] {
-            fake.on(path, |_| Some(Answer::Stream));
+            fake.on(path, |_| Some(ScriptedResponse::Stream));
             let broken = [
                 cut.clone(),
                 good.replace("}},{", "}}{"),
@@ -150,7 +150,7 @@ pub async fn broken_bodies_are_aborted() {
             assert!(watch.try_next().await.is_err(), "{path}");
         }
     }
-    fake.answer("/widgets/w", 200, json!({"metadata": "confidential"}));
+    fake.respond("/widgets/w", 200, json!({"metadata": "confidential"}));
     assert_lacks(&via.get("/apis/example.io/v1/namespaces/both/widgets/w").await.status(502), "confidential");
 }
 

@@ -94,7 +94,7 @@ pub async fn upgrades_pass_or_are_refused() {
     let proxy = setup.start().await;
     let via = proxy.client().at("root:consumer").user("alice");
     via.read("/api").await;
-    fake.answer("/refused", 403, status(403));
+    fake.respond("/refused", 403, status(403));
     for protocol in ["SPDY/3.1", "websocket"] {
         for path in ["/api/v1/namespaces/a/pods/p/exec", "/any/path", "/api/v1/pods?watch=1"] {
             via.echo("GET", path, protocol).await;
@@ -111,7 +111,7 @@ pub async fn upgrades_pass_or_are_refused() {
 
 pub async fn writes_survive_goaway() {
     let (fake, _proxy, via) = Fake::scene(json!({})).await;
-    fake.answer("/configmaps", 201, json!({}));
+    fake.respond("/configmaps", 201, json!({}));
     via.read("/api").await;
     let write = async |index: usize| {
         // Every tenth body is too large for the proxy to buffer and retry.
@@ -139,7 +139,7 @@ pub async fn a_bad_token_never_shares_a_connection_with_a_working_one() {
     fake.on("/", |seen| {
         let is_good =
             seen.headers.get("authorization").is_some_and(|token| token.as_bytes().ends_with(b"-token"));
-        (!is_good).then(|| Answer::Json(401, status(401)))
+        (!is_good).then(|| ScriptedResponse::Json(401, status(401)))
     });
     via.read("/api").await;
     let bad =
@@ -153,10 +153,10 @@ pub async fn a_bad_token_never_shares_a_connection_with_a_working_one() {
     assert!(ports("/apis/bad").is_disjoint(&ports("/api?good")));
 }
 
-pub async fn unread_answers_hold_up_nobody_else() {
+pub async fn unread_responses_hold_up_nobody_else() {
     let (fake, _proxy, via) = Fake::scene(json!({})).await;
     fake.allow_streams(100);
-    fake.on("/pods", |_| Some(Answer::Stream));
+    fake.on("/pods", |_| Some(ScriptedResponse::Stream));
     let (alice, bob) = (via.connected().await, via.user("bob"));
     join_all([alice.read("/api"), bob.read("/api")]).await;
     let mut unread = Vec::new();
@@ -165,7 +165,7 @@ pub async fn unread_answers_hold_up_nobody_else() {
         let flood = async move { while feed.offer(vec![b' '; 64 << 10].into()).await {} };
         unread.push((answer, AbortOnDropHandle::new(tokio::spawn(flood))));
     }
-    fake.answer("/large", 200, json!("x".repeat(3 << 20)));
+    fake.respond("/large", 200, json!("x".repeat(3 << 20)));
     for _ in 0..10 {
         tokio::time::sleep(Duration::from_millis(200)).await;
         assert_eq!(bob.read("/large").await.as_str().unwrap().len(), 3 << 20);
@@ -257,7 +257,7 @@ pub async fn credentials_go_only_where_they_belong() {
     assert_lacks(&proxy.status().await.to_string(), "-token");
 }
 
-pub async fn large_heads_travel_alone() {
+pub async fn large_headers_get_their_own_connection() {
     let (fake, _proxy, via) = Fake::scene(json!({})).await;
     via.read("/api?small").await;
     let many = (0..1_900).fold(via.http1(), |via, index| via.with(&format!("x-{index}"), &"x".repeat(40)));
@@ -283,7 +283,7 @@ pub async fn a_relay_is_trusted_by_what_its_server_makes_of_it() {
         let (fake, users) = (Fake::start("h2").await, Ca::new("users"));
         fake.on("/clusters/root/api", move |seen| {
             let named = seen.headers.get("x-remote-user").filter(|_| reads_headers);
-            Some(Answer::Json(403, refusal(named.map_or(alone, |user| user.to_str().unwrap()))))
+            Some(ScriptedResponse::Json(403, refusal(named.map_or(alone, |user| user.to_str().unwrap()))))
         });
         let mut setup = fake.setup(json!({}));
         fake.clients.user("front", &[]).write(setup.path("relay"));

@@ -23,16 +23,16 @@ async fn with_timeouts(timeouts: Value) -> (Fake, Proxy, Client) {
 
 /// Sends `text` and nothing more, and returns all that comes until the proxy closes the connection.
 async fn until_closed(client: &Client, text: &str) -> String {
-    let (mut stream, mut answer) = (client.dial().await.unwrap(), Vec::new());
+    let (mut stream, mut response) = (client.dial().await.unwrap(), Vec::new());
     stream.write_all(text.as_bytes()).await.unwrap();
-    drop(in_time("the connection to close", stream.read_to_end(&mut answer)).await);
-    String::from_utf8_lossy(&answer).into_owned()
+    drop(in_time("the connection to close", stream.read_to_end(&mut response)).await);
+    String::from_utf8_lossy(&response).into_owned()
 }
 
-pub async fn whoever_is_silent_is_let_go_but_no_watch() {
+pub async fn idle_peers_time_out_but_watches_do_not() {
     let seconds = json!({"headerSeconds": 3, "bodySeconds": 2, "idleSeconds": 2, "answerSeconds": 4, "unreadSeconds": 2});
     let (fake, proxy, via) = with_timeouts(seconds).await;
-    fake.on("/p/log", |_| Some(Answer::Stream));
+    fake.on("/p/log", |_| Some(ScriptedResponse::Stream));
     let mut open = Vec::new();
     for path in [WIDGETS, BINDINGS, "/api/v1/pods", "/api/v1/namespaces/a/pods/p/log"] {
         for via in [via.http1(), via.clone()] {
@@ -58,14 +58,14 @@ pub async fn whoever_is_silent_is_let_go_but_no_watch() {
     };
     assert_eq!(half_headers, "");
     assert!(idle.starts_with("HTTP/1.1 200"), "{idle}");
-    for answer in [small_body, large_body, proxied_body] {
-        assert!(answer.starts_with("HTTP/1.1 408") && answer.contains(r#""code":408"#), "{answer}");
+    for response in [small_body, large_body, proxied_body] {
+        assert!(response.starts_with("HTTP/1.1 408") && response.contains(r#""code":408"#), "{response}");
     }
     until_closed(&via, "PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0").await;
     assert_eq!(in_time("the connection to close", no_handshake.read(&mut [0])).await.unwrap(), 0);
 
-    fake.on("/silent", |_| Some(Answer::Silence));
-    fake.on("/secrets", |_| Some(Answer::Stream));
+    fake.on("/silent", |_| Some(ScriptedResponse::Silence));
+    fake.on("/secrets", |_| Some(ScriptedResponse::Stream));
     let (unanswered, unfinished) =
         tokio::join!(via.get("/silent"), via.try_send("GET", "/api/v1/secrets", Vec::new()));
     assert_has(&unanswered.status(504), "no answer within 4s");
@@ -101,9 +101,9 @@ pub async fn sigterm_finishes_requests_and_ends_watches_between_events() {
     }
     // Pass-through watches that have already forwarded half an event, in each encoding.
     fake.on("/protobuf", |_| {
-        Some(Answer::StreamWith("content-type", "application/vnd.kubernetes.protobuf;stream=watch"))
+        Some(ScriptedResponse::StreamWith("content-type", "application/vnd.kubernetes.protobuf;stream=watch"))
     });
-    fake.on("/gzip", |_| Some(Answer::StreamWith("content-encoding", "gzip")));
+    fake.on("/gzip", |_| Some(ScriptedResponse::StreamWith("content-encoding", "gzip")));
     let mut passing = Vec::new();
     for (path, sent, then, expected) in [
         ("/api/v1/pods", start, format!("{rest}{start}"), whole.as_str()),
@@ -114,7 +114,7 @@ pub async fn sigterm_finishes_requests_and_ends_watches_between_events() {
         feed.send(sent.to_owned()).await;
         passing.push((watch, feed, then, expected));
     }
-    fake.on("widgets?labelSelector", |_| Some(Answer::Stream));
+    fake.on("widgets?labelSelector", |_| Some(ScriptedResponse::Stream));
     let (slow, list_feed) =
         (via.http1().watch(&format!("{WIDGETS}?labelSelector=a")).await, fake.feed("labelSelector").await);
     let mut tunnel = via.echo("GET", "/api/v1/namespaces/a/pods/p/exec", "SPDY/3.1").await;
@@ -143,7 +143,7 @@ pub async fn sigterm_finishes_requests_and_ends_watches_between_events() {
 
 pub async fn a_shutdown_spreads_watches_and_has_a_deadline() {
     let (fake, mut proxy, via) = with_timeouts(json!({"shutdownSeconds": 8})).await;
-    fake.on("/silent", |_| Some(Answer::Silence));
+    fake.on("/silent", |_| Some(ScriptedResponse::Silence));
     let via = via.connected().await;
     let ended = join_all((0..200).map(async |index| {
         let watch = via.watch(&format!("{}?watch=1", [WIDGETS, "/api/v1/pods"][index % 2])).await;

@@ -24,7 +24,7 @@ pub async fn open_requests_are_limited_per_caller_and_workspace() {
     let limits =
         json!({"perCaller": {"watches": 2, "inFlight": 2}, "perWorkspace": {"watches": 3, "inFlight": 3}});
     let (fake, proxy, alice) = Fake::scene(limits).await;
-    fake.on(PODS, |_| Some(Answer::Stream));
+    fake.on(PODS, |_| Some(ScriptedResponse::Stream));
     // After this, the proxy knows that the name and the path are one workspace.
     alice.read(WIDGETS).await;
     let bob = alice.user("bob");
@@ -92,9 +92,9 @@ pub async fn made_up_tokens_and_workspaces_neither_flood_nor_hurt() {
         seen.headers["authorization"]
             .as_bytes()
             .starts_with(b"Bearer random")
-            .then(|| Answer::Json(401, status(401)))
+            .then(|| ScriptedResponse::Json(401, status(401)))
     });
-    fake.answer("random", 403, status(403));
+    fake.respond("random", 403, status(403));
     let via = via.connected().await;
     via.read(WIDGETS).await;
     via.user("mallory").read("/api").await;
@@ -125,9 +125,9 @@ pub async fn made_up_tokens_and_workspaces_neither_flood_nor_hurt() {
 
 pub async fn only_failures_count_against_the_unproven() {
     let (fake, proxy, via) = Fake::scene(json!({"unprovenPerSecond": 1})).await;
-    fake.answer("/healthz", 200, json!({}));
-    fake.answer("/openapi/v2", 304, json!({}));
-    fake.answer("root:foreign", 401, status(401));
+    fake.respond("/healthz", 200, json!({}));
+    fake.respond("/openapi/v2", 304, json!({}));
+    fake.respond("root:foreign", 401, status(401));
     let via = via.connected().await;
     for _ in 0..20 {
         assert_eq!([via.get("/healthz").await.code, via.get("/openapi/v2").await.code], [200, 304]);
@@ -135,9 +135,9 @@ pub async fn only_failures_count_against_the_unproven() {
     // A 401 in another workspace does not make the token unproven in this one.
     via.read("/api").await;
     via.at("root:foreign").get("/api").await.status(401);
-    let strangers: Vec<Client> =
+    let unproven_clients: Vec<Client> =
         (0..200).map(|index| via.at("root:foreign").user(&index.to_string())).collect();
-    tokio::join!(join_all(strangers.iter().map(|stranger| stranger.get("/api"))), async {
+    tokio::join!(join_all(unproven_clients.iter().map(|unproven| unproven.get("/api"))), async {
         eventually!(fake.seen("root:foreign").len() > 3);
         for index in 0..10 {
             via.at(&format!("root:w{index}")).read("/api").await;
@@ -176,10 +176,10 @@ pub async fn one_controller_watches_fifty_types_in_every_workspace() {
     proxy.client().at("root:w0").user("bob").read(WIDGETS).await;
 }
 
-pub async fn lists_of_a_source_take_turns() {
+pub async fn concurrent_source_lists_are_limited() {
     let (fake, _proxy, via) = Fake::scene(json!({"sourceLists": 2})).await;
     via.read(WIDGETS).await;
-    fake.on("widgets?labelSelector", |_| Some(Answer::Late(Duration::from_secs(2))));
+    fake.on("widgets?labelSelector", |_| Some(ScriptedResponse::Late(Duration::from_secs(2))));
     let url = format!("{WIDGETS}?labelSelector=a");
     let lists = join_all((0..6).map(async |index| via.at(&format!("root:w{index}")).read(&url).await));
     let counts = async {
@@ -194,12 +194,12 @@ pub async fn lists_of_a_source_take_turns() {
     assert!([2, 4].iter().all(|turn| counts.iter().filter(|count| *count == turn).count() > 3), "{counts:?}");
 
     // Clients that do not read their lists do not keep a `sourceLists` slot.
-    fake.on("widgets?labelSelector", |_| Some(Answer::Stream));
+    fake.on("widgets?labelSelector", |_| Some(ScriptedResponse::Stream));
     let _unread = join_all((0..2).map(|_| via.watch(&url))).await;
     via.read(WIDGETS).await;
 
     // One workspace's queued lists do not block another workspace's.
-    fake.on("widgets?labelSelector", |_| Some(Answer::Silence));
+    fake.on("widgets?labelSelector", |_| Some(ScriptedResponse::Silence));
     let others = async {
         eventually!(fake.seen("widgets?labelSelector").len() > 8);
         // Try two workspaces, since one may share the blocked queue by chance.
@@ -212,7 +212,7 @@ pub async fn lists_of_a_source_take_turns() {
     }
 }
 
-pub async fn a_crowd_is_told_to_relist_over_time() {
+pub async fn relists_are_spread_over_time() {
     let (fake, mut proxy, via) = Fake::scene(json!({"relistSpreadSeconds": 6})).await;
     fake.allow_streams(100);
     let via = via.connected().await;

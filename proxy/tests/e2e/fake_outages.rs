@@ -25,7 +25,7 @@ async fn watching(fake: &Fake, via: &Client) -> (client::Watch, Feed) {
 pub async fn a_stale_tracker_fails_closed() {
     let (fake, proxy, via) = scene(json!({})).await;
     let (mut watch, _source) = watching(&fake, &via).await;
-    fake.answer(NAMESPACES, 500, status(500));
+    fake.respond(NAMESPACES, 500, status(500));
     fake.feed(NAMESPACES).await.abort().await;
     eventually!(proxy.status().await["trackedWorkspaces"].to_string().contains("scripted failure"));
     assert_eq!(via.names(WIDGETS).await, ["old"], "a short outage is bridged");
@@ -49,9 +49,10 @@ pub async fn a_stuck_namespace_watch_is_replaced() {
 
     // A namespace written through the proxy shows at once, without a watch event.
     fake.on(NAMESPACES, |seen| {
-        (seen.method == "GET" && !seen.target.contains("watch=")).then(|| Answer::Json(200, list(&[], 502)))
+        (seen.method == "GET" && !seen.target.contains("watch="))
+            .then(|| ScriptedResponse::Json(200, list(&[], 502)))
     });
-    fake.answer("/namespaces/both", 200, json!({}));
+    fake.respond("/namespaces/both", 200, json!({}));
     via.delete("/api/v1/namespaces/both").await;
     assert_eq!(via.names(WIDGETS).await, [""; 0]);
 }
@@ -67,7 +68,7 @@ pub async fn a_broken_source_watch_is_resumed() {
             "cut" => drop((feed.send(r#"{"type":"MODIFIED","obj"#).await, feed)),
             "error" => feed.event("ERROR", status(500)).await,
             "429" => {
-                fake.answer(
+                fake.respond(
                     "watch=true&allowWatchBookmarks=true&resourceVersion=15",
                     429,
                     json!("Too many requests"),
@@ -87,7 +88,7 @@ pub async fn a_broken_source_watch_is_resumed() {
 
     // Clients handle a 410 only as an event.
     let cursor = version(&via.read(WIDGETS).await);
-    fake.answer(SOURCE, 410, status(410));
+    fake.respond(SOURCE, 410, status(410));
     via.watch(&format!("{WIDGETS}?watch=1&resourceVersion={cursor}")).await.expect_error(410).await;
 }
 
@@ -95,7 +96,7 @@ pub async fn a_compacted_position_is_caught_up() {
     let (fake, _proxy, via) = scene(json!({})).await;
     let (mut watch, _frozen) = watching(&fake, &via).await;
     fake.list("widgets?limit=1", list(&[], 90));
-    fake.answer(NEW_WIDGETS, 410, status(410));
+    fake.respond(NEW_WIDGETS, 410, status(410));
     fake.list(
         "new/widgets?resourceVersion=90&resourceVersionMatch=Exact",
         list(&[object("new", "new", 4)], 90),
@@ -112,7 +113,7 @@ pub async fn a_compacted_position_is_caught_up() {
     renewed.event("ADDED", object("both", "later", 95)).await;
     watch.expect("ADDED later").await;
     fake.list("widgets?limit=1", list(&[], 99));
-    fake.answer(NEW_WIDGETS, 410, status(410));
+    fake.respond(NEW_WIDGETS, 410, status(410));
     namespaces.event("DELETED", object("", "new", 502)).await;
     let short = fake.feed("resourceVersion=95&timeoutSeconds=4").await;
     short.event("ADDED", object("new", "too-late", 96)).await;
@@ -123,7 +124,7 @@ pub async fn a_source_without_exact_lists_is_degraded() {
     for (code, answer) in [(200, list(&[object("new", "new", 4)], 95)), (422, status(422))] {
         let (fake, proxy, via) = scene(json!({})).await;
         let (mut watch, _source) = watching(&fake, &via).await;
-        fake.answer(NEW_WIDGETS, code, answer);
+        fake.respond(NEW_WIDGETS, code, answer);
         fake.feed(NAMESPACES).await.event("ADDED", object("", "new", 501)).await;
         watch.expect_error(410).await;
         assert_eq!(condition(&proxy.status().await["replicas"][0], "Degraded"), "True ExactListsUnsupported");
@@ -150,17 +151,19 @@ pub async fn a_source_that_keeps_failing_ends_the_watch() {
 pub async fn discovery_survives_slow_and_failing_parts() {
     // The source is down at the start, so that only discovery requests can learn of the type.
     let fake = Fake::start("h2").await;
-    fake.answer("/clusters/provider/apis/example.io", 502, status(502));
+    fake.respond("/clusters/provider/apis/example.io", 502, status(502));
     let proxy = fake.setup(json!({})).start().await;
     eventually!(proxy.process.log().contains("its source is unavailable"));
     let via = proxy.client().at("root:consumer").user("alice");
     // The source's discovery requests together take longer than the proxy waits for them.
-    fake.on("/clusters/provider/apis/example.io", |_| Some(Answer::Late(Duration::from_millis(1200))));
+    fake.on("/clusters/provider/apis/example.io", |_| {
+        Some(ScriptedResponse::Late(Duration::from_millis(1200)))
+    });
     assert_eq!(via.read("/apis").await["groups"], json!([]));
     eventually!(via.read("/apis").await["groups"][0]["name"] == "example.io");
 
     // The proxy cannot tell whether this consumer serves the type itself.
-    fake.answer("/clusters/other/apis/example.io", 503, status(503));
+    fake.respond("/clusters/other/apis/example.io", 503, status(503));
     let via = via.at("root:other");
     let groups = via.get("/apis").await;
     assert_eq!(groups.ok()["groups"], json!([]));
@@ -180,9 +183,9 @@ pub async fn a_workspace_counts_only_while_it_exists() {
     }
 
     let (fake, _proxy, via) = scene(json!({})).await;
-    fake.answer(NAMESPACES, 403, status(403));
+    fake.respond(NAMESPACES, 403, status(403));
     assert_has(&via.get(WIDGETS).await.status(503), "namespaces in workspace root:consumer");
-    fake.answer("root:locked/apis/core.kcp.io", 403, status(403));
+    fake.respond("root:locked/apis/core.kcp.io", 403, status(403));
     for path in [WIDGETS, "/apis"] {
         assert_has(&via.at("root:locked").get(path).await.status(503), "logicalclusters");
     }
@@ -211,20 +214,20 @@ pub async fn idle_trackers_are_dropped() {
 pub async fn a_source_outage_spares_other_apis() {
     let (fake, proxy, via) = scene(json!({})).await;
     assert_has(&via.get("/apis/example.io/v1").await.text(), "widgets");
-    fake.answer("/clusters/provider/", 502, json!(""));
+    fake.respond("/clusters/provider/", 502, json!(""));
     eventually!(via.get("/apis/example.io/v1").await.code == 503);
     assert_has(&via.get(WIDGETS).await.status(503), "replica \"widgets\": its source is unavailable");
     assert_eq!(via.read("/apis").await["groups"][0]["name"], "example.io");
     assert_eq!(proxy.status().await["replicas"][0]["conditions"][0]["reason"], "SourceUnavailable");
 
-    fake.on("/clusters/provider/", |_| Some(Answer::Silence));
+    fake.on("/clusters/provider/", |_| Some(ScriptedResponse::Silence));
     fake.on("root:plain/apis", |seen| {
         seen.target
             .ends_with("/apis")
-            .then(|| Answer::Json(200, json!({"kind": "APIGroupDiscoveryList", "items": []})))
+            .then(|| ScriptedResponse::Json(200, json!({"kind": "APIGroupDiscoveryList", "items": []})))
     });
     assert_eq!(via.at("root:plain").read("/apis").await["items"][0]["versions"][0]["freshness"], "Stale");
-    fake.answer("root:consumer/apis/example.io/v1", 200, json!({"resources": [{"name": "gadgets"}]}));
+    fake.respond("root:consumer/apis/example.io/v1", 200, json!({"resources": [{"name": "gadgets"}]}));
     let shared_version = via.get("/apis/example.io/v1").await;
     assert_has(&shared_version.ok().to_string(), "gadgets");
     assert_has(shared_version.headers["warning"].to_str().unwrap(), "unavailable");
@@ -253,15 +256,15 @@ pub async fn an_upstream_outage_is_explained() {
     assert_eq!(proxy.status().await["upstreams"][0]["reachable"], false);
 }
 
-pub async fn unanswered_reviews_spare_open_watches() {
+pub async fn failed_reviews_keep_watches_open() {
     let (fake, _proxy, via) = scene(json!({"reviewSeconds": 1})).await;
     let (mut watch, feed) = watching(&fake, &via).await;
     let reviews = "selfsubjectaccessreviews";
-    fake.answer(reviews, 500, status(500));
+    fake.respond(reviews, 500, status(500));
     eventually!(fake.seen(reviews).len() > 3);
     assert_has(&via.get(WIDGETS).await.status(503), "cannot check your access");
     feed.event("MODIFIED", object("both", "old", 11)).await;
     watch.expect("MODIFIED old").await;
-    fake.answer(reviews, 401, status(401));
+    fake.respond(reviews, 401, status(401));
     watch.expect_error(401).await;
 }

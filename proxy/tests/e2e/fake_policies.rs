@@ -5,7 +5,7 @@ use futures_util::{StreamExt, stream::FuturesUnordered};
 use crate::{
     eventually,
     harness::{
-        fake::{Answer, Fake},
+        fake::{Fake, ScriptedResponse},
         *,
     },
     policies::SLOW,
@@ -23,7 +23,7 @@ pub async fn the_webhook_port_serves_reviews_and_nothing_else() {
         let request = json!({"uid": "u", "operation": "CREATE", "resource": {"group": "", "resource": "pods"}, "object": object});
         json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "request": request})
     };
-    fake.answer("/clusters/down", 500, fake::status(500));
+    fake.respond("/clusters/down", 500, fake::status(500));
     for (cluster, code) in [
         (json!("b"), None),
         (json!("a"), Some(422)),
@@ -62,7 +62,7 @@ pub async fn requests_that_no_policy_matches_cost_no_lookup() {
         json!([{"workspaces": typed, "export": {"workspace": "root:provider", "name": "catalog"}}]);
     let proxy = setup.start().await;
     let via = proxy.client().at("root:consumer").user("alice");
-    fake.answer("/passes", 200, json!({}));
+    fake.respond("/passes", 200, json!({}));
     let requests = [
         ("GET", "/api/v1/pods/passes"),
         ("PUT", "/api/v1/pods/passes"),
@@ -89,7 +89,7 @@ pub async fn one_tenants_slow_expressions_hold_up_no_other_tenant() {
     let rule = json!({"name": "slow", "match": {"group": "", "resources": ["pods"]}, "validations": [{"expression": SLOW}]});
     setup.config["admission"] = json!({"rules": [rule]});
     let proxy = setup.start().await;
-    fake.on("/pods", |seen| Some(Answer::Json(201, serde_json::from_slice(&seen.body).unwrap())));
+    fake.on("/pods", |seen| Some(ScriptedResponse::Json(201, serde_json::from_slice(&seen.body).unwrap())));
     let write = async |workspace: &str, items: usize| {
         let pod = json!({"spec": {"items": vec![1; items]}});
         proxy.client().at(workspace).user("alice").send("POST", "/api/v1/pods", &pod).await.code

@@ -205,7 +205,8 @@ pub async fn certificates_and_tokens_rotate_under_load() {
         fake.go_away();
         tokio::time::sleep(std::time::Duration::from_secs(1)).await;
         fake.on("/", |seen| {
-            (seen.headers["authorization"] == "Bearer v0-token").then(|| Answer::Json(401, status(401)))
+            (seen.headers["authorization"] == "Bearer v0-token")
+                .then(|| ScriptedResponse::Json(401, status(401)))
         });
         tokio::time::sleep(std::time::Duration::from_secs(3)).await;
         is_done.store(true, Ordering::Relaxed);

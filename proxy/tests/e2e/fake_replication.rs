@@ -85,9 +85,9 @@ pub async fn a_slice_cannot_choose_where_the_proxy_goes() {
 
     // An endpoint on the configured upstream works without permission to list Shards.
     kcp.publish(&format!("{own}/services/replication/provider/widgets"));
-    kcp.fake.answer("/shards", 403, status(403));
+    kcp.fake.respond("/shards", 403, status(403));
     eventually!(via.get(WIDGETS).await.code == 200);
-    kcp.fake.answer("/services/", 403, status(403));
+    kcp.fake.respond("/services/", 403, status(403));
     assert_has(&via.get(WIDGETS).await.status(503), "apiexports/content");
     let (cold, via) = kcp.proxy(proxy.setup.config["replicas"].clone()).await;
     via.get(WIDGETS).await.status(503);
@@ -97,9 +97,9 @@ pub async fn a_slice_cannot_choose_where_the_proxy_goes() {
 
     let fault = json!({"type": "APIExportValid", "status": "False", "message": "not referenced"});
     let slice = json!({"spec": {"cachedResource": {"name": "widgets"}}, "status": {"conditions": [fault]}});
-    kcp.fake.answer("endpointslices/widgets", 200, slice);
+    kcp.fake.respond("endpointslices/widgets", 200, slice);
     eventually!(proxy.status_table().await.contains("APIExportValid is False: not referenced"));
-    kcp.fake.answer("endpointslices/widgets", 404, status(404));
+    kcp.fake.respond("endpointslices/widgets", 404, status(404));
     eventually!(proxy.status_table().await.contains("root:provider has no endpoint slice \"widgets\""));
 }
 
@@ -109,7 +109,7 @@ pub async fn a_lost_provider_spares_those_who_never_bound_it() {
         let (kcp, mut proxy, via) = scene(Release::V32).await;
         kcp.set_bound(true);
         via.read(WIDGETS).await;
-        kcp.fake.answer("provider/apis/core.kcp.io", code, status(code));
+        kcp.fake.respond("provider/apis/core.kcp.io", code, status(code));
         kcp.fake.list("root:own/apis/example.io/v1/widgets", list(&[object("a", "own", 7)], 7));
         if was_known {
             kcp.fake.feed("provider/apis/core.kcp.io").await.abort().await;

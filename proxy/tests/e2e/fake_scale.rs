@@ -18,7 +18,7 @@ pub async fn a_huge_namespace_streams_into_a_watch() {
     const OBJECTS: usize = 50_000;
     let (fake, _proxy, via) = Fake::scene(json!({})).await;
     let mut watch = via.watch(&format!("{WIDGETS}?watch=1")).await;
-    fake.on("/namespaces/huge/widgets", |_| Some(Answer::Stream));
+    fake.on("/namespaces/huge/widgets", |_| Some(ScriptedResponse::Stream));
     fake.feed(NAMESPACES).await.event("ADDED", object("", "huge", 501)).await;
     let send = async |list: Feed| {
         let padding = "x".repeat(5_400);
@@ -91,10 +91,10 @@ pub async fn a_quiet_provider_outlasts_compaction() {
     fake.on("/clusters/provider/apis/example.io", move |seen| {
         Some(match seen.target.strip_prefix("/clusters/provider")? {
             "/apis/example.io" => {
-                Answer::Json(200, json!({"versions": [{"version": "v1"}, {"version": "v2"}]}))
+                ScriptedResponse::Json(200, json!({"versions": [{"version": "v1"}, {"version": "v2"}]}))
             }
-            path if path.contains("widgets") => Answer::Stored(source.answer("provider", path)),
-            _ => Answer::Json(200, json!({"resources": [{"name": "widgets", "namespaced": true}]})),
+            path if path.contains("widgets") => ScriptedResponse::Stored(source.respond("provider", path)),
+            _ => ScriptedResponse::Json(200, json!({"resources": [{"name": "widgets", "namespaced": true}]})),
         })
     });
     let mut watches = Vec::new();
@@ -165,7 +165,7 @@ pub async fn thousands_of_clusters_share_their_lookups() {
 
 pub async fn a_flood_of_lookups_is_bounded() {
     let (fake, _proxy, via) = Fake::scene(json!({})).await;
-    fake.on("/clusters/c", |seen| (!seen.target.contains("consumer")).then_some(Answer::Silence));
+    fake.on("/clusters/c", |seen| (!seen.target.contains("consumer")).then_some(ScriptedResponse::Silence));
     fake.list("*/apis/apis.kcp.io", list(&bindings(0..200), 10));
     assert_eq!(via.at("*").names(BINDINGS).await.len(), 200);
     via.read(WIDGETS).await;

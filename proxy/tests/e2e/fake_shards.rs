@@ -8,7 +8,7 @@ use crate::{
 const SHARDS: &str = "/clusters/root/apis/core.kcp.io/v1alpha1/shards";
 
 /// Makes `fake` a shard with these clusters, each with the namespace `both`. `masters` may read across them.
-fn hold(fake: &Fake, clusters: &[&str]) -> Store {
+fn make_shard(fake: &Fake, clusters: &[&str]) -> Store {
     let store = Store::starting_at(500);
     for cluster in clusters {
         let claim = json!({"metadata": {"annotations": {"kcp.io/path": format!("root:{cluster}")}}});
@@ -21,7 +21,7 @@ fn hold(fake: &Fake, clusters: &[&str]) -> Store {
         let (cluster, path) = rest.split_at(rest.find('/')?);
         let is_stored = path.starts_with("/api/v1/namespaces") || path.contains("/logicalclusters");
         (is_stored && seen.headers["authorization"] == "Bearer masters-token")
-            .then(|| Answer::Stored(shard.answer(cluster, path)))
+            .then(|| ScriptedResponse::Stored(shard.respond(cluster, path)))
     });
     store
 }
@@ -61,7 +61,7 @@ fn add_widgets(fake: &Fake) {
 pub async fn an_open_wildcard_replaces_watches_per_workspace() {
     for (user, expected) in [("masters", 2), ("vwproxy", 7)] {
         let fake = Fake::start("h2").await;
-        let store = hold(&fake, &["provider", "a", "b", "c"]);
+        let store = make_shard(&fake, &["provider", "a", "b", "c"]);
         add_widgets(&fake);
         let setup = fake.setup(json!({"resyncSeconds": 1}));
         setup.write("kcp", fake.server.kubeconfig("", json!({"token": format!("{user}-token")})));
@@ -87,8 +87,8 @@ pub async fn an_open_wildcard_replaces_watches_per_workspace() {
 pub async fn each_shard_has_one_watch_per_type() {
     let (front, first, second) = (Fake::start("h2").await, Fake::start("h2").await, Fake::start("h2").await);
     add_widgets(&front);
-    hold(&first, &["provider", "a", "b"]);
-    let store = hold(&second, &["c", "d"]);
+    make_shard(&first, &["provider", "a", "b"]);
+    let store = make_shard(&second, &["c", "d"]);
     first.list(SHARDS, list(&[shard("first", &first), shard("second", &second)], 1));
     let mut setup = front.setup(json!({}));
     setup.config["upstream"]["shards"] = json!({"kubeconfig": "shards", "route": false});
@@ -112,14 +112,14 @@ pub async fn each_shard_has_one_watch_per_type() {
     );
 
     // A shard that denies the proxy makes only its own workspaces unavailable.
-    second.answer("/clusters/", 403, status(403));
+    second.respond("/clusters/", 403, status(403));
     store.end_watches();
     eventually!(proxy.client().at("root:c").user("alice").get(WIDGETS).await.code == 503);
     assert_has(&proxy.status_table().await, &format!("second {} False", second.server.url()));
     all_see(&proxy, &["a", "b"], &["old"]).await;
 
     // A 401 for the proxy's credential becomes a 503, since the caller's token is not at fault.
-    first.answer(SHARDS, 401, status(401));
+    first.respond(SHARDS, 401, status(401));
     proxy.restart().await;
     eventually!(proxy.process.log().contains("upstream.shards cannot list Shards"));
     assert_has(&proxy.client().at("root:a").user("alice").get(WIDGETS).await.status(503), "upstream.shards");
@@ -137,7 +137,7 @@ pub async fn only_shards_are_dialled() {
     let service = "/services/apiexport/provider/catalog";
     let published = [&fake, &far, &stranger].map(|fake| fake.server.url() + service);
     let slice = json!({"metadata": {"name": "catalog"}, "status": {"endpoints": published.each_ref().map(|url| json!({"url": url}))}});
-    fake.answer(SLICES, 200, slice);
+    fake.respond(SLICES, 200, slice);
     let urls = async || {
         let slice = via.at("root:provider").read(&format!("{SLICES}/catalog")).await;
         slice["status"]["endpoints"]
@@ -148,9 +148,9 @@ pub async fn only_shards_are_dialled() {
             .collect::<Vec<_>>()
     };
     // An outage gives 503, since a client would cache a wrong URL. A 403 on Shards does not.
-    fake.answer(SHARDS, 500, status(500));
+    fake.respond(SHARDS, 500, status(500));
     via.at("root:provider").get(&format!("{SLICES}/catalog")).await.status(503);
-    fake.answer(SHARDS, 403, status(403));
+    fake.respond(SHARDS, 403, status(403));
     proxy.restart().await;
     assert_eq!(urls().await, [&(own.clone() + service), &published[1], &published[2]].map(|url| json!(url)));
     assert_has(&proxy.process.log(), "leads around vwproxy");
@@ -181,8 +181,8 @@ pub async fn a_silent_shard_holds_up_no_lookup_on_another() {
     let (first, silent) = (Fake::start("h2").await, Fake::start("h2").await);
     first.allow_streams(100);
     silent.allow_streams(100);
-    let store = hold(&first, &["a"]);
-    silent.on("/", |_| Some(Answer::Silence));
+    let store = make_shard(&first, &["a"]);
+    silent.on("/", |_| Some(ScriptedResponse::Silence));
     first.list(SHARDS, list(&[shard("first", &first), shard("silent", &silent)], 1));
     let mut setup = first.setup(json!({"unprovenPerSecond": 0}));
     setup.config["upstream"]["shards"] = json!({"kubeconfig": "shards", "route": true});

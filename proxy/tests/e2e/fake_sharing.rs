@@ -99,7 +99,9 @@ pub async fn a_slow_reader_holds_up_nobody_and_loses_nothing() {
     let store = Store::starting_at(10);
     let source = store.clone();
     fake.on(SOURCE, move |seen| {
-        Some(Answer::Stored(source.answer("provider", seen.target.strip_prefix("/clusters/provider")?)))
+        Some(ScriptedResponse::Stored(
+            source.respond("provider", seen.target.strip_prefix("/clusters/provider")?),
+        ))
     });
     let url = watch_from(&version(&via.read(WIDGETS).await));
     let (mut fast, mut slow) = (via.watch(&url).await, via.watch(&url).await);

@@ -13,7 +13,7 @@ fn path(object: &Value) -> Value {
 
 pub async fn slow_paths_are_repaired() {
     let (fake, proxy, via) = Fake::scene(json!({})).await;
-    fake.on("/clusters/slow/", |_| Some(Answer::Silence));
+    fake.on("/clusters/slow/", |_| Some(ScriptedResponse::Silence));
     fake.list(
         BINDINGS,
         list(&[binding("slow", 1), binding("quick", 2), binding("quick", 3), binding("../x", 4)], 10),
@@ -37,7 +37,7 @@ pub async fn slow_paths_are_repaired() {
 
 pub async fn hanging_lookups_do_not_add_up() {
     let (fake, _proxy, via) = Fake::scene(json!({})).await;
-    fake.on("/logicalclusters", |_| Some(Answer::Silence));
+    fake.on("/logicalclusters", |_| Some(ScriptedResponse::Silence));
     // Each object fills a chunk. Waiting once per chunk would exceed both the server's and the test's timeout.
     let large = |index| {
         let mut binding = binding(&format!("slow{index}"), 1);
@@ -51,7 +51,7 @@ pub async fn hanging_lookups_do_not_add_up() {
 pub async fn too_many_to_repair_means_a_relist() {
     let (fake, _proxy, via) = Fake::scene(json!({})).await;
     for cluster in ["never", "later"] {
-        fake.answer(&format!("/clusters/{cluster}/"), 403, status(403));
+        fake.respond(&format!("/clusters/{cluster}/"), 403, status(403));
     }
     let mut watch = via.at("*").watch(&format!("{BINDINGS}?watch=1")).await;
     let feed = fake.feed(BINDINGS).await;

@@ -42,7 +42,7 @@ pub async fn metrics_count_what_happens() {
     );
     let expiry = proxy.metric("serving_certificate_expiry_timestamp_seconds").await as i64;
     assert_eq!((expiry - time::OffsetDateTime::now_utc().unix_timestamp()) / 86_400, 824);
-    fake.answer(NAMESPACES, 500, status(500));
+    fake.respond(NAMESPACES, 500, status(500));
     namespaces.abort().await;
     eventually!(proxy.metric("index_age_seconds").await > 1.0);
 
@@ -80,7 +80,7 @@ pub async fn only_well_formed_ids_reach_a_source() {
     assert_eq!(via.with("audit-id", "mine").get("/%zz").await.headers["audit-id"], "mine");
 }
 
-pub async fn large_rewritten_answers_can_be_gzipped() {
+pub async fn large_rewritten_responses_can_be_gzipped() {
     let (fake, mut proxy, via) = Fake::scene(json!({})).await;
     let many: Vec<Value> =
         (0..4_000).map(|index| object(["both", "hidden"][index % 2], &format!("w{index}"), 3)).collect();
@@ -112,7 +112,7 @@ pub async fn large_rewritten_answers_can_be_gzipped() {
     accepting.watch(&format!("{WIDGETS}?watch=1")).await.expect("ADDED w0").await;
 
     // A truncated list fails under gzip too, whether it is cut early or late.
-    fake.on("labelSelector", |_| Some(Answer::Stream));
+    fake.on("labelSelector", |_| Some(ScriptedResponse::Stream));
     let (whole, url) = (list(&many, 10).to_string(), format!("{WIDGETS}?labelSelector=a"));
     for length in [100, whole.len() - 100] {
         let cut = async { fake.feed("labelSelector").await.send(whole[..length].to_owned()).await };

@@ -6,7 +6,7 @@ use crate::{
     clients::informers::{Informers, Kind},
     eventually,
     harness::{
-        fake::{Answer, Fake, WIDGETS, list, object, status},
+        fake::{Fake, ScriptedResponse, WIDGETS, list, object, status},
         replication::{Release, Replication},
         *,
     },
@@ -70,12 +70,12 @@ pub async fn the_first_request_after_a_binding_is_filtered() {
     }
 }
 
-pub async fn stored_types_pass_and_strangers_start_nothing() {
+pub async fn stored_types_pass_and_denied_callers_start_nothing() {
     let kcp = Replication::start(Release::V32).await;
     let (proxy, via) = kcp.proxy(json!([])).await;
     for code in [401, 403, 500] {
-        kcp.fake.answer(GADGETS, code, status(code));
-        kcp.fake.answer("selfsubjectaccessreviews", 401, status(401));
+        kcp.fake.respond(GADGETS, code, status(code));
+        kcp.fake.respond("selfsubjectaccessreviews", 401, status(401));
         assert_eq!(via.get(GADGETS).await.json(), status(code));
     }
     assert_eq!(proxy.status().await["trackedWorkspaces"], json!([]));
@@ -115,7 +115,7 @@ pub async fn a_source_with_history_gives_events() {
     via.get(WIDGETS).await.status(404);
 }
 
-pub async fn a_source_without_history_is_held_to_the_truth() {
+pub async fn watches_without_history_stay_correct() {
     let (kcp, proxy, via) = bound(Release::V29).await;
     // kcp compares versions as strings, so it would not replay the second of these writes.
     let listed = via.read(WIDGETS).await;
@@ -173,7 +173,7 @@ pub async fn a_guess_filters_and_leaves_versions_alone() {
         [("/apiexports", Release::V29), ("/apiexports", Release::V32), ("/apibindings", Release::V32)]
     {
         let (kcp, proxy, via) = bound(release).await;
-        kcp.fake.answer(unreadable, 403, status(403));
+        kcp.fake.respond(unreadable, 403, status(403));
         let listed = via.read(WIDGETS).await;
         assert_eq!(
             (names(&listed), version(&listed), version(&listed["items"][0])),
@@ -197,10 +197,11 @@ pub async fn a_guess_filters_and_leaves_versions_alone() {
 pub async fn a_proxy_without_rights_still_passes_ordinary_types() {
     let (kcp, _proxy, via) = bound(Release::V32).await;
     kcp.fake.on("consumer/", |seen| {
-        (seen.headers["authorization"] == "Bearer vwproxy-token").then(|| Answer::Json(403, status(403)))
+        (seen.headers["authorization"] == "Bearer vwproxy-token")
+            .then(|| ScriptedResponse::Json(403, status(403)))
     });
     let entry = json!({"name": "gadgets", "namespaced": true, "verbs": ["create", "list"]});
-    kcp.fake.answer("/apis/other.io/v1", 200, json!({"resources": [entry]}));
+    kcp.fake.respond("/apis/other.io/v1", 200, json!({"resources": [entry]}));
     kcp.fake.list(GADGETS, list(&[object("hidden", "own", 7)], 7));
     assert_eq!(via.names(GADGETS).await, ["own"]);
     assert_has(&via.get(WIDGETS).await.status(503), "logicalclusters");
@@ -226,15 +227,15 @@ pub async fn a_type_that_was_cleared_is_checked_again_after_any_binding_changes(
 pub async fn outages_elsewhere_spare_what_kcp_still_serves() {
     let (kcp, _proxy, via) = bound(Release::V32).await;
     let listed = via.read(WIDGETS).await;
-    kcp.fake.answer("/clusters/provider/", 502, json!(""));
+    kcp.fake.respond("/clusters/provider/", 502, json!(""));
     let asked = kcp.fake.seen("/apiexports/").len();
     eventually!(via.read(WIDGETS).await == listed && kcp.fake.seen("/apiexports/").len() > asked);
     let (_cold, via) = kcp.proxy(json!([])).await;
     assert_eq!(via.names(WIDGETS).await, ["shown"]);
 
     // A hanging list of APIBindings delays only the first read of an ordinary type.
-    kcp.fake.on("/clusters/silent/apis/apis.kcp.io", |_| Some(Answer::Silence));
-    kcp.fake.answer(
+    kcp.fake.on("/clusters/silent/apis/apis.kcp.io", |_| Some(ScriptedResponse::Silence));
+    kcp.fake.respond(
         "/apis/other.io/v1",
         200,
         json!({"resources": [{"name": "gadgets", "verbs": ["create"]}]}),
@@ -248,7 +249,7 @@ pub async fn outages_elsewhere_spare_what_kcp_still_serves() {
 
 pub async fn ordinary_reads_do_not_crowd_out_replicas() {
     let (fake, proxy, via) = Fake::scene(json!({"trackedWorkspaces": 2})).await;
-    fake.answer("/apis/other.io/v1", 200, json!({"resources": [{"name": "gadgets", "verbs": ["create"]}]}));
+    fake.respond("/apis/other.io/v1", 200, json!({"resources": [{"name": "gadgets", "verbs": ["create"]}]}));
     fake.list(GADGETS, list(&[], 7));
     for workspace in ["root:a", "root:b", "root:c"] {
         assert_eq!(via.at(workspace).names(GADGETS).await, [""; 0]);

@@ -53,7 +53,7 @@ async fn read_everything(s: &Scene) -> Vec<Result<u16, ()>> {
     join_all(reads.iter().map(read)).await
 }
 
-async fn is_well(s: &Scene) -> bool {
+async fn is_healthy(s: &Scene) -> bool {
     read_everything(s).await.into_iter().all(|outcome| matches!(outcome, Ok(200 | 404)))
 }
 
@@ -62,13 +62,13 @@ pub async fn no_fault_shows_hangs_or_leaks(mut s: Scene) {
         s.add_widget(&s.both, &format!("w{index}"), json!({"annotations": {"a": "x".repeat(10_000)}})).await;
     }
     let (kcp, throttling) = (s.upstreams.kcp.clone(), Fake::start("h2").await);
-    throttling.answer("/", 429, status(429));
+    throttling.respond("/", 429, status(429));
     let mut relay = Relay::to(kcp.port).await;
     let through = Server { port: relay.port, ca: format!("{}{}", kcp.ca, throttling.server.ca) };
     s.proxy.setup.write("kcp", through.kubeconfig("", json!({"token": "vwproxy-token"})));
     s.proxy.setup.config["timeouts"] = json!({"answerSeconds": 5});
     s.proxy.restart().await;
-    eventually!(is_well(&s).await);
+    eventually!(is_healthy(&s).await);
     eventually!(s.proxy.metric("requests_in_flight").await == 0.0);
     let (tasks, streams) = (s.proxy.busy_tasks().await, s.proxy.metric("upstream_streams").await);
 
@@ -99,7 +99,7 @@ pub async fn no_fault_shows_hangs_or_leaks(mut s: Scene) {
 
         relay.set(Fault::None);
         relay.start(kcp.port).await;
-        eventually!(is_well(&s).await);
+        eventually!(is_healthy(&s).await);
     }
     for series in ["requests_in_flight", "open_watches{route=\"replica\"}", "index_age_seconds"] {
         eventually!(s.proxy.metric(series).await == 0.0);

@@ -189,7 +189,7 @@ pub async fn certificate_users_are_relayed(mut s: Scene) {
 }
 
 /// If the relay certificate is from the client CA, kcp ignores `X-Remote-*` and runs every request as its user.
-pub async fn a_pair_that_is_a_users_relays_nobody(mut s: Scene) {
+pub async fn a_user_certificate_cannot_relay(mut s: Scene) {
     let ca = take_certificates(&mut s, &sharded().await.users.user("vwproxy", &["system:masters"])).await;
     let mallory = s.proxy.client().at(&s.consumer.path).certified(&ca.user("mallory", &[]));
     for url in ["/api/v1/secrets", &s.all()] {

@@ -25,13 +25,13 @@ pub use scene::{Scene, Topology};
 pub use serde_json::{Value, json};
 
 /// How long a scenario waits for a condition. Only a failing test waits this long, so it allows for a busy machine.
-pub const PATIENCE: Duration = Duration::from_secs(90);
+pub const WAIT_TIMEOUT: Duration = Duration::from_secs(90);
 
 /// Polls until the condition holds.
 #[macro_export]
 macro_rules! eventually {
     ($condition:expr) => {{
-        let deadline = std::time::Instant::now() + $crate::harness::PATIENCE;
+        let deadline = std::time::Instant::now() + $crate::harness::WAIT_TIMEOUT;
         while let false = $condition {
             assert!(std::time::Instant::now() < deadline, "never true: {}", stringify!($condition));
             tokio::time::sleep(std::time::Duration::from_millis(100)).await;
@@ -40,7 +40,7 @@ macro_rules! eventually {
 }
 
 pub async fn in_time<T>(what: &str, work: impl Future<Output = T>) -> T {
-    tokio::time::timeout(PATIENCE, work).await.unwrap_or_else(|_| panic!("timed out: {what}"))
+    tokio::time::timeout(WAIT_TIMEOUT, work).await.unwrap_or_else(|_| panic!("timed out: {what}"))
 }
 
 /// The names in a list or Table, sorted.

@@ -50,7 +50,7 @@ use std::{
 use clients::{chaos, conformance};
 use harness::process::{oldest_kubectl, tool_path};
 use harness::tiers::OLDEST_KUBECTL;
-use harness::{Scene, Topology::*, policies::Door::*};
+use harness::{Scene, Topology::*, policies::AdmissionMode::*};
 use libtest_mimic::{Arguments, Trial};
 
 /// More than there are cores, because scenarios mostly wait for servers.
@@ -86,11 +86,11 @@ fn main() -> ExitCode {
             )+}
         };
     }
-    macro_rules! at_doors {
+    macro_rules! with_admission_modes {
         ($stages:expr, $module:ident: $name:ident) => {
-            for (topology, door) in $stages {
-                let name = format!("{}::{} [{topology:?}, {door:?}]", stringify!($module), stringify!($name));
-                trial!(name, async move { $module::$name(Scene::new(topology).await, door).await });
+            for (topology, mode) in $stages {
+                let name = format!("{}::{} [{topology:?}, {mode:?}]", stringify!($module), stringify!($name));
+                trial!(name, async move { $module::$name(Scene::new(topology).await, mode).await });
             }
         };
     }
@@ -126,23 +126,23 @@ fn main() -> ExitCode {
     staged!([Wildcard, Sharded, Indexed, Routed], watching: namespace_changes_become_events, a_watch_resumes_on_any_instance);
     staged!([Wildcard, Sharded, Indexed, Routed], reading: a_hidden_object_looks_missing);
     staged!([Sharded, Routed], routing: only_verified_paths_get_replicas);
-    staged!([Routed], reading: kubectl_treats_a_replica_as_native, no_spelling_shows_a_hidden_object);
+    staged!([Routed], reading: kubectl_treats_a_replica_as_native, no_url_form_shows_a_hidden_object);
     staged!([Routed], gateway:
         each_request_reaches_its_shard,
         certificate_users_are_relayed,
         the_logs_say_who_read_what,
         check_warns_of_ways_around_the_proxy,
     );
-    staged!([Sharded, Routed], gateway: tokens_are_the_servers_to_check, a_pair_that_is_a_users_relays_nobody);
+    staged!([Sharded, Routed], gateway: tokens_are_the_servers_to_check, a_user_certificate_cannot_relay);
     staged!([Sharded], gateway: certificate_users_pass_a_front_proxy_that_trusts_the_pair);
     alone!(replication: a_quiet_provider_outlasts_compaction, kcps_own_routing_is_filtered_in_place, the_example_serves_plans);
-    staged!([Kcp], replication: the_preset_judges_real_cached_resources);
+    staged!([Kcp], replication: the_preset_validates_real_cached_resources);
     staged!([Kcp, Sharded, Routed], replication: a_slice_leads_to_the_replicas);
     staged!(everywhere, reading:
         kubectl_treats_a_replica_as_native,
         a_hidden_object_looks_missing,
         every_format_is_filtered_or_refused,
-        no_spelling_shows_a_hidden_object,
+        no_url_form_shows_a_hidden_object,
         long_lists_are_whole,
     );
     staged!(everywhere, watching:
@@ -165,15 +165,15 @@ fn main() -> ExitCode {
     staged!([Kcp], commands: check_names_what_is_missing, check_names_each_missing_rule, check_finds_what_a_policy_misspells);
     staged!([Kcp], shipping: the_gateway_runs_as_shipped, the_sidecar_runs_as_shipped);
     staged!([Kcp, PlainConsumer], api_sets: a_hidden_api_is_gone_from_discovery_and_openapi);
-    staged!([Kcp], api_sets: no_spelling_reaches_a_hidden_api, sets_follow_the_verified_type);
+    staged!([Kcp], api_sets: no_url_form_reaches_a_hidden_api, sets_follow_the_verified_type);
     staged!([Kcp, Routed], system_bindings: the_first_create_binds_and_open_watches_see_it);
     staged!([Kcp], system_bindings: concurrent_first_writes_make_one_binding);
-    at_doors!([(Kcp, Inline), (Kcp, Webhook), (PlainConsumer, Inline), (PlainConsumer, Webhook)], admission: rules_judge_every_form_of_write);
-    at_doors!([(Kcp, Inline), (PlainConsumer, Webhook)], admission: the_presets_refuse_what_can_never_work);
+    with_admission_modes!([(Kcp, Inline), (Kcp, Webhook), (PlainConsumer, Inline), (PlainConsumer, Webhook)], admission: rules_evaluate_every_form_of_write);
+    with_admission_modes!([(Kcp, Inline), (PlainConsumer, Webhook)], admission: the_presets_refuse_what_can_never_work);
     staged!([Kcp, PlainConsumer], admission: a_write_requires_the_version_that_was_checked);
-    staged!([Kcp], admission: no_spelling_or_lack_of_rights_gets_around_a_rule);
-    at_doors!([(Kcp, Inline), (Kcp, Webhook), (Kcp, Both), (PlainConsumer, Webhook)], classes: a_claim_gets_its_class_and_keeps_it);
-    at_doors!([(Kcp, Inline), (Kcp, Webhook)], classes: a_composition_ref_is_filled_too);
+    staged!([Kcp], admission: no_url_form_or_missing_right_bypasses_a_rule);
+    with_admission_modes!([(Kcp, Inline), (Kcp, Webhook), (Kcp, Both), (PlainConsumer, Webhook)], classes: a_claim_gets_its_class_and_keeps_it);
+    with_admission_modes!([(Kcp, Inline), (Kcp, Webhook)], classes: a_composition_ref_is_filled_too);
     staged!([Kcp], classes: one_manifest_fits_each_workspace_and_ambiguity_is_an_error);
     alone!(fake_policies: the_webhook_port_serves_reviews_and_nothing_else, requests_that_no_policy_matches_cost_no_lookup, one_tenants_slow_expressions_hold_up_no_other_tenant);
     staged!([Kcp], policies:
@@ -184,15 +184,15 @@ fn main() -> ExitCode {
     );
     staged!([Kcp, Sharded, Routed], policies: a_misspelt_workspace_or_a_bad_credential_gets_kcps_own_refusal);
     staged!([Kcp, PlainConsumer], policies: constrained_impersonation_covers_the_read_itself);
-    at_doors!([(Kcp, Webhook), (Kcp, Inline)], policies: a_rule_on_scale_decides_by_the_scale);
+    with_admission_modes!([(Kcp, Webhook), (Kcp, Inline)], policies: a_rule_on_scale_decides_by_the_scale);
     alone!(policies: admit_prints_each_rules_verdict);
     alone!(imports: imports_go_downward);
     alone!(cel: expressions_mean_what_they_mean_in_kubernetes);
     alone!(shipping: the_api_server_accepts_the_manifests);
-    alone!(stamping: every_answer_is_stamped, mixed_streams_are_stamped_per_object, false_paths_are_removed);
+    alone!(stamping: every_response_is_stamped, mixed_streams_are_stamped_per_object, false_paths_are_removed);
     alone!(commands:
         a_kubeconfig_alone_is_enough,
-        mistakes_exit_with_1,
+        errors_exit_with_1,
         route_explains_a_request,
         completions_work_in_bash,
         shipped_files_are_current,
@@ -213,8 +213,8 @@ fn main() -> ExitCode {
         credentials_go_only_where_they_belong,
         writes_survive_goaway,
         a_bad_token_never_shares_a_connection_with_a_working_one,
-        unread_answers_hold_up_nobody_else,
-        large_heads_travel_alone,
+        unread_responses_hold_up_nobody_else,
+        large_headers_get_their_own_connection,
         a_relay_is_trusted_by_what_its_server_makes_of_it,
     );
     alone!(fake_reload:
@@ -228,15 +228,15 @@ fn main() -> ExitCode {
         made_up_tokens_and_workspaces_neither_flood_nor_hurt,
         one_controller_watches_fifty_types_in_every_workspace,
         only_failures_count_against_the_unproven,
-        lists_of_a_source_take_turns,
-        a_crowd_is_told_to_relist_over_time,
+        concurrent_source_lists_are_limited,
+        relists_are_spread_over_time,
     );
     alone!(fake_lifecycle:
-        whoever_is_silent_is_let_go_but_no_watch,
+        idle_peers_time_out_but_watches_do_not,
         sigterm_finishes_requests_and_ends_watches_between_events,
         a_shutdown_spreads_watches_and_has_a_deadline,
     );
-    alone!(fake_telemetry: metrics_count_what_happens, only_well_formed_ids_reach_a_source, large_rewritten_answers_can_be_gzipped);
+    alone!(fake_telemetry: metrics_count_what_happens, only_well_formed_ids_reach_a_source, large_rewritten_responses_can_be_gzipped);
     alone!(fake_outages:
         a_stuck_namespace_watch_is_replaced,
         a_broken_source_watch_is_resumed,
@@ -245,7 +245,7 @@ fn main() -> ExitCode {
         idle_trackers_are_dropped,
         a_source_outage_spares_other_apis,
         an_upstream_outage_is_explained,
-        unanswered_reviews_spare_open_watches,
+        failed_reviews_keep_watches_open,
         a_source_without_exact_lists_is_degraded,
         discovery_survives_slow_and_failing_parts,
     );
@@ -266,9 +266,9 @@ fn main() -> ExitCode {
     alone!(fake_shards: an_open_wildcard_replaces_watches_per_workspace, each_shard_has_one_watch_per_type, only_shards_are_dialled, a_silent_shard_holds_up_no_lookup_on_another);
     alone!(fake_virtual:
         the_first_request_after_a_binding_is_filtered,
-        stored_types_pass_and_strangers_start_nothing,
+        stored_types_pass_and_denied_callers_start_nothing,
         a_source_with_history_gives_events,
-        a_source_without_history_is_held_to_the_truth,
+        watches_without_history_stay_correct,
         informers_converge_on_a_source_without_history,
         a_guess_filters_and_leaves_versions_alone,
         a_proxy_without_rights_still_passes_ordinary_types,

@@ -5,7 +5,7 @@ use std::time::Duration;
 use crate::{
     eventually,
     harness::{
-        policies::Door,
+        policies::AdmissionMode,
         scene::unique,
         space::{Space, WORKSPACES},
         *,
@@ -114,14 +114,15 @@ pub async fn rules_apply_to_a_provider_as_to_a_tenant(mut scene: Scene) {
             tokio::time::sleep(Duration::from_secs(1)).await;
             admin.send("POST", &url, &claim(&name, json!({"by": "admin"}))).await.code
         };
-        let (applied, created) = tokio::join!(apply(&name, json!({"by": "alice", "items": vec![1; 2_000]})), meanwhile);
+        let (applied, created) =
+            tokio::join!(apply(&name, json!({"by": "alice", "items": vec![1; 2_000]})), meanwhile);
         let stored = admin.read(&format!("{url}/{name}")).await;
         assert_eq!(stored["spec"]["by"], if created == 201 { "admin" } else { "alice" });
         applied.code == 422 && applied.text().contains("not yours")
     });
 }
 
-pub async fn a_rule_on_scale_decides_by_the_scale(mut scene: Scene, door: Door) {
+pub async fn a_rule_on_scale_decides_by_the_scale(mut scene: Scene, mode: AdmissionMode) {
     let group = unique("scaled") + ".example.io";
     let scale = json!({"specReplicasPath": ".spec.replicas", "statusReplicasPath": ".status.replicas"});
     let schema = scene.provider.add_schema_with(&group, "Pool", "Cluster", json!({"scale": scale})).await;
@@ -132,7 +133,7 @@ pub async fn a_rule_on_scale_decides_by_the_scale(mut scene: Scene, door: Door) 
         "validations": [{"expression": "request.subResource == 'scale' && object.spec.replicas <= 3", "message": "at most 3"}],
     });
     scene.set_policies(json!({"admission": {"rules": [rule]}})).await;
-    let ((_, via), pools) = (scene.enter(door).await, format!("/apis/{group}/v1/pools"));
+    let ((_, via), pools) = (scene.use_admission_mode(mode).await, format!("/apis/{group}/v1/pools"));
     let pool = json!({"apiVersion": format!("{group}/v1"), "kind": "Pool", "metadata": {"name": "p"}, "spec": {"replicas": 1}});
     via.create_soon(&pools, pool).await;
     let (url, replicas) = (format!("{pools}/p/scale"), |count: u8| json!({"spec": {"replicas": count}}));

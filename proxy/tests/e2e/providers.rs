@@ -12,7 +12,7 @@ use crate::{
     },
 };
 
-struct Stage {
+struct Fixture {
     upstreams: Upstreams,
     provider: Space,
     proxy: Proxy,
@@ -20,7 +20,7 @@ struct Stage {
     controller: Client,
 }
 
-impl Stage {
+impl Fixture {
     async fn new(topology: Topology) -> Self {
         let upstreams = Upstreams::shared(topology).await;
         let provider = upstreams.workspace("root", "provider").await;
@@ -68,7 +68,7 @@ fn cluster(object: &Value) -> String {
 }
 
 pub async fn a_controller_sees_every_shards_consumers(topology: Topology) {
-    let s = Stage::new(topology).await;
+    let s = Fixture::new(topology).await;
     // Old releases make no slice, and fill the export's status instead.
     let spec = json!({"export": {"path": s.provider.path, "name": "catalog"}});
     let slice = json!({"apiVersion": "apis.kcp.io/v1alpha1", "kind": "APIExportEndpointSlice", "metadata": {"name": "own"}, "spec": spec});
@@ -119,7 +119,7 @@ pub async fn a_controller_sees_every_shards_consumers(topology: Topology) {
 }
 
 pub async fn paths_follow_the_life_of_a_workspace(topology: Topology) {
-    let s = Stage::new(topology).await;
+    let s = Fixture::new(topology).await;
     let (kcp, shard, child) = (&s.upstreams.kcp, s.upstreams.far_shard(), unique("tenant"));
     let first = s.upstreams.workspace(shard, "consumer").await;
     first.bind(&s.provider).await;

@@ -163,7 +163,7 @@ pub async fn every_format_is_filtered_or_refused(mut s: Scene) {
     );
 }
 
-pub async fn no_spelling_shows_a_hidden_object(s: Scene) {
+pub async fn no_url_form_shows_a_hidden_object(s: Scene) {
     let (g, hidden) = (format!("/apis/{}/v1", s.group), &s.hidden);
     let lists = [
         format!("{g}/widgets/"),

@@ -3,7 +3,7 @@
 use crate::{
     eventually,
     harness::{
-        fake::{Answer, Fake},
+        fake::{Fake, ScriptedResponse},
         scene::{READ, Upstreams, unique},
         servers::Owned,
         space::Space,
@@ -101,8 +101,8 @@ pub async fn kcps_own_routing_is_filtered_in_place() {
         let path = &seen.target[seen.target.find("/apis/")?..];
         let entry = json!({"name": "widgets", "kind": "Widget", "namespaced": true, "verbs": READ});
         Some(match path.contains("widgets") {
-            true => Answer::Stored(store.answer("any", path)),
-            false => Answer::Json(
+            true => ScriptedResponse::Stored(store.respond("any", path)),
+            false => ScriptedResponse::Json(
                 200,
                 json!({"kind": "APIResourceList", "apiVersion": "v1", "resources": [entry]}),
             ),
@@ -197,7 +197,7 @@ pub async fn the_example_serves_plans() {
     eventually!(via.get(&format!("{plans}/small")).await.text().contains("vwproxy/replica"));
 }
 
-pub async fn the_preset_judges_real_cached_resources(mut scene: Scene) {
+pub async fn the_preset_validates_real_cached_resources(mut scene: Scene) {
     scene.set_policies(json!({"admission": {"presets": ["cached-resources"]}})).await;
     let url = "/apis/cache.kcp.io/v1alpha1/cachedresources";
     let cached = |group: &str, resource: &str| {

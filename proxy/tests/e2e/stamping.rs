@@ -10,14 +10,14 @@ use crate::{
     },
 };
 
-struct Stage {
+struct Fixture {
     provider: Space,
     consumer: Space,
     proxy: Proxy,
     via: Client,
 }
 
-impl Stage {
+impl Fixture {
     async fn new() -> Self {
         let (provider, consumer) = (unique("provider"), unique("consumer"));
         let (provider, consumer) =
@@ -41,26 +41,26 @@ impl Stage {
 }
 
 /// The `kcp.io/path` of each object in a response, in any format.
-fn paths(answer: &Value) -> Vec<Option<&str>> {
-    match answer.get("rows").or(answer.get("items")) {
+fn paths(response: &Value) -> Vec<Option<&str>> {
+    match response.get("rows").or(response.get("items")) {
         Some(entries) => entries.as_array().unwrap().iter().flat_map(paths).collect(),
         None => {
-            vec![path(answer.get("object").unwrap_or(answer))]
+            vec![path(response.get("object").unwrap_or(response))]
         }
     }
 }
 
 #[track_caller]
-fn assert_stamped(answer: &Value, path: &str) {
-    let paths = paths(answer);
+fn assert_stamped(response: &Value, path: &str) {
+    let paths = paths(response);
     assert!(
         !paths.is_empty() && paths.iter().all(|found| *found == Some(path)),
         "{paths:?} are not all {path}"
     );
 }
 
-pub async fn every_answer_is_stamped() {
-    let s = Stage::new().await;
+pub async fn every_response_is_stamped() {
+    let s = Fixture::new().await;
     let (path, one) = (&s.consumer.path, format!("{BINDINGS}/one"));
     assert_stamped(&s.bind(&s.via, "one", json!({})).await, path);
 
@@ -148,7 +148,7 @@ pub async fn every_answer_is_stamped() {
 }
 
 pub async fn mixed_streams_are_stamped_per_object() {
-    let s = Stage::new().await;
+    let s = Fixture::new().await;
     let child = Space::workspace(&s.consumer.path, "child").await;
     s.bind(&s.consumer.admin, "first", json!({})).await;
     let service = format!("/services/apiexport/{}/catalog/clusters", s.provider.name);
@@ -187,7 +187,7 @@ pub async fn mixed_streams_are_stamped_per_object() {
 }
 
 pub async fn false_paths_are_removed() {
-    let s = Stage::new().await;
+    let s = Fixture::new().await;
     let claim = async |path: &str| {
         s.consumer
             .admin

@@ -103,7 +103,7 @@ impl Store {
     }
 
     /// Responds to a get, list or watch. `target` is a path that starts at `/api` or `/apis`, with its query.
-    pub fn answer(&self, cluster: &str, target: &str) -> Reply {
+    pub fn respond(&self, cluster: &str, target: &str) -> Reply {
         let request = Request::parse(cluster, target);
         let mut state = self.state();
         let now = state.objects(&request, state.revision);

@@ -32,7 +32,7 @@ fn an_informers_cache_converges_to_a_fresh_list() {
         Err(_) => 0..HISTORIES,
     };
     let threads = std::thread::available_parallelism().map_or(1, usize::from);
-    let first_failure = |offset| seeds.clone().skip(offset).step_by(threads).find(|seed| !holds(*seed));
+    let first_failure = |offset| seeds.clone().skip(offset).step_by(threads).find(|seed| !passes(*seed));
     let failed = std::thread::scope(|scope| {
         let workers: Vec<_> = (0..threads).map(|offset| scope.spawn(move || first_failure(offset))).collect();
         workers.into_iter().filter_map(|worker| worker.join().unwrap()).min()
@@ -42,7 +42,7 @@ fn an_informers_cache_converges_to_a_fresh_list() {
     }
 }
 
-fn holds(seed: u64) -> bool {
+fn passes(seed: u64) -> bool {
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
     let mut trace = Vec::new();
@@ -88,9 +88,9 @@ enum Step {
 
 impl Step {
     /// Picks a step. With `calm`, it picks none that could justify a relist.
-    fn random(rng: &mut Rng, calm: bool) -> Self {
+    fn random(rng: &mut Rng, no_relists: bool) -> Self {
         let at = format!("{}/w{}", NAMESPACES[rng.usize(..4)], rng.u8(..3));
-        match rng.u8(..if calm { 26 } else { 30 }) {
+        match rng.u8(..if no_relists { 26 } else { 30 }) {
             0..7 => Self::Write { at, shared: rng.u8(..4) > 0 },
             7..9 => Self::Delete { at },
             9..13 => Self::ToggleNamespace(NAMESPACES[rng.usize(..3)]),
@@ -108,7 +108,7 @@ impl Step {
 
 /// The expected state, kept separately from the simulated server.
 #[derive(Default)]
-struct Truth {
+struct Expected {
     /// Each object's value, and whether it has the label.
     objects: BTreeMap<String, (u64, bool)>,
     namespaces: BTreeSet<&'static str>,
@@ -119,19 +119,21 @@ struct Truth {
 async fn history(mut rng: Rng, trace: &mut Vec<String>) {
     let source = [Source::Workspace, Source::Workspace, Source::Virtual, Source::VirtualWithoutHistory]
         [rng.usize(..4)];
-    let calm = rng.bool() && source != Source::VirtualWithoutHistory;
+    let no_relists = rng.bool() && source != Source::VirtualWithoutHistory;
     // Each informer, with the index of the instance that it is connected to.
     let mut informers = [(); INFORMERS].map(|()| (Informer::random(&mut rng), 0));
     let kcp = Kcp::new(source);
-    let mut truth = Truth { has_selector: rng.bool() && source == Source::Workspace, ..Truth::default() };
+    let mut model =
+        Expected { has_selector: rng.bool() && source == Source::Workspace, ..Expected::default() };
     let indexed = [rng.bool(), rng.bool()];
-    trace.push(format!("{source:?}, selector: {}, indexed: {indexed:?}, {informers:?}", truth.has_selector));
-    let start =
-        |index: usize, truth: &Truth| (kcp.instance(indexed[index], truth.has_selector), truth.has_selector);
-    let mut instances: [(Arc<Pipeline>, bool); 2] = [start(0, &truth), start(1, &truth)];
+    trace.push(format!("{source:?}, selector: {}, indexed: {indexed:?}, {informers:?}", model.has_selector));
+    let start = |index: usize, model: &Expected| {
+        (kcp.instance(indexed[index], model.has_selector), model.has_selector)
+    };
+    let mut instances: [(Arc<Pipeline>, bool); 2] = [start(0, &model), start(1, &model)];
 
     for value in 0..STEPS as u64 {
-        let (step, who) = (Step::random(&mut rng, calm), rng.usize(..INFORMERS));
+        let (step, who) = (Step::random(&mut rng, no_relists), rng.usize(..INFORMERS));
         trace.push(format!("{who}: {step:?}"));
         let (informer, current) = &mut informers[who];
         let store = |source| if source { &kcp.source } else { &kcp.shard };
@@ -139,34 +141,34 @@ async fn history(mut rng: Rng, trace: &mut Vec<String>) {
             Step::Write { at, shared } => {
                 let labels = if shared { json!({"shared": "yes"}) } else { json!({}) };
                 kcp.write_widget(&at, Some(json!({"metadata": {"labels": labels}, "spec": value})));
-                truth.objects.insert(at, (value, shared));
+                model.objects.insert(at, (value, shared));
             }
             Step::Delete { at } => {
                 kcp.write_widget(&at, None);
-                truth.objects.remove(&at);
+                model.objects.remove(&at);
             }
             Step::ToggleNamespace(name) => {
-                let exists = !truth.namespaces.remove(name) && truth.namespaces.insert(name);
+                let exists = !model.namespaces.remove(name) && model.namespaces.insert(name);
                 kcp.shard.write("consumer", "namespaces", &format!("/{name}"), exists.then(|| json!({})));
                 // Give another workspace the opposite state, to catch a mix-up of workspaces.
                 kcp.shard.write("other", "namespaces", &format!("/{name}"), (!exists).then(|| json!({})));
-                truth.had.insert(name);
+                model.had.insert(name);
             }
             Step::Read(events) => {
-                informer.read(&instances[*current].0, events, Duration::from_millis(30), &truth.had).await
+                informer.read(&instances[*current].0, events, Duration::from_millis(30), &model.had).await
             }
             Step::Cut { next } => {
                 informer.disconnect();
                 *current = next;
             }
             Step::Restart(index) => {
-                instances[index] = start(index, &truth);
+                instances[index] = start(index, &model);
                 informers
                     .iter_mut()
                     .filter(|(_, at)| *at == index)
                     .for_each(|(informer, _)| informer.disconnect());
             }
-            Step::ToggleSelector => truth.has_selector ^= source == Source::Workspace,
+            Step::ToggleSelector => model.has_selector ^= source == Source::Workspace,
             Step::Wait(time) => sleep(time).await,
             Step::Lag { source, by } => store(source).state().lag = by,
             Step::EndWatches { source } => store(source).end_watches(),
@@ -180,21 +182,21 @@ async fn history(mut rng: Rng, trace: &mut Vec<String>) {
 
     for (mut informer, current) in informers {
         let (mut instance, has_selector) = instances[current].clone();
-        if has_selector != truth.has_selector {
-            instance = start(current, &truth).0;
+        if has_selector != model.has_selector {
+            instance = start(current, &model).0;
             informer.disconnect();
         }
-        informer.read(&instance, usize::MAX, Duration::from_secs(20), &truth.had).await;
-        let visible = truth.objects.iter().filter(|(at, (_, shared))| {
+        informer.read(&instance, usize::MAX, Duration::from_secs(20), &model.had).await;
+        let visible = model.objects.iter().filter(|(at, (_, shared))| {
             let namespace = at.split('/').next().unwrap();
-            truth.namespaces.contains(namespace)
+            model.namespaces.contains(namespace)
                 && informer.namespace.is_none_or(|only| only == namespace)
-                && (*shared || !truth.has_selector && !informer.has_selector)
+                && (*shared || !model.has_selector && !informer.has_selector)
         });
         let expected: Cache = visible.map(|(at, (value, _))| (at.clone(), *value)).collect();
         assert_eq!(informer.cache, expected, "the cache has diverged");
-        assert!(!calm || informer.relists == 0, "a reconnect cost a relist");
-        informer.list(&instance, &truth.had).await;
+        assert!(!no_relists || informer.relists == 0, "a reconnect cost a relist");
+        informer.list(&instance, &model.had).await;
         assert_eq!(informer.cache, expected, "a fresh list is wrong");
     }
 }

@@ -36,20 +36,20 @@ pub(super) fn prune(document: &mut Value, set: &ApiSet<'_>) {
             Some([kind]) => set.hides_all_of(kind["group"].as_str().unwrap_or_default()),
             _ => false,
         };
-    let mut doomed = references(document, hidden.iter().map(|(_, item)| item));
-    doomed.extend(
+    let mut removable = references(document, hidden.iter().map(|(_, item)| item));
+    removable.extend(
         schemas()
             .filter(|(_, schema)| is_of_hidden_group(schema))
             .map(|(name, _)| format!("{section}/{name}")),
     );
     let others = schemas()
-        .filter(|(name, _)| !doomed.contains(&format!("{section}/{name}")))
+        .filter(|(name, _)| !removable.contains(&format!("{section}/{name}")))
         .map(|(_, schema)| schema);
     let used = references(document, others.chain([&document["paths"]]));
     if let Some(schemas) = document.pointer_mut(section).and_then(Value::as_object_mut) {
         schemas.retain(|name, _| {
             let pointer = format!("{section}/{name}");
-            !doomed.contains(&pointer) || used.contains(&pointer)
+            !removable.contains(&pointer) || used.contains(&pointer)
         });
     }
 }

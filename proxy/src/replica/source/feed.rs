@@ -198,7 +198,7 @@ fn oldest_with(feeds: &mut Vec<Weak<Feed>>, revision: u64) -> Option<(Arc<Feed>,
     let is_running = |feed: Arc<Feed>| matches!(*feed.shared.phase.borrow(), Phase::Opening | Phase::Open);
     feeds.retain(|feed| feed.upgrade().is_some_and(is_running));
     feeds.iter().filter_map(Weak::upgrade).find_map(|feed| {
-        let place = lock(&feed.shared.ring).place_after(revision)?;
+        let place = lock(&feed.shared.ring).offset_after(revision)?;
         Some((feed, place))
     })
 }

@@ -121,7 +121,7 @@ impl<'w> Driver<'w> {
         let namespaces = self.read.namespaces()?;
         if !self.read.is_bound()? {
             // Send DELETED events first. A relist would get 404 and leave the objects in the client's cache.
-            return match Box::pin(self.withdraw()).await {
+            return match Box::pin(self.delete_all()).await {
                 Err(Stop::Stalled) => Err(Stop::Stalled),
                 _ => Err(Stop::unbound()),
             };
@@ -237,8 +237,8 @@ impl<'w> Driver<'w> {
     }
 
     /// Sends DELETED for every object that the client has, if the source can still list them at its revision.
-    async fn withdraw(&mut self) -> Result<(), Stop> {
-        let (mut batch, revision) = (self.merge.withdraw(), self.merge.source);
+    async fn delete_all(&mut self) -> Result<(), Stop> {
+        let (mut batch, revision) = (self.merge.delete_all(), self.merge.source);
         let list =
             self.read.list_shared(self.lists, self.read.resource.namespace.as_deref(), revision).await?;
         self.send_list(&mut batch, list).await?;

@@ -176,7 +176,7 @@ impl Client {
 
     /// Creates an object with retries, since admission may not yet see an object that it refers to.
     pub async fn create_soon(&self, path: &str, object: Value) -> Value {
-        let deadline = std::time::Instant::now() + super::PATIENCE;
+        let deadline = std::time::Instant::now() + super::WAIT_TIMEOUT;
         loop {
             let reply = self.send("POST", path, &object).await;
             if reply.code == 201 || std::time::Instant::now() > deadline {

@@ -37,7 +37,7 @@ pub const NAMESPACES: &str = "/clusters/consumer/api/v1/namespaces";
 pub const STREAM_LIMIT: u32 = 10;
 
 type Body = UnsyncBoxBody<Bytes, &'static str>;
-type Script = Box<dyn Fn(&Seen) -> Option<Answer> + Send>;
+type Script = Box<dyn Fn(&Seen) -> Option<ScriptedResponse> + Send>;
 
 #[derive(Clone, Debug)]
 pub struct Seen {
@@ -55,7 +55,7 @@ pub struct Connection {
     pub server_name: Option<String>,
 }
 
-pub enum Answer {
+pub enum ScriptedResponse {
     Json(u16, Value),
     /// A 200 whose body the test writes through a `Feed`.
     Stream,
@@ -165,17 +165,19 @@ impl Fake {
     }
 
     /// Scripts the response to requests whose target contains `part`. Later scripts win, and `None` falls through.
-    pub fn on(&self, part: &str, script: impl Fn(&Seen) -> Option<Answer> + Send + 'static) {
+    pub fn on(&self, part: &str, script: impl Fn(&Seen) -> Option<ScriptedResponse> + Send + 'static) {
         self.state.lock().unwrap().scripts.push((part.to_owned(), Box::new(script)));
     }
 
-    pub fn answer(&self, part: &str, code: u16, body: Value) {
-        self.on(part, move |_| Some(Answer::Json(code, body.clone())));
+    pub fn respond(&self, part: &str, code: u16, body: Value) {
+        self.on(part, move |_| Some(ScriptedResponse::Json(code, body.clone())));
     }
 
     /// Responds with `list` to requests whose target contains `part`, except watches.
     pub fn list(&self, part: &str, list: Value) {
-        self.on(part, move |seen| (!seen.target.contains("watch=")).then(|| Answer::Json(200, list.clone())));
+        self.on(part, move |seen| {
+            (!seen.target.contains("watch=")).then(|| ScriptedResponse::Json(200, list.clone()))
+        });
     }
 
     pub fn forget(&self, part: &str) {
@@ -296,32 +298,32 @@ async fn respond(
         body,
         connection,
     };
-    let mut answer = {
+    let mut scripted = {
         let mut state = state.lock().unwrap();
         state.seen.push(seen.clone());
         let mut scripts = state.scripts.iter().rev().filter(|(part, _)| target.contains(part));
         scripts.find_map(|(_, script)| script(&seen)).unwrap_or_else(|| {
-            if seen.headers.contains_key("upgrade") { Answer::Echo } else { by_default(&target) }
+            if seen.headers.contains_key("upgrade") { ScriptedResponse::Echo } else { by_default(&target) }
         })
     };
-    if let Answer::Late(delay) = answer {
+    if let ScriptedResponse::Late(delay) = scripted {
         tokio::time::sleep(delay).await;
-        answer = by_default(&target);
+        scripted = by_default(&target);
     }
     let response = Response::builder().header("content-type", "application/json");
-    let response = match answer {
-        Answer::Json(code, value) | Answer::Stored(Reply::Json(code, value)) => {
+    let response = match scripted {
+        ScriptedResponse::Json(code, value) | ScriptedResponse::Stored(Reply::Json(code, value)) => {
             return Ok(response.status(code).body(full(value.to_string())).unwrap());
         }
-        Answer::Stored(Reply::Events(events)) => {
+        ScriptedResponse::Stored(Reply::Events(events)) => {
             let frames = events.map(|line| Ok(Frame::data(Bytes::from(line))));
             return Ok(response.body(StreamBody::new(frames).boxed_unsync()).unwrap());
         }
-        Answer::Silence | Answer::Late(_) => return std::future::pending().await,
-        Answer::Stream => response,
-        Answer::StreamWith(name @ "content-type", value) => Response::builder().header(name, value),
-        Answer::StreamWith(name, value) => response.header(name, value),
-        Answer::Echo => {
+        ScriptedResponse::Silence | ScriptedResponse::Late(_) => return std::future::pending().await,
+        ScriptedResponse::Stream => response,
+        ScriptedResponse::StreamWith(name @ "content-type", value) => Response::builder().header(name, value),
+        ScriptedResponse::StreamWith(name, value) => response.header(name, value),
+        ScriptedResponse::Echo => {
             tokio::spawn(async move {
                 let (mut from, mut to) = tokio::io::split(TokioIo::new(upgrade.await.unwrap()));
                 tokio::io::copy(&mut from, &mut to).await
@@ -339,13 +341,13 @@ async fn respond(
     Ok(response.body(StreamBody::new(frames).boxed_unsync()).unwrap())
 }
 
-fn by_default(target: &str) -> Answer {
+fn by_default(target: &str) -> ScriptedResponse {
     let (path, query) = target.split_once('?').unwrap_or((target, ""));
     let segments: Vec<&str> = path.split('/').skip(2).collect();
     let cluster = segments.first().unwrap_or(&"").trim_start_matches("root:");
     let body = match (cluster, segments.get(1..).unwrap_or_default()) {
-        ("*", [.., "logicalclusters"]) => return Answer::Json(403, status(403)),
-        _ if query.contains("watch=") => return Answer::Stream,
+        ("*", [.., "logicalclusters"]) => return ScriptedResponse::Json(403, status(403)),
+        _ if query.contains("watch=") => return ScriptedResponse::Stream,
         (_, [.., "selfsubjectaccessreviews"]) => json!({"status": {"allowed": true}}),
         (_, [.., "selfsubjectreviews"]) => json!({"status": {"userInfo": {"username": "someone"}}}),
         (_, [.., "logicalclusters", "cluster"]) => {
@@ -361,7 +363,7 @@ fn by_default(target: &str) -> Answer {
             json!({"resources": [{"name": "widgets", "kind": "Widget", "namespaced": true}]})
         }
         ("provider", [.., "widgets"]) => list(&[], 10),
-        _ => return Answer::Json(404, status(404)),
+        _ => return ScriptedResponse::Json(404, status(404)),
     };
-    Answer::Json(200, body)
+    ScriptedResponse::Json(200, body)
 }

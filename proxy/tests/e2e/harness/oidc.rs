@@ -19,9 +19,9 @@ impl Issuer {
         let (fake, key) =
             (Fake::start("h2").await, EcdsaKeyPair::generate(&ECDSA_P256_SHA256_FIXED_SIGNING).unwrap());
         let (url, (x, y)) = (fake.server.url(), key.public_key().as_ref()[1..].split_at(32));
-        fake.answer("/openid-configuration", 200, json!({"issuer": url, "jwks_uri": format!("{url}/keys")}));
+        fake.respond("/openid-configuration", 200, json!({"issuer": url, "jwks_uri": format!("{url}/keys")}));
         let public = json!({"kty": "EC", "crv": "P-256", "alg": "ES256", "x": BASE64.encode(x), "y": BASE64.encode(y)});
-        fake.answer("/keys", 200, json!({"keys": [public]}));
+        fake.respond("/keys", 200, json!({"keys": [public]}));
         Self { fake, key }
     }
 

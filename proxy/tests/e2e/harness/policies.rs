@@ -10,7 +10,7 @@ use super::{
 };
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Door {
+pub enum AdmissionMode {
     Inline,
     Webhook,
     Both,
@@ -75,8 +75,8 @@ impl Scene {
     }
 
     /// Registers the webhook unless admission is inline only. Returns a kubectl and a client for that mode.
-    pub async fn enter(&mut self, door: Door) -> (Kubectl, Client) {
-        if door != Door::Inline {
+    pub async fn use_admission_mode(&mut self, mode: AdmissionMode) -> (Kubectl, Client) {
+        if mode != AdmissionMode::Inline {
             self.proxy.setup.config["admission"]["webhook"] =
                 json!({"address": format!("127.0.0.1:{}", free_port())});
             self.proxy.restart().await;
@@ -89,8 +89,8 @@ impl Scene {
             let own = printed.replace("name: vwproxy\n", &format!("name: {}\n", unique("vwproxy")));
             self.direct(&home.path).ok(&format!("apply {}", self.manifest(own))).await;
         }
-        match door {
-            Door::Webhook => (self.direct(&self.consumer.path), self.consumer.admin.clone()),
+        match mode {
+            AdmissionMode::Webhook => (self.direct(&self.consumer.path), self.consumer.admin.clone()),
             _ => (self.kubectl().await, self.via.clone()),
         }
     }

@@ -146,7 +146,9 @@ impl Proxy {
 
     /// What `vwproxy status` prints, with single spaces between columns.
     pub async fn status_table(&self) -> String {
-        squeeze(&self.setup.run(&format!("status --admin http://127.0.0.1:{}", self.setup.admin)).await.ok())
+        collapse_spaces(
+            &self.setup.run(&format!("status --admin http://127.0.0.1:{}", self.setup.admin)).await.ok(),
+        )
     }
 
     /// Uses the kubeconfig that `vwproxy kubeconfig` prints.
@@ -178,7 +180,7 @@ impl Drop for Proxy {
     }
 }
 
-fn squeeze(table: &str) -> String {
+fn collapse_spaces(table: &str) -> String {
     table.lines().map(|line| line.split_whitespace().collect::<Vec<_>>().join(" ") + "\n").collect()
 }
 
@@ -204,7 +206,7 @@ impl Kubectl {
     pub async fn ok(&self, args: &str) -> String {
         let output = self.run(args).await;
         assert_eq!(output.stderr, "", "kubectl {args}");
-        squeeze(&output.ok())
+        collapse_spaces(&output.ok())
     }
 
     pub fn spawn(&self, args: &str) -> Process {

@@ -75,11 +75,11 @@ async fn connect(mut client: TcpStream, server: u16, fault: watch::Receiver<Faul
         biased;
         true = async { silence.wait_for(|fault| *fault == Fault::Silent).await.is_ok() } => std::future::pending().await,
         copied = tokio::io::copy(&mut from_client, &mut to_server) => copied.map(drop),
-        copied = answer(from_server, &mut to_client, fault) => copied,
+        copied = copy_from_server(from_server, &mut to_client, fault) => copied,
     }
 }
 
-async fn answer(
+async fn copy_from_server(
     mut from: impl AsyncRead + Unpin,
     to: &mut (impl AsyncWrite + Unpin),
     fault: watch::Receiver<Fault>,

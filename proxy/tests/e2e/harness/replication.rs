@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::{
     Client, Proxy,
-    fake::{Answer, Fake, Seen, status},
+    fake::{Fake, ScriptedResponse, Seen, status},
     proxy::Setup,
     store::{Reply, Store},
 };
@@ -39,7 +39,7 @@ impl Replication {
             (Fake::start("h2").await, Store::starting_at(96), Store::starting_at(5_000));
         cache.state().has_no_history = matches!(release, Release::V29 | Release::V30);
         let stores = (cache.clone(), shard.clone());
-        fake.on("/", move |seen| answer(release, &stores.0, &stores.1, seen));
+        fake.on("/", move |seen| respond(release, &stores.0, &stores.1, seen));
         let kcp = Self { fake, cache, shard, release };
 
         let (cached_resources, reference) = release.names();
@@ -114,24 +114,24 @@ fn slices(cached_resources: &str) -> String {
     cached_resources.replace("resources", "resourceendpointslices")
 }
 
-fn answer(release: Release, cache: &Store, shard: &Store, seen: &Seen) -> Option<Answer> {
+fn respond(release: Release, cache: &Store, shard: &Store, seen: &Seen) -> Option<ScriptedResponse> {
     let (service, rest) = seen.target.split_once("/clusters/")?;
     let (cluster, path) = rest.split_at(rest.find('/')?);
     let cluster = cluster.trim_start_matches("root:");
-    let is_bound = matches!(shard.answer(cluster, "/api/v1/apibindings/catalog"), Reply::Json(200, _));
+    let is_bound = matches!(shard.respond(cluster, "/api/v1/apibindings/catalog"), Reply::Json(200, _));
     if !service.is_empty() {
         let identity = if release == Release::V29 { ":abc" } else { "" };
         let is_open = service == format!("/services/replication/provider/widgets{identity}")
             && seen.headers["authorization"] == "Bearer vwproxy-token"
             && is_bound;
         return Some(if is_open {
-            Answer::Stored(cache.answer("provider", path))
+            ScriptedResponse::Stored(cache.respond("provider", path))
         } else {
-            Answer::Json(403, status(403))
+            ScriptedResponse::Json(403, status(403))
         });
     }
     let verbs = if release == Release::V29 { ["get", "list", "patch"] } else { ["get", "list", "watch"] };
-    Some(Answer::Json(
+    Some(ScriptedResponse::Json(
         200,
         match path {
             "/apis/cache.kcp.io" => json!({"versions": [{"version": "v1alpha1"}]}),
@@ -141,14 +141,14 @@ fn answer(release: Release, cache: &Store, shard: &Store, seen: &Seen) -> Option
                 json!({"resources": [{"name": "widgets", "kind": "Widget", "namespaced": true, "verbs": verbs}]})
             }
             _ if path.starts_with("/apis/example.io/v1/") && is_bound => {
-                return Some(Answer::Stored(cache.answer("provider", path)));
+                return Some(ScriptedResponse::Stored(cache.respond("provider", path)));
             }
             _ if ["/namespaces", "/apis.kcp.io/", "/cache.kcp.io/", "/shards"]
                 .iter()
                 .any(|part| path.contains(part))
                 && !path.contains("example.io") =>
             {
-                return Some(Answer::Stored(shard.answer(cluster, path)));
+                return Some(ScriptedResponse::Stored(shard.respond(cluster, path)));
             }
             _ => return None,
         },

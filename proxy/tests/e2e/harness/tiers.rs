@@ -17,7 +17,7 @@ const ALSO_IN_DEFAULT: [&str; 7] = [
     "watching::namespace_changes_become_events [Indexed]",
     "reading::a_hidden_object_looks_missing [Sharded]",
     "routing::only_verified_paths_get_replicas [Routed]",
-    "admission::rules_judge_every_form_of_write [Kcp, Webhook]",
+    "admission::rules_evaluate_every_form_of_write [Kcp, Webhook]",
 ];
 
 /// Scenarios that wait for minutes, or that keep both cores busy with hundreds of megabytes.

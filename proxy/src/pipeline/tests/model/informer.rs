@@ -20,7 +20,7 @@ use crate::{
 
 /// Each object's value, by `namespace/name`.
 pub type Cache = BTreeMap<String, u64>;
-type Had = BTreeSet<&'static str>;
+type EverCreated = BTreeSet<&'static str>;
 
 /// The most requests in one `read`. Nothing changes meanwhile, so an informer that needs more is in a loop.
 const MAX_REQUESTS: usize = 20;
@@ -59,7 +59,13 @@ impl Informer {
     }
 
     /// Applies up to `events` events, and returns early if none arrives within `idle`.
-    pub async fn read(&mut self, pipeline: &Arc<Pipeline>, mut events: usize, idle: Duration, had: &Had) {
+    pub async fn read(
+        &mut self,
+        pipeline: &Arc<Pipeline>,
+        mut events: usize,
+        idle: Duration,
+        had: &EverCreated,
+    ) {
         let mut requests = 0;
         while events > 0 {
             if let Some(event) = self.received.pop_front() {
@@ -84,7 +90,7 @@ impl Informer {
         }
     }
 
-    pub async fn list(&mut self, pipeline: &Arc<Pipeline>, had: &Had) {
+    pub async fn list(&mut self, pipeline: &Arc<Pipeline>, had: &EverCreated) {
         let list = self.get(pipeline, "").await.collect().await.unwrap().to_bytes();
         let list: Value = serde_json::from_slice(&list).unwrap();
         let items = list["items"].as_array().unwrap().iter();
@@ -92,7 +98,7 @@ impl Informer {
         self.version = Some(version(&list));
     }
 
-    async fn connect(&mut self, pipeline: &Arc<Pipeline>, had: &Had) {
+    async fn connect(&mut self, pipeline: &Arc<Pipeline>, had: &EverCreated) {
         let from = match &self.version {
             Some(version) => format!("resourceVersion={version}"),
             None if self.watch_list => {
@@ -117,7 +123,7 @@ impl Informer {
         value
     }
 
-    fn apply(&mut self, event: &Value, had: &Had) {
+    fn apply(&mut self, event: &Value, had: &EverCreated) {
         let (kind, object) = (event["type"].as_str().unwrap(), &event["object"]);
         if kind == "ERROR" {
             assert_eq!(object["code"], 410, "{object}");
@@ -149,7 +155,7 @@ impl Informer {
     }
 }
 
-fn key(object: &Value, had: &Had) -> String {
+fn key(object: &Value, had: &EverCreated) -> String {
     let text = |key: &str| object["metadata"][key].as_str().unwrap();
     assert!(had.contains(text("namespace")), "the consumer never had the namespace of {object}");
     format!("{}/{}", text("namespace"), text("name"))

@@ -100,14 +100,14 @@ impl Kcp {
             _ if path.ends_with("/selfsubjectaccessreviews") => {
                 Reply::Json(201, json!({"status": {"allowed": true}}))
             }
-            _ if !path.starts_with("/apis/example.io") => self.shard.answer(cluster, path),
+            _ if !path.starts_with("/apis/example.io") => self.shard.respond(cluster, path),
             _ if cluster != self.home() => Reply::Json(404, json!({})),
             "/apis/example.io" => Reply::Json(200, json!({"versions": [{"version": "v1"}]})),
             "/apis/example.io/v1" => Reply::Json(
                 200,
                 json!({"resources": [{"name": "widgets", "kind": "Widget", "namespaced": true}]}),
             ),
-            _ => self.source.answer(cluster, path),
+            _ => self.source.respond(cluster, path),
         };
         to_response(reply)
     }

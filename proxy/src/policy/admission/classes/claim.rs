@@ -34,11 +34,12 @@ impl Choices {
     /// as the request body has it, if known.
     pub fn decide(&self, new: &Value, old: &Value, written: &Value) -> Result<Option<Fill>, Cause> {
         let (is_create, new, old) = (old.is_null(), self.read(new), self.read(old));
-        let is_held = !old.reference.is_null() && (!self.is_typed || name(old.reference, "kind").is_some());
+        let has_stored_class =
+            !old.reference.is_null() && (!self.is_typed || name(old.reference, "kind").is_some());
         let kept = || Some(Fill { reference: old.reference.clone(), class: old.class.map(str::to_owned) });
         let new_policy = new.policy.filter(|_| new.policy != old.policy);
         let resolve = |path: &[String], class: &str, namespace: Option<&str>| {
-            if is_held
+            if has_stored_class
                 && old.class == Some(class)
                 && namespace.is_none_or(|_| namespace == name(old.reference, "namespace"))
             {
@@ -50,11 +51,12 @@ impl Choices {
         };
 
         if new.reference.is_null() {
-            let has_only_a_kind = !is_held && name(at(new.object, &self.class_ref), "kind").is_some();
+            let has_only_a_kind =
+                !has_stored_class && name(at(new.object, &self.class_ref), "kind").is_some();
             return match (new_policy, new.policy) {
                 _ if has_only_a_kind => Ok(None),
                 (Some(policy), _) => resolve(&self.policy_ref, policy, None),
-                _ if is_held => Ok(kept()),
+                _ if has_stored_class => Ok(kept()),
                 // A claim from before its type had classes is left as it is.
                 _ if !is_create && old.reference.is_null() || self.has_selector(new.object) => Ok(None),
                 (None, Some(policy)) => resolve(&self.policy_ref, policy, None),
@@ -134,9 +136,9 @@ impl Choices {
             .as_str()
             .and_then(|text| serde_json::from_str(text).ok())
             .unwrap_or_default();
-        let spellings = [at(&last_applied, &self.class_ref), written, &self.applied(new)];
-        match spellings.into_iter().find(|spelling| name(spelling, "name") == Some(class)) {
-            Some(spelling) => given(spelling).filter(|_| name(spelling, "kind").is_none()),
+        let written_forms = [at(&last_applied, &self.class_ref), written, &self.applied(new)];
+        match written_forms.into_iter().find(|form| name(form, "name") == Some(class)) {
+            Some(form) => given(form).filter(|_| name(form, "kind").is_none()),
             None => given(if is_inherited("namespace") { &Value::Null } else { new.reference })
                 .filter(|_| is_known),
         }
@@ -167,8 +169,8 @@ impl Choices {
     /// Whether a server-side apply omits the class, and `manager` owns none of its fields, so the stored class stays.
     pub fn is_left_to_others(&self, applied: &Value, old: &Value, manager: &str) -> bool {
         let (new, held) = (self.read(applied), self.read(old));
-        let is_silent = new.reference.is_null() && new.policy.is_none_or(|_| new.policy == held.policy);
-        is_silent
+        let omits_class = new.reference.is_null() && new.policy.is_none_or(|_| new.policy == held.policy);
+        omits_class
             && !held.reference.is_null()
             && self.appliers(old).all(|(entry, _)| entry["manager"] != manager)
     }

@@ -77,7 +77,7 @@ impl Ring {
     }
 
     /// The offset of the first event after `revision`, or `None` if such events have been evicted.
-    pub fn place_after(&self, revision: u64) -> Option<u64> {
+    pub fn offset_after(&self, revision: u64) -> Option<u64> {
         let had = self.changes.partition_point(|(_, change)| change.revision <= revision);
         (revision >= self.floor).then(|| had.checked_sub(1).map_or(self.start, |last| self.changes[last].0))
     }
@@ -131,9 +131,9 @@ mod tests {
                     prop_assert!(ring.end() - ring.start <= CAPACITY.max(STEP_BYTES + (41 << 10)));
                     continue;
                 };
-                prop_assert_eq!(ring.place_after(*had), Some(*place).filter(|place| *place >= ring.start));
+                prop_assert_eq!(ring.offset_after(*had), Some(*place).filter(|place| *place >= ring.start));
                 let Some(changes) = ring.read(place) else {
-                    (*place, *had) = (ring.place_after(ring.head()).unwrap(), ring.head());
+                    (*place, *had) = (ring.offset_after(ring.head()).unwrap(), ring.head());
                     continue;
                 };
                 prop_assert_eq!(changes.is_empty(), *had == ring.head());

@@ -28,7 +28,9 @@ use schemars::{JsonSchema, generate::SchemaSettings};
 use serde::Deserialize;
 
 pub use self::{
-    admission::{AdmissionRule, NamedExpression, Operation, Preset, Validation, ValidationAction},
+    admission::{
+        AdmissionRule, AdmissionSpec, NamedExpression, Operation, Preset, Validation, ValidationAction,
+    },
     api_policies::ApiPolicy,
     classes::{ClassReference, ClassesSpec},
     limits::{Limits, LiveLimits, Quota},

@@ -1,6 +1,6 @@
 //! Reads, drops and adds fields in protobuf's wire format, without a schema.
 
-pub struct Field<'a> {
+pub struct WireField<'a> {
     pub number: u64,
     /// The value of a length-delimited field, such as a string or a message. Empty for other fields.
     pub content: &'a [u8],
@@ -9,7 +9,7 @@ pub struct Field<'a> {
 }
 
 /// Splits a message into its fields. Returns `None` if it is malformed.
-pub fn fields(mut message: &[u8]) -> Option<Vec<Field<'_>>> {
+pub fn fields(mut message: &[u8]) -> Option<Vec<WireField<'_>>> {
     let mut fields = Vec::new();
     while !message.is_empty() {
         let mut rest = message;
@@ -23,7 +23,7 @@ pub fn fields(mut message: &[u8]) -> Option<Vec<Field<'_>>> {
         };
         let content = rest.split_off(..length)?;
         let raw = message.split_off(..message.len() - rest.len())?;
-        fields.push(Field { number: tag >> 3, content: if tag & 7 == 2 { content } else { &[] }, raw });
+        fields.push(WireField { number: tag >> 3, content: if tag & 7 == 2 { content } else { &[] }, raw });
     }
     Some(fields)
 }

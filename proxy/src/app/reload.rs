@@ -15,7 +15,7 @@ use crate::{
     log,
     metrics::METRICS,
     pipeline::{Generation, Pipeline},
-    server::{admin::Admin, state},
+    server::{admin::AdminState, state},
     sync::lock,
     upstream::Renewal,
 };
@@ -27,7 +27,7 @@ const RETRY: Duration = Duration::from_secs(30);
 const REFRESH: Duration = Duration::from_secs(86_400);
 
 pub struct Reloader {
-    pub admin: Arc<Admin>,
+    pub admin: Arc<AdminState>,
     pub tls: Arc<ArcSwap<ServerConfig>>,
     file: ConfigFile,
     files: Files,
@@ -45,7 +45,7 @@ impl Reloader {
         let sidecar_token =
             (config.mode == Mode::Sidecar).then(|| state::sidecar_token(config)).transpose()?;
         let (generation, tls) = prepare(inputs, address, sidecar_token.as_deref(), None)?;
-        let admin = Admin {
+        let admin = AdminState {
             pipeline: Pipeline::new(generation),
             reload_errors: Default::default(),
             ready: false.into(),

@@ -31,7 +31,7 @@ const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset
 
 pub const DEFAULT_ADDRESS: &str = "127.0.0.1:9090";
 
-pub struct Admin {
+pub struct AdminState {
     pub pipeline: Arc<Pipeline>,
     /// The errors of the last reload.
     pub reload_errors: Mutex<Vec<String>>,
@@ -39,7 +39,7 @@ pub struct Admin {
     pub ready: AtomicBool,
 }
 
-pub async fn serve(admin: Arc<Admin>, listener: TcpListener) {
+pub async fn serve(admin: Arc<AdminState>, listener: TcpListener) {
     let slots = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     loop {
         let (tcp, _, slot) = accept(&listener, &slots).await;
@@ -63,7 +63,7 @@ pub async fn serve(admin: Arc<Admin>, listener: TcpListener) {
 
 /// Marks the proxy ready once upstream responds. A later outage does not undo that: all instances
 /// would leave their Service at once, and clients would lose the errors that explain the outage.
-pub async fn await_upstream(admin: Arc<Admin>) {
+pub async fn await_upstream(admin: Arc<AdminState>) {
     let mut generations = admin.pipeline.generation.subscribe();
     loop {
         let generation = generations.borrow_and_update().clone();
@@ -74,7 +74,7 @@ pub async fn await_upstream(admin: Arc<Admin>) {
     }
 }
 
-async fn probe_upstream(admin: &Admin, Generation { services, replicas, rules, .. }: &Generation) {
+async fn probe_upstream(admin: &AdminState, Generation { services, replicas, rules, .. }: &Generation) {
     let (workspaces, backends) = (&services.workspaces, &services.workspaces.backends);
     let needed = backends.iter().filter(|backend| backend.is_kcp() || backends.kcp.is_none());
     select_all(needed.map(|backend| Box::pin(await_response(backend)))).await;
@@ -104,7 +104,7 @@ async fn await_response(backend: &Backend) {
     }
 }
 
-async fn respond(admin: &Admin, path: &str) -> Result<Response, Status> {
+async fn respond(admin: &AdminState, path: &str) -> Result<Response, Status> {
     let text = |text: String, content_type| {
         let mut response = Response::new(body::full(text));
         response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static(content_type));

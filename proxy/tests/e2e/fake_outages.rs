@@ -177,7 +177,9 @@ pub async fn a_workspace_counts_only_while_it_exists() {
         let (mut watch, _source) = watching(&fake, &via).await;
         // Lists in a deleted workspace still return 200, so only the LogicalCluster shows the deletion.
         let existence = format!("/clusters/{cluster}/apis/core.kcp.io/v1alpha1/logicalclusters?");
-        fake.feed(&existence).await.event("DELETED", object("", "cluster", 501)).await;
+        // The feed stays open, since a new list would find the LogicalCluster again.
+        let feed = fake.feed(&existence).await;
+        feed.event("DELETED", object("", "cluster", 501)).await;
         watch.expect_error(410).await;
         assert_has(&via.get(WIDGETS).await.status(503), &format!("root:{cluster} has been deleted"));
     }

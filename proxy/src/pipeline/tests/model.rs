@@ -12,7 +12,7 @@ use std::{
 };
 
 use fastrand::Rng;
-use informer::{Cache, Informer};
+use informer::{Informer, Objects};
 use kcp::{Kcp, Source};
 use serde_json::json;
 use tokio::time::sleep;
@@ -193,7 +193,7 @@ async fn history(mut rng: Rng, trace: &mut Vec<String>) {
                 && informer.namespace.is_none_or(|only| only == namespace)
                 && (*shared || !model.has_selector && !informer.has_selector)
         });
-        let expected: Cache = visible.map(|(at, (value, _))| (at.clone(), *value)).collect();
+        let expected: Objects = visible.map(|(at, (value, _))| (at.clone(), *value)).collect();
         assert_eq!(informer.cache, expected, "the cache has diverged");
         assert!(!no_relists || informer.relists == 0, "a reconnect cost a relist");
         informer.list(&instance, &model.had).await;

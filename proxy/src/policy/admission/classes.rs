@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::{Value, json};
 
-use super::request::{AdmissionRequest, Failure};
+use super::request::{AdmissionRequest, RuleFailure};
 use crate::{
     api::{Response, Status, body, json_response, qualified_resource, status::Cause},
     config::{ClassReference, ClassesSpec, ValidationAction},
@@ -69,7 +69,7 @@ impl Choices {
     /// Records that the claim is refused, and returns the error.
     pub fn deny(&self, request: &AdmissionRequest, cause: Cause, to: &Destination) -> Status {
         let failure =
-            Failure { rule: ("classes", self.rule_name.clone()), action: ValidationAction::Deny, cause };
+            RuleFailure { rule: ("classes", self.rule_name.clone()), action: ValidationAction::Deny, cause };
         request.decide(&[failure], to).denial.expect("a failure with the action deny gives a denial")
     }
 

@@ -5,7 +5,7 @@ use serde_json::Value;
 
 use super::{
     Admission, Write, presets,
-    request::{AdmissionRequest, Failure},
+    request::{AdmissionRequest, RuleFailure},
     rules,
 };
 use crate::{
@@ -60,7 +60,7 @@ impl Admission {
             outcome: Outcome::Skipped,
             messages: vec![why.into()],
         };
-        let evaluated = |rule: &str, failures: Vec<Failure>, note: Option<String>| {
+        let evaluated = |rule: &str, failures: Vec<RuleFailure>, note: Option<String>| {
             let denies = failures.iter().any(|failure| failure.action == ValidationAction::Deny);
             let outcome = match (denies, failures.is_empty()) {
                 (true, _) => Outcome::Denied,

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use serde_json::Value;
 
-use super::request::{AdmissionRequest, Failure};
+use super::request::{AdmissionRequest, RuleFailure};
 use crate::{
     api::{Status, names::is_dns_subdomain, qualified_resource, status::Cause},
     config::{Operation, Preset, ValidationAction},
@@ -18,7 +18,7 @@ pub async fn evaluate(
     request: &AdmissionRequest,
     to: &Destination,
     workspaces: &Workspaces,
-) -> Result<Vec<Failure>, Status> {
+) -> Result<Vec<RuleFailure>, Status> {
     if let Some(failures) = evaluate_offline(preset, request) {
         return Ok(failures);
     }
@@ -39,7 +39,7 @@ pub async fn evaluate(
 }
 
 /// `None` if the preset needs a server for this request.
-pub fn evaluate_offline(preset: Preset, request: &AdmissionRequest) -> Option<Vec<Failure>> {
+pub fn evaluate_offline(preset: Preset, request: &AdmissionRequest) -> Option<Vec<RuleFailure>> {
     // An object that was stored before the preset was enabled must still be able to lose its finalizers.
     if request.operation == Operation::Update && request.object["metadata"]["deletionTimestamp"].is_string() {
         return Some(Vec::new());
@@ -50,7 +50,7 @@ pub fn evaluate_offline(preset: Preset, request: &AdmissionRequest) -> Option<Ve
     }
 }
 
-fn permission_claims(spec: &Value) -> Vec<Failure> {
+fn permission_claims(spec: &Value) -> Vec<RuleFailure> {
     let (claims, mut seen) = (spec["permissionClaims"].as_array().into_iter().flatten(), HashSet::new());
     let check = |(index, (group, resource)): (usize, (&str, &str))| {
         let (reason, why) = match group.is_empty() && CLAIMABLE.contains(&resource) {
@@ -75,7 +75,7 @@ fn group_resource(it: &Value) -> (&str, &str) {
     (it["group"].as_str().unwrap_or_default(), it["resource"].as_str().unwrap_or_default())
 }
 
-fn failure(preset: Preset, action: ValidationAction, mut cause: Cause) -> Failure {
+fn failure(preset: Preset, action: ValidationAction, mut cause: Cause) -> RuleFailure {
     cause.message += &format!(" (preset {})", preset.name());
-    Failure { rule: ("admission.presets", preset.name().into()), action, cause }
+    RuleFailure { rule: ("admission.presets", preset.name().into()), action, cause }
 }

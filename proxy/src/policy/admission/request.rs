@@ -26,7 +26,7 @@ pub struct AdmissionRequest {
 }
 
 /// One validation that is false or could not be evaluated.
-pub struct Failure {
+pub struct RuleFailure {
     /// The key in the config, and the rule's name.
     pub rule: (&'static str, String),
     pub action: ValidationAction,
@@ -63,9 +63,9 @@ impl AdmissionRequest {
     }
 
     /// Counts and logs the failures, each rule once, and turns them into what the caller gets.
-    pub fn decide(&self, failures: &[Failure], to: &Destination) -> Decision {
+    pub fn decide(&self, failures: &[RuleFailure], to: &Destination) -> Decision {
         let text = |pointer| self.request.pointer(pointer).and_then(Value::as_str);
-        for Failure { rule: (policy, rule), action, .. } in
+        for RuleFailure { rule: (policy, rule), action, .. } in
             failures.chunk_by(|a, b| a.rule == b.rule).map(|it| &it[0])
         {
             let (resource, namespace, name) = (text("/resource/resource"), text("/namespace"), text("/name"));
@@ -82,7 +82,7 @@ impl AdmissionRequest {
         }
         let with = |action| failures.iter().filter(move |it| it.action == action).take(MAX_REPORTED);
         let causes: Vec<Cause> = with(ValidationAction::Deny).map(|failure| failure.cause.clone()).collect();
-        let warnings: Vec<String> = with(ValidationAction::Warn).map(Failure::to_string).collect();
+        let warnings: Vec<String> = with(ValidationAction::Warn).map(RuleFailure::to_string).collect();
         let [group, kind, name] =
             ["/kind/group", "/kind/kind", "/name"].map(|it| text(it).unwrap_or_default());
         let denial = (!causes.is_empty()).then(|| Status::invalid_object(group, kind, name, &causes));
@@ -96,7 +96,7 @@ impl AdmissionRequest {
     }
 }
 
-impl std::fmt::Display for Failure {
+impl std::fmt::Display for RuleFailure {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         if self.cause.field == WHOLE_OBJECT { f.write_str(&self.cause.message) } else { self.cause.fmt(f) }
     }

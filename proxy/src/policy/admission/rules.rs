@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
-use super::request::{AdmissionRequest, Failure, WHOLE_OBJECT};
+use super::request::{AdmissionRequest, RuleFailure, WHOLE_OBJECT};
 use crate::{
     api::status::Cause,
     config::{AdmissionRule, NamedExpression, Validation, ValidationAction},
@@ -21,7 +21,11 @@ pub struct Rule {
 }
 
 /// Blocks. All rules share one deadline, so those that only warn run last and cannot make others fail.
-pub fn evaluate(mut rules: Vec<Arc<Rule>>, request: &AdmissionRequest, workspace: &Value) -> Vec<Failure> {
+pub fn evaluate(
+    mut rules: Vec<Arc<Rule>>,
+    request: &AdmissionRequest,
+    workspace: &Value,
+) -> Vec<RuleFailure> {
     rules.sort_by_key(|rule| rule.spec.action == ValidationAction::Warn);
     let AdmissionRequest { object, old, request, .. } = request;
     let variables = [("object", object), ("oldObject", old), ("request", request), ("workspace", workspace)];
@@ -63,7 +67,7 @@ impl Rule {
     }
 
     /// As in Kubernetes, an expression that cannot be evaluated counts as a failure under the rule's action.
-    fn evaluate(&self, scope: &mut Activation<'_>) -> Vec<Failure> {
+    fn evaluate(&self, scope: &mut Activation<'_>) -> Vec<RuleFailure> {
         // A false condition wins over one that cannot be evaluated.
         let conditions: Vec<_> =
             self.match_conditions.iter().map(|expression| scope.holds(expression)).collect();
@@ -93,9 +97,9 @@ impl Rule {
         self.spec.validations.iter().zip(&self.validations).filter_map(validate).collect()
     }
 
-    fn failure(&self, field: &str, message: &str) -> Failure {
+    fn failure(&self, field: &str, message: &str) -> RuleFailure {
         let AdmissionRule { name, action, .. } = &self.spec;
         let cause = Cause::invalid(field, format!("{message:.1000} (rule {name})"));
-        Failure { rule: ("admission.rules", name.clone()), action: *action, cause }
+        RuleFailure { rule: ("admission.rules", name.clone()), action: *action, cause }
     }
 }

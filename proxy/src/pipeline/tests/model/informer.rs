@@ -19,7 +19,7 @@ use crate::{
 };
 
 /// Each object's value, by `namespace/name`.
-pub type Cache = BTreeMap<String, u64>;
+pub type Objects = BTreeMap<String, u64>;
 type EverCreated = BTreeSet<&'static str>;
 
 /// The most requests in one `read`. Nothing changes meanwhile, so an informer that needs more is in a loop.
@@ -31,12 +31,12 @@ pub struct Informer {
     pub has_selector: bool,
     watch_list: bool,
     bookmarks: bool,
-    pub cache: Cache,
+    pub cache: Objects,
     /// The number of relists after a 410, not counting those after a disconnect inside a batch of events.
     pub relists: usize,
     version: Option<String>,
     /// The cache that a WatchList is building.
-    initial: Option<Cache>,
+    initial: Option<Objects>,
     watch: Option<Body>,
     received: VecDeque<Value>,
 }
@@ -102,7 +102,7 @@ impl Informer {
         let from = match &self.version {
             Some(version) => format!("resourceVersion={version}"),
             None if self.watch_list => {
-                self.initial = Some(Cache::new());
+                self.initial = Some(Objects::new());
                 "sendInitialEvents=true&resourceVersionMatch=NotOlderThan".into()
             }
             None => return self.list(pipeline, had).await,

@@ -26,7 +26,7 @@ pub use check::REQUEST_FIELDS;
 use library::ENV;
 use rewrite::Program;
 use serde_json::Value as Json;
-use value::{Boxed, Custom, Variables, View};
+use value::{Boxed, Custom, Variables, Variant};
 
 const MAX_SOURCE: usize = 4_096;
 /// The parser recurses as deep as `MAX_SOURCE` bytes can nest.
@@ -123,8 +123,8 @@ impl Activation<'_> {
             ExecutionError::InternalError(message) => format!("{message:.MAX_ERROR_CHARS$}"),
             error => format!("{:.MAX_ERROR_CHARS$}", error.to_string()),
         })?;
-        match View::of(value.as_ref()) {
-            View::Bool(holds) => Ok(holds),
+        match Variant::of(value.as_ref()) {
+            Variant::Bool(holds) => Ok(holds),
             _ => Err(format!("it gives a {}, not a bool", value.get_type().name())),
         }
     }
@@ -133,7 +133,7 @@ impl Activation<'_> {
     pub fn text(&self, expression: &Expression) -> Option<String> {
         limits::reset_memory();
         let value = self.evaluate(expression).ok()?;
-        let View::Text(text) = View::of(value.as_ref()) else { return None };
+        let Variant::Text(text) = Variant::of(value.as_ref()) else { return None };
         let text = text.trim();
         ((1..=MAX_MESSAGE_BYTES).contains(&text.len()) && !text.contains('\n')).then(|| text.to_owned())
     }

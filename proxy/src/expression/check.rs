@@ -1,7 +1,7 @@
 //! Checks an expression's names and types, which the `cel` crate leaves until evaluation.
 //!
-//! Kubernetes also infers the types of elements and of variables. Here those are `dyn`, so this check finds
-//! fewer mistakes.
+//! Kubernetes also infers the types of elements and of variables. Here those are `dyn`, so this check
+//! refuses less.
 
 use cel::{
     IdedExpr,
@@ -22,22 +22,20 @@ const TYPES: [&str; 10] =
     ["bool", "bytes", "double", "int", "list", "map", "null_type", "string", "type", "uint"];
 const NAMESPACES: [&str; 4] = ["base64", "math", "optional", "strings"];
 
-struct Checker<'a> {
+struct TypeChecker<'a> {
     variables: &'a [&'a str],
     /// The variables of the comprehensions around the current node.
     locals: Vec<(&'a str, Type)>,
-    /// Whether the current node is inside a call whose literals may mix types, such as `format`.
-    may_mix: bool,
     reads: Vec<String>,
 }
 
 /// Returns each variable that is read, with the fields that follow it.
 pub fn check(tree: &IdedExpr, variables: &[&str]) -> Result<Vec<String>, String> {
-    let mut checker = Checker { variables, locals: Vec::new(), may_mix: false, reads: Vec::new() };
+    let mut checker = TypeChecker { variables, locals: Vec::new(), reads: Vec::new() };
     checker.node(tree, 0).map(|_| checker.reads)
 }
 
-impl<'a> Checker<'a> {
+impl<'a> TypeChecker<'a> {
     fn node(&mut self, node: &'a IdedExpr, depth: usize) -> Result<Type, String> {
         if depth > MAX_DEPTH {
             return Err(format!("nests deeper than {MAX_DEPTH} levels; move parts of it into variables"));
@@ -74,24 +72,17 @@ impl<'a> Checker<'a> {
                 "optional" => "optional",
                 other => return Err(format!("a value of type {other} has no field {}", select.field)),
             },
-            Expr::List(list) => {
-                let elements = self.elements(list, depth)?;
-                self.require_one_type(&elements).map(|()| "list")?
-            }
+            Expr::List(list) => self.elements(list, depth).map(|_| "list")?,
             Expr::Map(map) => {
-                let (mut keys, mut values) = (Vec::new(), Vec::new());
                 for entry in &map.entries {
-                    if let EntryExpr::MapEntry(entry) = &entry.expr {
-                        keys.push(self.node(&entry.key, depth)?);
-                        values.push(self.element(&entry.value, entry.optional, depth)?);
+                    let EntryExpr::MapEntry(entry) = &entry.expr else { continue };
+                    let key = self.node(&entry.key, depth)?;
+                    if !matches!(key, "bool" | "int" | "uint" | "string" | DYN) {
+                        return Err(format!("a map cannot have a key of type {key}"));
                     }
+                    self.element(&entry.value, entry.optional, depth)?;
                 }
-                if let Some(key) =
-                    keys.iter().find(|key| !matches!(**key, "bool" | "int" | "uint" | "string" | DYN))
-                {
-                    return Err(format!("a map cannot have a key of type {key}"));
-                }
-                self.require_one_type(&keys).and(self.require_one_type(&values)).map(|()| "map")?
+                "map"
             }
             Expr::Literal(literal) => match literal {
                 LiteralValue::Boolean(_) => "bool",
@@ -125,16 +116,6 @@ impl<'a> Checker<'a> {
         }
     }
 
-    fn require_one_type(&self, types: &[Type]) -> Result<(), String> {
-        let mut known = types.iter().filter(|it| **it != DYN);
-        match known.next().and_then(|first| known.find(|it| *it != first).map(|other| (first, other))) {
-            Some((first, other)) if !self.may_mix => {
-                Err(format!("a list or map mixes {first} and {other}; wrap its elements in dyn()"))
-            }
-            _ => Ok(()),
-        }
-    }
-
     fn call(&mut self, call: &'a CallExpr, depth: usize) -> Result<Type, String> {
         let (name, receiver) = match call.target.as_deref() {
             Some(IdedExpr { expr: Expr::Ident(space), .. })
@@ -150,8 +131,6 @@ impl<'a> Checker<'a> {
         if !is_operator && !signatures::is_known(shown) && !signatures::is_known(&format!(".{shown}")) {
             return Err(format!("there is no function {shown}(); docs/cel.md lists those that there are"));
         }
-        let could_mix = self.may_mix;
-        self.may_mix |= matches!(&*name, ".format" | "math.@max" | "math.@min");
         let types = match (receiver.and_then(constant_text), &call.args[..]) {
             (Some(template), [IdedExpr { expr: Expr::List(list), .. }]) if name == ".format" => {
                 format::check(template, &self.elements(list, depth + 1)?)?;
@@ -163,7 +142,6 @@ impl<'a> Checker<'a> {
                 .map(|it| self.node(it, depth))
                 .collect::<Result<_, _>>()?,
         };
-        self.may_mix = could_mix;
         signatures::result(&name, &types).ok_or_else(|| match types.split_first() {
             _ if is_operator => {
                 format!("the operator {} does not take ({})", shown.replace(['_', '@'], ""), types.join(", "))

@@ -11,7 +11,7 @@ use cel::{
     },
 };
 
-use super::value::{Custom, View};
+use super::value::{Custom, Variant};
 
 /// The kinds of step in a chain of selections.
 pub const REQUIRED: char = '.';
@@ -58,14 +58,16 @@ fn get<'a, 'v>(
     {
         return Ok(Ok(value));
     }
-    match (container.downcast_ref::<Custom>(), View::of(key)) {
-        (Some(Custom::Variables(variables)), View::Text(name)) => match variables.get(name).map(|it| &**it) {
-            Some(Ok(value)) => Ok(Ok(value.as_ref())),
-            Some(Err(error)) => Ok(Err(error)),
-            None => Err(ExecutionError::no_such_key(name)),
-        },
-        (_, View::Text(name)) => Err(ExecutionError::no_such_key(name)),
-        (_, View::Int(_) | View::Uint(_) | View::Double(_) | View::Bool(_)) => {
+    match (container.downcast_ref::<Custom>(), Variant::of(key)) {
+        (Some(Custom::Variables(variables)), Variant::Text(name)) => {
+            match variables.get(name).map(|it| &**it) {
+                Some(Ok(value)) => Ok(Ok(value.as_ref())),
+                Some(Err(error)) => Ok(Err(error)),
+                None => Err(ExecutionError::no_such_key(name)),
+            }
+        }
+        (_, Variant::Text(name)) => Err(ExecutionError::no_such_key(name)),
+        (_, Variant::Int(_) | Variant::Uint(_) | Variant::Double(_) | Variant::Bool(_)) => {
             Err(ExecutionError::no_such_key(&format!("{key:?}")))
         }
         _ => Err(ExecutionError::function_error("[]", format!("a {} is no key", key.get_type().name()))),

@@ -5,7 +5,7 @@ use cel::common::value::Val;
 
 use super::{
     duration, limits, number,
-    value::{self, View},
+    value::{self, Variant},
 };
 
 const MAX_PRECISION: usize = 100;
@@ -17,16 +17,16 @@ struct Clause {
 }
 
 /// The result of `string(value)`, for the types that have one.
-pub fn to_text(value: View<'_>) -> Option<String> {
+pub fn to_text(value: Variant<'_>) -> Option<String> {
     Some(match value {
-        View::Bool(value) => value.to_string(),
-        View::Int(value) => value.to_string(),
-        View::Uint(value) => value.to_string(),
-        View::Double(value) => number::to_text(value),
-        View::Text(text) => text.to_owned(),
-        View::Bytes(bytes) => str::from_utf8(bytes).ok()?.to_owned(),
-        View::Duration(nanos) => duration::to_text(nanos),
-        View::Timestamp(timestamp) => timestamp.to_string(),
+        Variant::Bool(value) => value.to_string(),
+        Variant::Int(value) => value.to_string(),
+        Variant::Uint(value) => value.to_string(),
+        Variant::Double(value) => number::to_text(value),
+        Variant::Text(text) => text.to_owned(),
+        Variant::Bytes(bytes) => str::from_utf8(bytes).ok()?.to_owned(),
+        Variant::Duration(nanos) => duration::to_text(nanos),
+        Variant::Timestamp(timestamp) => timestamp.to_string(),
         _ => return None,
     })
 }
@@ -37,7 +37,7 @@ pub fn format(mut template: &str, arguments: &[Box<dyn Val + '_>]) -> Result<Str
     while let Some(clause) = next_clause(&mut template, &mut out)? {
         let argument = arguments.next().ok_or("format() has too few arguments")?.as_ref();
         let text = clause
-            .apply(View::of(argument))
+            .apply(Variant::of(argument))
             .ok_or_else(|| format!("%{} cannot format this {}", clause.verb, argument.get_type().name()))?;
         limits::charge(text.len().max(value::size(argument)))?;
         out += &text;
@@ -94,20 +94,20 @@ fn next_clause(template: &mut &str, out: &mut String) -> Result<Option<Clause>, 
 }
 
 impl Clause {
-    fn apply(&self, value: View<'_>) -> Option<String> {
+    fn apply(&self, value: Variant<'_>) -> Option<String> {
         match (self.verb, value) {
-            ('s', View::Null | View::Type(_) | View::List(_) | View::Map(_)) => literal(value),
+            ('s', Variant::Null | Variant::Type(_) | Variant::List(_) | Variant::Map(_)) => literal(value),
             ('s', _) => to_text(value),
-            ('f' | 'e', View::Double(number)) => Some(self.double(number)),
-            ('f' | 'e', View::Text(text @ ("NaN" | "Infinity" | "-Infinity"))) => {
+            ('f' | 'e', Variant::Double(number)) => Some(self.double(number)),
+            ('f' | 'e', Variant::Text(text @ ("NaN" | "Infinity" | "-Infinity"))) => {
                 Some(self.double(number::parse(text)?))
             }
-            ('b', View::Bool(value)) => self.integer(value.into()),
-            (_, View::Int(number)) => self.integer(number.into()),
-            (_, View::Uint(number)) => self.integer(number.into()),
-            (_, View::Text(text)) => self.apply(View::Bytes(text.as_bytes())),
-            ('x', View::Bytes(bytes)) => Some(bytes.iter().map(|byte| format!("{byte:02x}")).collect()),
-            ('X', View::Bytes(bytes)) => Some(bytes.iter().map(|byte| format!("{byte:02X}")).collect()),
+            ('b', Variant::Bool(value)) => self.integer(value.into()),
+            (_, Variant::Int(number)) => self.integer(number.into()),
+            (_, Variant::Uint(number)) => self.integer(number.into()),
+            (_, Variant::Text(text)) => self.apply(Variant::Bytes(text.as_bytes())),
+            ('x', Variant::Bytes(bytes)) => Some(bytes.iter().map(|byte| format!("{byte:02x}")).collect()),
+            ('X', Variant::Bytes(bytes)) => Some(bytes.iter().map(|byte| format!("{byte:02X}")).collect()),
             _ => None,
         }
     }
@@ -150,26 +150,26 @@ impl Clause {
 }
 
 /// Writes a value as `%s` does inside a list or a map.
-fn literal(value: View<'_>) -> Option<String> {
-    let of = |value: &dyn Val| literal(View::of(value));
+fn literal(value: Variant<'_>) -> Option<String> {
+    let of = |value: &dyn Val| literal(Variant::of(value));
     Some(match value {
-        View::Null => "null".into(),
-        View::Type(name) => name.into(),
+        Variant::Null => "null".into(),
+        Variant::Type(name) => name.into(),
         // One double can take over 300 digits.
-        View::Double(number) if number.is_finite() => {
+        Variant::Double(number) if number.is_finite() => {
             Some(format!("{number:.6}")).filter(|text| limits::charge(text.len()).is_ok())?
         }
-        View::Double(_) | View::Text(_) => quote(&to_text(value)?),
-        View::Bytes(_) => format!("b{}", quote(&to_text(value)?)),
-        View::Duration(_) => format!("duration({})", quote(&to_text(value)?)),
-        View::Timestamp(_) => format!("timestamp({})", quote(&to_text(value)?)),
-        View::List(items) => {
+        Variant::Double(_) | Variant::Text(_) => quote(&to_text(value)?),
+        Variant::Bytes(_) => format!("b{}", quote(&to_text(value)?)),
+        Variant::Duration(_) => format!("duration({})", quote(&to_text(value)?)),
+        Variant::Timestamp(_) => format!("timestamp({})", quote(&to_text(value)?)),
+        Variant::List(items) => {
             format!(
                 "[{}]",
                 items.iter().map(|item| of(item.as_ref())).collect::<Option<Vec<_>>>()?.join(", ")
             )
         }
-        View::Map(map) => {
+        Variant::Map(map) => {
             let entries = map.iter().map(|(key, value)| of(key.inner()).zip(of(value.as_ref())));
             let mut entries = entries.collect::<Option<Vec<_>>>()?;
             entries.sort();

@@ -16,7 +16,7 @@ use super::{
     quantity::{ParseError, Quantity},
     strings,
     timestamp::{self, Timestamp},
-    value::{self, Boxed, Custom, View, boolean, double, int, text},
+    value::{self, Boxed, Custom, Variant, boolean, double, int, text},
 };
 
 /// The one function that vwproxy declares. Its arguments are an operation's name, the receiver if there is
@@ -57,8 +57,8 @@ pub fn error(message: String) -> ExecutionError {
 fn call<'b, 'v>(mut args: Vec<CowVal<'b, 'v>>) -> Result<CowVal<'b, 'v>, ExecutionError> {
     limits::check().map_err(error)?;
     let name = args.remove(0);
-    let name = if let View::Text(name) = View::of(name.as_ref()) { name } else { "" };
-    let views: Vec<View> = args.iter().map(|arg| View::of(arg.as_ref())).collect();
+    let name = if let Variant::Text(name) = Variant::of(name.as_ref()) { name } else { "" };
+    let views: Vec<Variant> = args.iter().map(|arg| Variant::of(arg.as_ref())).collect();
     let charge = || limits::charge(args.iter().map(|arg| value::size(arg.as_ref())).sum()).map_err(error);
     let unknown = || {
         ExecutionError::no_such_overload(
@@ -72,13 +72,13 @@ fn call<'b, 'v>(mut args: Vec<CowVal<'b, 'v>>) -> Result<CowVal<'b, 'v>, Executi
     // What remains passes values through, or falls back on the crate's own operations.
     let result: Box<dyn Val + 'v> = match (name, &args[..], &views[..]) {
         (CHARGE, [_], _) => return charge().map(|()| args.remove(0)),
-        (FOLLOW, [root, _, keys @ ..], [_, View::Text(steps), ..]) => match root {
+        (FOLLOW, [root, _, keys @ ..], [_, Variant::Text(steps), ..]) => match root {
             CowVal::Borrowed(root) => return fields::follow(*root, steps, keys),
             CowVal::Owned(root) => fields::follow(root.as_ref(), steps, keys)?.into_owned(),
         },
-        ("_+_", _, [View::List(_), View::Map(_)]) => return Err(unknown()),
+        ("_+_", _, [Variant::List(_), Variant::Map(_)]) => return Err(unknown()),
         ("_+_", [left, right], _) => {
-            if matches!(views[0], View::Text(_) | View::Bytes(_) | View::List(_)) {
+            if matches!(views[0], Variant::Text(_) | Variant::Bytes(_) | Variant::List(_)) {
                 charge()?;
             }
             left.as_adder().ok_or_else(unknown)?.add(right.as_ref())?.into_owned()
@@ -87,7 +87,9 @@ fn call<'b, 'v>(mut args: Vec<CowVal<'b, 'v>>) -> Result<CowVal<'b, 'v>, Executi
             left.as_subtractor().ok_or_else(unknown)?.sub(right.as_ref())?.into_owned()
         }
         ("-_", [operand], _) => operand.as_negator().ok_or_else(unknown)?.negate()?,
-        ("_==_", _, [View::Quantity(_), other]) if !matches!(other, View::Quantity(_) | View::Null) => {
+        ("_==_", _, [Variant::Quantity(_), other])
+            if !matches!(other, Variant::Quantity(_) | Variant::Null) =>
+        {
             return Err(unknown());
         }
         ("_==_", [left, right], _) => boolean(left == right),
@@ -95,7 +97,7 @@ fn call<'b, 'v>(mut args: Vec<CowVal<'b, 'v>>) -> Result<CowVal<'b, 'v>, Executi
         ("@in", [item, container], _) => {
             boolean(container.as_container().ok_or_else(unknown)?.contains(item.as_ref()) == Ok(true))
         }
-        ("indexOf" | "lastIndexOf", [_, wanted], [View::List(items), _]) => {
+        ("indexOf" | "lastIndexOf", [_, wanted], [Variant::List(items), _]) => {
             let mut found = (0..).zip(*items).filter(|(_, item)| item.equals(wanted.as_ref()));
             int(if name == "indexOf" { found.next() } else { found.last() }.map_or(-1, |(index, _)| index))
         }
@@ -110,8 +112,8 @@ fn call<'b, 'v>(mut args: Vec<CowVal<'b, 'v>>) -> Result<CowVal<'b, 'v>, Executi
 }
 
 /// Evaluates an operation that builds a new value. Returns `None` if none has this name and these types.
-fn evaluate(name: &str, args: &[View<'_>]) -> Result<Option<Boxed>, String> {
-    use View::{Duration, Int, List, Text};
+fn evaluate(name: &str, args: &[Variant<'_>]) -> Result<Option<Boxed>, String> {
+    use Variant::{Duration, Int, List, Text};
     let unreadable = |text: &str| format!("{name}() cannot read {text:.100}");
     let duration = |nanos: Option<i64>| custom(nanos.map(Custom::Duration), "the duration is out of range");
     let instant = |at: Option<Timestamp>| custom(at.map(Custom::Timestamp), "the timestamp is out of range");
@@ -133,7 +135,7 @@ fn evaluate(name: &str, args: &[View<'_>]) -> Result<Option<Boxed>, String> {
         }
         ("join", [List(items)]) => text(strings::join(items, "")?),
         ("join", [List(items), Text(separator)]) => text(strings::join(items, separator)?),
-        ("matches", [Text(it), View::Pattern(pattern)]) => boolean(pattern.is_match(it)?),
+        ("matches", [Text(it), Variant::Pattern(pattern)]) => boolean(pattern.is_match(it)?),
         ("matches", [Text(it), Text(source)]) => boolean(pattern::is_match(it, source)?),
         ("replace", [Text(it), Text(old), Text(new)]) => text(strings::replace(it, old, new, -1)?),
         ("replace", [Text(it), Text(old), Text(new), Int(limit)]) => {
@@ -144,14 +146,14 @@ fn evaluate(name: &str, args: &[View<'_>]) -> Result<Option<Boxed>, String> {
 
         ("isQuantity", [Text(it)]) => boolean(Quantity::parse(it).err() != Some(ParseError::Invalid)),
         ("quantity", [Text(it)]) => quantity(Quantity::parse(it).map_err(|error| error.to_string())?),
-        (_, [View::Quantity(own), rest @ ..]) => match (name, rest) {
-            ("add", [View::Quantity(other)]) => quantity(own.plus(other)),
-            ("sub", [View::Quantity(other)]) => quantity(own.plus(&other.negated())),
+        (_, [Variant::Quantity(own), rest @ ..]) => match (name, rest) {
+            ("add", [Variant::Quantity(other)]) => quantity(own.plus(other)),
+            ("sub", [Variant::Quantity(other)]) => quantity(own.plus(&other.negated())),
             ("add", [Int(other)]) => quantity(own.plus(&(*other).into())),
             ("sub", [Int(other)]) => quantity(own.plus(&Quantity::from(*other).negated())),
-            ("compareTo", [View::Quantity(other)]) => int(own.compare(other) as i64),
-            ("isGreaterThan", [View::Quantity(other)]) => boolean(own.compare(other).is_gt()),
-            ("isLessThan", [View::Quantity(other)]) => boolean(own.compare(other).is_lt()),
+            ("compareTo", [Variant::Quantity(other)]) => int(own.compare(other) as i64),
+            ("isGreaterThan", [Variant::Quantity(other)]) => boolean(own.compare(other).is_gt()),
+            ("isLessThan", [Variant::Quantity(other)]) => boolean(own.compare(other).is_lt()),
             ("isInteger", []) => boolean(own.as_integer().is_some()),
             ("asInteger", []) => {
                 int(own.as_integer().ok_or("the quantity is not written as a 64-bit integer")?)
@@ -163,7 +165,7 @@ fn evaluate(name: &str, args: &[View<'_>]) -> Result<Option<Boxed>, String> {
         ("duration", [Text(it)]) => duration(Some(duration::parse(it).ok_or_else(|| unreadable(it))?))?,
         ("timestamp", [Text(it)]) => instant(Some(Timestamp::parse(it).ok_or_else(|| unreadable(it))?))?,
         ("timestamp", [Int(seconds)]) => instant(Timestamp::from_seconds(*seconds))?,
-        ("_+_", [Duration(nanos), View::Timestamp(at)]) => instant(at.plus(*nanos))?,
+        ("_+_", [Duration(nanos), Variant::Timestamp(at)]) => instant(at.plus(*nanos))?,
         (_, [Duration(own), rest @ ..]) => match (name, rest) {
             ("duration", []) => duration(Some(*own))?,
             ("int", []) => int(*own),
@@ -173,12 +175,12 @@ fn evaluate(name: &str, args: &[View<'_>]) -> Result<Option<Boxed>, String> {
             (_, []) => return Ok(duration::get(*own, name).map(int)),
             _ => return Ok(None),
         },
-        (_, [View::Timestamp(own), rest @ ..]) => match (name, rest) {
+        (_, [Variant::Timestamp(own), rest @ ..]) => match (name, rest) {
             ("timestamp", []) => instant(Some(*own))?,
             ("int", []) => int(own.seconds()),
             ("_+_", [Duration(nanos)]) => instant(own.plus(*nanos))?,
             ("_-_", [Duration(nanos)]) => instant(nanos.checked_neg().and_then(|nanos| own.plus(nanos)))?,
-            ("_-_", [View::Timestamp(other)]) => duration((own.nanos() - other.nanos()).try_into().ok())?,
+            ("_-_", [Variant::Timestamp(other)]) => duration((own.nanos() - other.nanos()).try_into().ok())?,
             (_, []) => return Ok(own.get(name, 0).map(int)),
             (_, [Text(zone)]) => {
                 return Ok(timestamp::parse_zone(zone).and_then(|zone| own.get(name, zone)).map(int));

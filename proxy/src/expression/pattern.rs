@@ -27,10 +27,16 @@ pub struct Pattern(DFA);
 impl Pattern {
     /// `source` has the syntax of Go's `regexp` package.
     pub fn compile(source: &str) -> Result<Self, String> {
-        Self::build(source).map_err(|why| format!("{source:?} is not a regular expression: {why}"))
+        Self::build(source, re2::translate)
+            .map_err(|why| format!("{source:?} is not a regular expression: {why}"))
     }
 
-    fn build(source: &str) -> Result<Self, String> {
+    /// A constant that Go refuses may have the syntax of the `regex` crate, which released configs use.
+    pub fn compile_constant(source: &str) -> Result<Self, String> {
+        Self::compile(source).or_else(|why| Self::build(source, |source| Ok(source.into())).or(Err(why)))
+    }
+
+    fn build(source: &str, translate: fn(&str) -> Result<String, String>) -> Result<Self, String> {
         if source.len() > MAX_SOURCE {
             return Err(format!("it has more than {MAX_SOURCE} bytes"));
         }
@@ -38,7 +44,7 @@ impl Pattern {
         let cause = |error: &dyn Error| {
             error.to_string().lines().last().unwrap_or_default().trim_start_matches("error: ").to_owned()
         };
-        let tree = syntax::parse(&re2::translate(source)?).map_err(|error| cause(&error))?;
+        let tree = syntax::parse(&translate(source)?).map_err(|error| cause(&error))?;
         let config = thompson::Config::new().nfa_size_limit(Some(MAX_COMPILED));
         let nfa = thompson::Compiler::new()
             .configure(config.which_captures(thompson::WhichCaptures::None))

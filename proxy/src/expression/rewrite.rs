@@ -131,7 +131,7 @@ impl Program {
                 return Ok(match_optional(take(optional), on_bound("value"), take(other)));
             }
             ("matches", _, [.., source]) => {
-                if let Some(pattern) = constant_text(source).map(Pattern::compile).transpose()? {
+                if let Some(pattern) = constant_text(source).map(Pattern::compile_constant).transpose()? {
                     let variable = format!("@pattern{}", self.patterns.len());
                     *source = ident(&variable);
                     self.patterns.push((variable, Arc::new(pattern)));

@@ -32,9 +32,9 @@ pub const SIGNATURES: &[(&str, &str, Type)] = &[
     (ORDERINGS, "bytes bytes", "bool"),
     (ORDERINGS, "duration duration", "bool"),
     (ORDERINGS, "timestamp timestamp", "bool"),
-    ("@in", "dyn list|map", "bool"),
+    ("@in", "dyn list|map|object", "bool"),
     ("_[_]", "list int", DYN),
-    ("_[_]", "map|optional dyn", DYN),
+    ("_[_]", "map|object|optional dyn", DYN),
     // Kubernetes infers an optional for these only if it knows whether it has a list or a map.
     ("_[?_]", "list int", DYN),
     ("_[?_]", "map|optional dyn", DYN),
@@ -111,9 +111,11 @@ pub fn is_known(name: &str) -> bool {
 pub fn result(name: &str, args: &[Type]) -> Option<Type> {
     match (name, args) {
         (operators::EQUALS | operators::NOT_EQUALS, [left, right]) => {
-            return common(left, right).map(|_| "bool");
+            return can_be_equal(left, right).then_some("bool");
         }
-        (operators::CONDITIONAL, ["bool" | DYN, left, right]) => return common(left, right),
+        (operators::CONDITIONAL, ["bool" | DYN, left, right]) => {
+            return Some(if left == right { left } else { DYN });
+        }
         _ => {}
     }
     let takes = |(allowed, given): (&str, &Type)| {
@@ -127,10 +129,12 @@ pub fn result(name: &str, args: &[Type]) -> Option<Type> {
     fitting.map(|(.., result)| *result).reduce(|one, other| if one == other { one } else { DYN })
 }
 
-/// The type that two values share, if they may be compared or be the branches of one condition.
-fn common(left: Type, right: Type) -> Option<Type> {
-    let is_nullable =
-        |it| matches!(it, "null" | "object" | "optional" | "quantity" | "duration" | "timestamp");
-    let is_null_check = [left, right].contains(&"null") && is_nullable(left) && is_nullable(right);
-    if left == right { Some(left) } else { (left == DYN || right == DYN || is_null_check).then_some(DYN) }
+/// Kubernetes also refuses `1 == 1.0` and `'a' == null`. Released configs may hold them, so they load here.
+fn can_be_equal(left: Type, right: Type) -> bool {
+    let is_number = |it| matches!(it, "int" | "uint" | "double");
+    let is_map = |it| matches!(it, "map" | "object");
+    left == right
+        || [left, right].iter().any(|it| matches!(*it, DYN | "null"))
+        || (is_number(left) && is_number(right))
+        || (is_map(left) && is_map(right))
 }

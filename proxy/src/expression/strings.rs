@@ -5,7 +5,7 @@ use cel::common::{types::CelList, value::Val};
 
 use super::{
     limits,
-    value::{self, Boxed, VALUE_BYTES, View},
+    value::{self, Boxed, VALUE_BYTES, Variant},
 };
 
 /// The first position of `needle` from `start` on, or -1.
@@ -55,7 +55,7 @@ pub fn split(text: &str, separator: &str, limit: i64) -> Result<Boxed, String> {
 pub fn join(items: &[Box<dyn Val + '_>], separator: &str) -> Result<String, String> {
     let mut parts = Vec::new();
     for item in items {
-        let View::Text(part) = View::of(item.as_ref()) else {
+        let Variant::Text(part) = Variant::of(item.as_ref()) else {
             return Err(format!("cannot join a {}", item.get_type().name()));
         };
         limits::charge(part.len() + separator.len())?;

@@ -37,7 +37,7 @@ pub enum Custom {
 }
 
 #[derive(Clone, Copy)]
-pub enum View<'a> {
+pub enum Variant<'a> {
     Null,
     Bool(bool),
     Int(i64),
@@ -56,7 +56,7 @@ pub enum View<'a> {
     Other,
 }
 
-impl<'a> View<'a> {
+impl<'a> Variant<'a> {
     pub fn of(value: &'a dyn Val) -> Self {
         let view = match value.get_type().kind() {
             Kind::NullType => Some(Self::Null),
@@ -117,12 +117,14 @@ pub fn text(value: String) -> Boxed {
 /// About how many bytes a copy of the value takes.
 pub fn size(value: &dyn Val) -> usize {
     VALUE_BYTES
-        + match View::of(value) {
-            View::Text(text) => text.len(),
-            View::Bytes(bytes) => bytes.len(),
-            View::List(items) => items.iter().map(|item| size(item.as_ref())).sum(),
-            View::Map(map) => map.iter().map(|(key, value)| size(key.inner()) + size(value.as_ref())).sum(),
-            View::Optional(inner) => inner.map_or(0, size),
+        + match Variant::of(value) {
+            Variant::Text(text) => text.len(),
+            Variant::Bytes(bytes) => bytes.len(),
+            Variant::List(items) => items.iter().map(|item| size(item.as_ref())).sum(),
+            Variant::Map(map) => {
+                map.iter().map(|(key, value)| size(key.inner()) + size(value.as_ref())).sum()
+            }
+            Variant::Optional(inner) => inner.map_or(0, size),
             _ => 0,
         }
 }
@@ -152,8 +154,8 @@ impl Val for Custom {
     }
 
     fn equals(&self, other: &dyn Val) -> bool {
-        match (self, View::of(other)) {
-            (Self::Quantity(own), View::Quantity(other)) => own.compare(other).is_eq(),
+        match (self, Variant::of(other)) {
+            (Self::Quantity(own), Variant::Quantity(other)) => own.compare(other).is_eq(),
             _ => self.compare(other) == Ok(Ordering::Equal),
         }
     }
@@ -172,9 +174,9 @@ impl Val for Custom {
 
 impl Comparer for Custom {
     fn compare(&self, other: &dyn Val) -> Result<Ordering, ExecutionError> {
-        match (self, View::of(other)) {
-            (Self::Duration(own), View::Duration(other)) => Ok(own.cmp(&other)),
-            (Self::Timestamp(own), View::Timestamp(other)) => Ok(own.nanos().cmp(&other.nanos())),
+        match (self, Variant::of(other)) {
+            (Self::Duration(own), Variant::Duration(other)) => Ok(own.cmp(&other)),
+            (Self::Timestamp(own), Variant::Timestamp(other)) => Ok(own.nanos().cmp(&other.nanos())),
             _ => {
                 let types = [self.get_type(), other.get_type()].map(|it| it.name().to_owned());
                 Err(ExecutionError::no_such_overload("compare", types.into()))

@@ -23,7 +23,7 @@ show consumer delete namespace exists-only-in-provider
 sleep 1
 show consumer get instancetypes -A && expect 2 "small"
 
-say "kcp.io/path on the consumer's APIBinding."
+say "kcp.io/path on the consumer's APIBinding. kcp stores it since 0.30, but copies a path that a tenant has forged."
 path_of_binding=(get apibinding catalog -o 'jsonpath={.metadata.annotations.kcp\.io/path}')
 stored=$(direct root:consumer "${path_of_binding[@]}")
 stamped=$(with consumer "${path_of_binding[@]}")

@@ -75,7 +75,7 @@ impl Checker {
                     let rule = "{nonResourceURLs: [/], verbs: [access]}";
                     self.problem(
                         key,
-                        format!("{path} does not exist, or vwproxy lacks the RBAC rule {rule} there"),
+                        format!("{path} does not exist, or vwproxy lacks the RBAC rule {rule} there; config/rbac.yaml grants it"),
                     );
                     return None;
                 }

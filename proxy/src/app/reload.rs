@@ -105,7 +105,9 @@ impl Reloader {
         if is_ok {
             tracing::info!("reloaded; the config is at generation {}", self.admin.pipeline.current().number);
         }
-        errors.iter().for_each(|error| log::warn_once(&format!("keeping the last good one: {error}")));
+        errors
+            .iter()
+            .for_each(|error| log::warn_once(&format!("keeping the last good version of a file: {error}")));
         *lock(&self.admin.reload_errors) = errors;
         is_ok
     }

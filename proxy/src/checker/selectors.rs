@@ -84,7 +84,7 @@ impl Checker {
         }
         match selected.len() {
             _ if self.problems > problems_before => {}
-            0 => self.warn(&at, "no workspace was found that matches"),
+            0 => self.warn(&at, "no workspace was found that matches this selector"),
             1 => self.ok(format!("{key} applies in 1 workspace")),
             count => self.ok(format!("{key} applies in {count} workspaces")),
         }

@@ -112,9 +112,12 @@ impl Checker {
             }
         }
         if !has_admin {
-            let how =
-                if shards.upstream_is_indexed().await { "its wildcard" } else { "watches of their own" };
-            return self.ok(format!("upstream's workspaces are followed by {how}"));
+            let how = if shards.upstream_is_indexed().await {
+                "all of its workspaces together"
+            } else {
+                "each workspace in use apart"
+            };
+            return self.ok(format!("upstream's namespaces are watched for {how}"));
         }
         let key = "upstream.shards.kubeconfig";
         let all = match shards.all().await {

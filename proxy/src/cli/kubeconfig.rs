@@ -18,7 +18,7 @@ pub struct KubeconfigArgs {
     /// The workspace that the kubeconfig starts in, such as root:team
     #[arg(long, value_name = "PATH")]
     workspace: String,
-    /// Copy the user of this kubeconfig's current context
+    /// Copy the user of this kubeconfig's current context. One file, not a list as in $KUBECONFIG
     #[arg(long, value_name = "KUBECONFIG")]
     from: Option<PathBuf>,
     /// The proxy's URL as clients reach it [default: from listen.address]

@@ -56,7 +56,9 @@ pub async fn a_misspelt_workspace_or_a_bad_credential_gets_kcps_own_refusal(mut 
                 let (expected, found) = (direct.get(path).await, proxy.get(path).await);
                 assert!((400..500).contains(&expected.code), "{}", expected.text());
                 assert_eq!(found.code, expected.code, "{}", found.text());
-                assert!(found.code == 401 || found.body == expected.body, "{}", found.text());
+                // Where the proxy routes to shards itself, no kcp sees the request.
+                let has_kcps_words = found.code != 401 && scene.upstreams.topology != Topology::Routed;
+                assert!(!has_kcps_words || found.body == expected.body, "{}", found.text());
             }
             let (path, secret) = ("/api/v1/namespaces/default/secrets", json!({}));
             assert_eq!(

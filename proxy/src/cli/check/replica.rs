@@ -42,7 +42,9 @@ impl Checker {
         for path in paths {
             served += usize::from(self.consumer(replicas, replica, source.as_deref(), &path, &key).await);
         }
-        if self.problems == before {
+        if self.problems == before && served == 0 {
+            self.warn(&key, format!("no workspace gets the replica {} now", spec.name));
+        } else if self.problems == before {
             let plural = if served == 1 { "" } else { "s" };
             let (name, resource) = (&spec.name, replica.resource());
             self.ok(format!(

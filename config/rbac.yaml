@@ -26,6 +26,10 @@ rules:
   - apiGroups: [apis.kcp.io]
     resources: [apiexports]
     verbs: [get]
+  # To notice that a workspace's types have changed. Without it, the proxy reads discovery every 5 s.
+  - apiGroups: [apiextensions.k8s.io]
+    resources: [customresourcedefinitions]
+    verbs: [list, watch]
   # For consumers.types. `vwproxy check` uses list to find the workspaces that match.
   - apiGroups: [tenancy.kcp.io]
     resources: [workspaces]

@@ -28,6 +28,23 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} has lost a workspace's watch, and answers 503 for its replicas."
+      - alert: VwproxyReplicaNotReady
+        expr: vwproxy_replica_ready == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} cannot read the source of {{ $labels.replica }}. See vwproxy status."
+      - alert: VwproxyReplicaStale
+        expr: vwproxy_replica_age_seconds > 60
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} serves a stale copy of {{ $labels.replica }}, until limits.staleSeconds is reached."
+      - alert: VwproxyReplicaNotCached
+        expr: vwproxy_replica_cached == 0 and vwproxy_replica_ready == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has no copy of {{ $labels.replica }}, and reads its source. See vwproxy status."
       - alert: VwproxyReloadFailing
         expr: vwproxy_reload_errors > 0
         for: 5m

@@ -3,6 +3,7 @@
 pub mod accept;
 pub mod body;
 pub mod ending;
+pub mod fields;
 pub mod labels;
 pub mod names;
 pub mod payload;

@@ -51,7 +51,7 @@ pub async fn run(file: ConfigFile) -> anyhow::Result<()> {
     let reloader = Reloader::start(file, files, inputs, address)?;
     let pipeline = reloader.admin.pipeline.clone();
 
-    tokio::spawn(admin::await_upstream(reloader.admin.clone()));
+    tokio::spawn(reloader.admin.probes.clone().run(pipeline.clone()));
     if let Some(listener) = admin_listener {
         tracing::info!("admin on http://{}", listener.local_addr()?);
         tokio::spawn(admin::serve(reloader.admin.clone(), listener));

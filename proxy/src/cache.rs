@@ -22,15 +22,25 @@ impl<K: Hash + Eq + Clone, V: Clone> Cache<K, V> {
     }
 
     /// `load` returns the value and its time to live. Its future is large, so it is boxed, and only on a miss.
-    pub async fn get_or_load<F: Future<Output = (V, Duration)>>(
+    pub fn get_or_load<F: Future<Output = (V, Duration)>>(
         &self,
         key: K,
         load: impl FnOnce() -> F,
+    ) -> impl Future<Output = V> {
+        self.get_or_reload(key, |_| true, load)
+    }
+
+    /// Like `get_or_load`, but also replaces a cached value that is not `usable`.
+    pub async fn get_or_reload<F: Future<Output = (V, Duration)>>(
+        &self,
+        key: K,
+        usable: impl Fn(&V) -> bool,
+        load: impl FnOnce() -> F,
     ) -> V {
-        if let Some(value) = self.get(&key) {
+        if let Some(value) = self.get(&key).filter(&usable) {
             return value;
         }
-        self.0.remove_if(&key, |entry| !is_fresh(entry));
+        self.0.remove_if(&key, |entry| !is_fresh(entry) || !usable(&entry.0));
         match Box::pin(self.0.get_value_or_guard_async(&key)).await {
             Ok((value, _)) => value,
             Err(guard) => {

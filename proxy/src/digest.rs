@@ -1,7 +1,6 @@
 //! Hashes that are the same on every instance and in every release.
 
 use aws_lc_rs::digest::{SHA256, digest};
-use smallvec::SmallVec;
 
 pub type Digest = [u8; 32];
 
@@ -9,7 +8,7 @@ pub type Digest = [u8; 32];
 /// bytes have different digests.
 pub fn of<P: AsRef<[u8]>>(parts: impl IntoIterator<Item = P>) -> Digest {
     // Hashing one buffer is faster than updating the hash with each part.
-    let mut all = SmallVec::<[u8; 512]>::new();
+    let mut all = Vec::with_capacity(512);
     for part in parts {
         all.extend_from_slice(&(part.as_ref().len() as u64).to_be_bytes());
         all.extend_from_slice(part.as_ref());

@@ -7,7 +7,10 @@ use std::{
 
 use http::StatusCode;
 use prometheus_client::{
-    encoding::{EncodeLabelSet, text::encode},
+    encoding::{
+        EncodeLabelSet,
+        text::{encode, encode_registry},
+    },
     metrics::{counter::Counter, family::Family, gauge::Gauge, histogram::Histogram},
     registry::{Metric, Registry},
 };
@@ -34,6 +37,8 @@ pub struct Metrics {
     pub in_flight: Gauge,
     pub watches: By<Gauge>,
     pub source_watches: Gauge,
+    pub unread_bytes: Gauge,
+    pub unread_cut: Counter,
     pub tunnels: Gauge,
     pub throttled: By<Counter>,
     pub hidden: Counter,
@@ -52,6 +57,19 @@ pub struct Metrics {
     pub reloads: By<Counter>,
     pub reload_errors: Gauge,
     pub certificate_expiry: Gauge,
+}
+
+/// One replica's figures at the time of a scrape. They are not stored, so a removed replica leaves no series.
+pub struct ReplicaSample {
+    pub name: String,
+    pub is_ready: bool,
+    /// Whether a copy is being served. `None` for a replica without `cache`.
+    pub is_cached: Option<bool>,
+    pub objects: usize,
+    pub bytes: usize,
+    pub age: Duration,
+    pub hits: u64,
+    pub misses: u64,
 }
 
 /// Adds one to a gauge until it is dropped.
@@ -103,6 +121,11 @@ impl Metrics {
                 "source_watches",
                 "Watches on sources with a history, which clients share"
             ),
+            unread_bytes: metric!(
+                "unread_bytes",
+                "An estimate of what watches hold whose clients are not reading"
+            ),
+            unread_cut: metric!("unread_cut", "Watches that were closed for limits.unreadMegabytes"),
             tunnels: metric!("open_tunnels", "Upgraded connections"),
             throttled: metric!("throttled", "Requests that met a limit", "limit": LIMITS),
             hidden: metric!("objects_hidden", "Objects and events left out for their namespace"),
@@ -151,11 +174,39 @@ impl Metrics {
         ROUTES.into_iter().map(|route| self.watches.of(route).get()).sum()
     }
 
-    pub fn encode(&self) -> String {
+    pub fn encode(&self, replicas: &[ReplicaSample]) -> String {
         let mut text = String::new();
-        encode(&mut text, &self.registry).expect("writing to a String cannot fail");
+        let written =
+            encode_registry(&mut text, &self.registry).and(encode(&mut text, &replica_metrics(replicas)));
+        written.expect("writing to a String cannot fail");
         text
     }
+}
+
+fn replica_metrics(replicas: &[ReplicaSample]) -> Registry {
+    type ByReplica<M> = Family<[(&'static str, String); 1], M>;
+    let mut registry = Registry::with_prefix("vwproxy_replica");
+    let label = |replica: &ReplicaSample| [("replica", replica.name.clone())];
+    let mut gauge = |name, help, value: fn(&ReplicaSample) -> Option<u64>| {
+        let family = ByReplica::<Gauge>::default();
+        for (replica, value) in replicas.iter().filter_map(|replica| Some((replica, value(replica)?))) {
+            family.get_or_create(&label(replica)).set(value as i64);
+        }
+        registry.register(name, help, family);
+    };
+    gauge("ready", "Whether the source can be read", |it| Some(it.is_ready.into()));
+    gauge("cached", "Whether a replica with cache is served from a copy", |it| it.is_cached.map(u64::from));
+    gauge("objects", "Objects in the copy", |it| it.is_cached.map(|_| it.objects as u64));
+    gauge("bytes", "The memory of the replica's copies", |it| it.is_cached.map(|_| it.bytes as u64));
+    gauge("age_seconds", "How long the copy has been stale", |it| it.is_cached.map(|_| it.age.as_secs()));
+    let [hits, misses] = [(); 2].map(|()| ByReplica::<Counter>::default());
+    for replica in replicas {
+        hits.get_or_create(&label(replica)).inc_by(replica.hits);
+        misses.get_or_create(&label(replica)).inc_by(replica.misses);
+    }
+    registry.register("hits", "Reads that a copy answered", hits);
+    registry.register("misses", "Reads that went to the source", misses);
+    registry
 }
 
 fn refusal_labels(policy: &str, rule: &str, action: &str) -> [(&'static str, String); 3] {

@@ -43,6 +43,7 @@ pub struct Pipeline {
     /// The time over which a shutdown spreads the ends of watches.
     drain: OnceLock<Duration>,
     limiter: limiter::Limiter,
+    unread: Arc<unread::Budget>,
     users: UserCache,
 }
 
@@ -61,6 +62,7 @@ impl Pipeline {
             tasks: TaskTracker::new(),
             drain: OnceLock::new(),
             limiter: limiter::Limiter::new(),
+            unread: Arc::default(),
             users: UserCache::default(),
         })
     }

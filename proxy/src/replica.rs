@@ -1,12 +1,15 @@
 //! Serves a provider's objects in a consumer: read from a replica's source, or filtered in place.
 
 mod consumers;
+mod copy;
 mod cursor;
 mod discovery;
 mod in_place;
 mod merge;
+mod observed;
 mod options;
 mod present;
+mod probe;
 mod read;
 mod relists;
 mod rule;
@@ -16,10 +19,12 @@ mod status;
 mod virtuals;
 mod watch;
 
-use std::sync::Arc;
+use std::sync::{Arc, atomic::Ordering::Relaxed};
 
 pub use consumers::ReplicaMatch;
 use consumers::{MatchedReplica, Matches, OwnTypes};
+use copy::Copies;
+pub use copy::IDLE_PERIOD;
 pub use cursor::Cursor;
 use futures_util::future::select_all;
 use http::StatusCode;
@@ -32,15 +37,17 @@ use read::Read;
 use relists::Relists;
 pub use rule::{Candidates, Replica, ReplicaSet};
 use source::{Feeds, SmallLists, Sources};
-pub use source::{Freshness, SourceError, SourceInfo};
+pub use source::{SourceError, SourceInfo};
 use virtuals::Virtuals;
 
+pub use crate::workspace::Freshness;
 use crate::{
     api::{
         Response, Status,
         ending::{Ending, end_on},
-        request::{Resource, Verb},
+        request::{Resource, Target, Verb},
         trace::Trace,
+        warn,
     },
     auth::AccessReview,
     exchange::{Exchange, Services},
@@ -50,7 +57,8 @@ use crate::{
 /// The caches and shared watches behind all replicas. Their keys come from a replica's spec and
 /// never from its place in the config, so they stay valid when the config is reloaded.
 pub struct Replicas {
-    pub sources: Sources,
+    pub sources: Arc<Sources>,
+    pub copies: Copies,
     pub relists: Relists,
     services: Arc<Services>,
     own_types: OwnTypes,
@@ -63,13 +71,18 @@ pub struct Replicas {
 impl Replicas {
     /// Takes over the shared watches of `previous`, which stay valid when a server is added or removed.
     pub fn new(services: Arc<Services>, previous: Option<&Self>) -> Arc<Self> {
+        let sources = Arc::new(Sources::new(services.workspaces.clone(), services.limits.clone()));
+        let feeds = previous.map(|previous| previous.feeds.clone()).unwrap_or_default();
+        // Open watches would otherwise keep the old copies in memory beside the new ones.
+        previous.inspect(|previous| previous.copies.retain(&ReplicaSet::default()));
         Arc::new(Self {
-            sources: Sources::new(services.workspaces.clone(), services.limits.clone()),
+            copies: Copies::new(sources.clone(), feeds.clone(), services.limits.clone()),
+            sources,
             relists: Relists::new(services.limits.clone()),
             own_types: OwnTypes::default(),
             virtuals: Virtuals::new(services.workspaces.clone()),
-            openapi: discovery::openapi_cache(),
-            feeds: previous.map(|previous| previous.feeds.clone()).unwrap_or_default(),
+            openapi: Default::default(),
+            feeds,
             small_lists: SmallLists::new(),
             services,
         })
@@ -81,8 +94,7 @@ impl Replicas {
         exchange: Box<Exchange>,
         candidates: Candidates,
     ) -> Result<Response, Status> {
-        let resource = exchange.resource()?.clone();
-        let freshness = if resource.verb.is_read() { Freshness::Cached } else { Freshness::Now };
+        let freshness = if exchange.resource()?.verb.is_read() { Freshness::Cached } else { Freshness::Now };
         let mut review = exchange.review(exchange.attributes()?)?;
         let found = match self.find_matches(&mut review, candidates, freshness).await.transpose() {
             None => return Box::pin(exchange.forward()).await,
@@ -105,14 +117,36 @@ impl Replicas {
                 format!("several replicas claim this request in {consumer}; separate their consumers");
             return Err(Status::new(StatusCode::INTERNAL_SERVER_ERROR, message));
         };
-        let replica = &matched.replica;
+        let replica = matched.replica.clone();
         let about = || format!("{} is the read-only replica {:?}", replica.resource(), replica.spec.name);
-        refuse_all_but_reads(about, &resource, exchange.is_upgrade())?;
+        let is_upgrade = exchange.is_upgrade();
+        let Target::Resource(resource) = exchange.info.target else { return Err(Status::no_such_resource()) };
+        refuse_all_but_reads(about, &resource, is_upgrade)?;
 
         let options = Options::parse(&resource, &exchange.info.query, &exchange.head.headers)?;
         let verb = resource.verb;
-        let read = Read::of_replica(&self.sources, matched, consumer, resource, options).await;
-        self.respond(verb, read, review, exchange.trace).await
+        let read = Read::of_replica(&self.sources, &self.copies, matched, consumer, resource, options).await;
+        let is_hit = read.as_ref().is_ok_and(|read| read.copy().is_some());
+        let staleness = read.as_ref().ok().and_then(|read| read.staleness());
+        let is_unopened = read.is_err();
+        let outcome = self.respond(verb, read, review, exchange.trace).await;
+        let is_unavailable = outcome.as_ref().is_err_and(|it| it.code == StatusCode::SERVICE_UNAVAILABLE);
+        self.count_read(&replica, is_hit, !is_unopened && !is_unavailable);
+        let Some(staleness) = staleness else { return outcome };
+        let mut response = outcome.unwrap_or_else(Status::into_response);
+        warn(response.headers_mut(), &staleness);
+        Ok(response)
+    }
+
+    fn count_read(&self, replica: &Replica, is_hit: bool, has_worked: bool) {
+        let observed = &replica.observed;
+        if is_hit { &observed.hits } else { &observed.misses }.fetch_add(1, Relaxed);
+        if !is_hit && observed.note_read(has_worked) {
+            self.sources.doubted.notify_one();
+        }
+        if !has_worked {
+            self.copies.note_failed_read(replica);
+        }
     }
 
     /// Lets the workspace itself respond. A watch gets a 410 when a new APIBinding gives the type
@@ -120,7 +154,7 @@ impl Replicas {
     async fn forward_until_bound(
         self: &Arc<Self>,
         exchange: Box<Exchange>,
-        not_bound: Vec<(Arc<Replica>, BindingWatch)>,
+        not_bound: Vec<(Arc<Replica>, Box<BindingWatch>)>,
     ) -> Result<Response, Status> {
         let is_watch = exchange.info.verb() == Some(Verb::Watch);
         let response = match exchange.to.is_kcp && exchange.resource()?.may_be_virtual() {
@@ -148,9 +182,9 @@ impl Replicas {
     ) -> Result<Response, Status> {
         let responding = async {
             let mut read = read?;
-            read.origin.trace = trace.headers();
+            read.origin.trace = Some(trace);
             if let Some(invalid) = read.options.invalid.take() {
-                return Ok(Box::pin(read.refuse(invalid)).await);
+                return Ok(Box::pin(read.refuse(*invalid)).await);
             }
             match verb {
                 Verb::Watch => Box::pin(watch::serve(self.clone(), read, review)).await,

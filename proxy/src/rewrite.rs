@@ -3,6 +3,7 @@
 //! `split` cuts a body into complete objects. Only an object's `metadata` is then rebuilt. All its other
 //! bytes are copied.
 
+mod ages;
 mod endpoints;
 mod event;
 mod fields;
@@ -13,11 +14,12 @@ mod scan;
 mod split;
 mod write;
 
+pub use ages::AgeColumns;
 pub use endpoints::Endpoints;
 pub use event::{Event, EventType, EventWriter, Table};
 pub use fields::Fields;
 pub use list::{ListMeta, ListWriter};
-pub use object::{Edit, Item, TypeMeta, parse_revision};
+pub use object::{Edit, Form, Gaps, Item, Template, TypeMeta, parse_revision};
 pub use pruned::pruned;
 pub use split::{ListPart, ListSplitter, Split, WatchSplitter};
 

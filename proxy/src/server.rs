@@ -2,6 +2,7 @@
 
 pub mod admin;
 pub mod listener;
+pub mod probes;
 pub mod state;
 mod status;
 mod timeouts;

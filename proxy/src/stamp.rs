@@ -75,9 +75,10 @@ async fn list(mut reader: Reader<ListSplitter>, mut paths: Paths, writer: Writer
         // Parse the whole chunk first, so that its path lookups run concurrently.
         let items = parse_items(&parts)?;
         paths.look_up(items.iter().flatten()).await?;
-        writer.send(write_parts(&mut list, &parts, &items, |item| paths.of(item))?).await?;
+        writer.send(write_parts(&mut list, &parts, &items, |item| paths.of(item))?).await;
     }
-    Ok(writer.send(list.finish()).await?)
+    writer.send(list.finish()).await;
+    Ok(())
 }
 
 /// Parses the list's items. The result has one entry for each part, which is `None` if the part has no object.

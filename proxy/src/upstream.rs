@@ -9,6 +9,7 @@ mod login;
 mod pool;
 mod reader;
 pub mod reflector;
+mod retry;
 mod sender;
 
 use std::time::Duration;
@@ -17,12 +18,17 @@ pub use client::Client;
 #[cfg(test)]
 pub use client::InMemory;
 pub use dial::tune;
+use futures_util::FutureExt;
 use http::StatusCode;
 pub use login::{Login, Renewal};
 pub use reader::{Chunks, Reader};
+pub use retry::Backoff;
 pub use sender::Role;
 
 use crate::{api::Status, rewrite::Malformed};
+
+/// A longer `Retry-After` is cut to this, so that one wrong header cannot stop a watch for good.
+const MAX_RETRY_AFTER: Duration = Duration::from_secs(120);
 
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Error {
@@ -38,12 +44,37 @@ pub enum Error {
     Broken(String),
     /// The server responded with an error status.
     #[error("{message} ({code})")]
-    Refused { code: StatusCode, message: String },
+    Refused { code: StatusCode, message: String, retry_after: Duration },
     #[error("the server's answer is unusable: {0}")]
     Malformed(#[from] Malformed),
 }
 
 impl Error {
+    pub fn refused(code: StatusCode, message: impl Into<String>) -> Self {
+        Self::Refused { code, message: message.into(), retry_after: Duration::ZERO }
+    }
+
+    /// How long the server has asked not to be tried again.
+    pub fn retry_after(&self) -> Duration {
+        if let Self::Refused { retry_after, .. } = self { *retry_after } else { Duration::ZERO }
+    }
+
+    /// Whether the same request may succeed later: the server is unreachable, overloaded or failing.
+    pub fn is_temporary(&self) -> bool {
+        match self {
+            Self::Refused { code, .. } => code.is_server_error() || *code == StatusCode::TOO_MANY_REQUESTS,
+            Self::Malformed(malformed) => *malformed == Malformed::Truncated,
+            _ => true,
+        }
+    }
+
+    fn with_retry_after(mut self, seconds: Option<u64>) -> Self {
+        if let (Self::Refused { retry_after, .. }, Some(seconds)) = (&mut self, seconds) {
+            *retry_after = MAX_RETRY_AFTER.min(Duration::from_secs(seconds));
+        }
+        self
+    }
+
     pub fn code(&self) -> Option<u16> {
         match self {
             Self::Refused { code, .. } => Some(code.as_u16()),
@@ -58,8 +89,10 @@ impl Error {
         let own_code =
             status["code"].as_u64().and_then(|code| StatusCode::from_u16(code.try_into().ok()?).ok());
         let text = String::from_utf8_lossy(body);
-        let message = status["message"].as_str().unwrap_or(text.trim()).chars().take(1024).collect();
-        Self::Refused { code: own_code.unwrap_or(code), message }
+        let message =
+            status["message"].as_str().unwrap_or(text.trim()).chars().take(1024).collect::<String>();
+        Self::refused(own_code.unwrap_or(code), message)
+            .with_retry_after(status["details"]["retryAfterSeconds"].as_u64())
     }
 }
 
@@ -69,15 +102,19 @@ impl From<Error> for Status {
     fn from(error: Error) -> Self {
         match error {
             Error::Unreachable(_) | Error::NotProcessed(_) => Self::unavailable(format!("vwproxy {error}")),
-            Error::Refused { code, message } => Self::new(code, message),
+            Error::Refused { code, message, .. } => Self::new(code, message),
             _ => Self::new(StatusCode::BAD_GATEWAY, format!("vwproxy: {error}")),
         }
     }
 }
 
-async fn with_timeout<T>(limit: Duration, work: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
-    let timed_out = || Err(Error::Broken(format!("the server did not answer within {limit:?}")));
-    tokio::time::timeout(limit, work).await.unwrap_or_else(|_| timed_out())
+/// Not an `async fn`, whose future would hold `work` twice.
+fn with_timeout<T>(
+    limit: Duration,
+    work: impl Future<Output = Result<T, Error>>,
+) -> impl Future<Output = Result<T, Error>> {
+    let timed_out = move |_| Err(Error::Broken(format!("the server did not answer within {limit:?}")));
+    tokio::time::timeout(limit, work).map(move |outcome| outcome.unwrap_or_else(timed_out))
 }
 
 /// Formats an error with all its causes, which hyper and rustls leave out of `Display`.

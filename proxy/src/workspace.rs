@@ -9,9 +9,11 @@ mod index;
 mod resource_type;
 mod router;
 mod selector;
+mod served_types;
 mod shards;
 mod tracker;
 mod trackers;
+mod type_watch;
 
 use std::sync::Arc;
 
@@ -23,6 +25,7 @@ pub use directory::{LookupError, Workspaces};
 use index::Index;
 pub use resource_type::{ResourceType, Version};
 pub use selector::Match;
+pub use served_types::{DISCOVERY_TTL, Freshness};
 pub use shards::Shards;
 pub use tracker::{Follower, TrackerError};
 pub use trackers::Tracked;

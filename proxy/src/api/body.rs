@@ -1,20 +1,24 @@
 //! Request and response bodies, either buffered or streamed from a task.
 
+mod pieces;
+mod streamed;
+
 use std::{
     pin::Pin,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
     task::{Context, Poll, ready},
     time::Duration,
 };
 
 use bytes::Bytes;
 use http_body::{Frame, SizeHint};
-use http_body_util::{BodyExt, Empty, Full, combinators::UnsyncBoxBody};
-use tokio::{
-    sync::mpsc,
-    time::{Sleep, sleep},
-};
-
-use crate::log::warn_once;
+use http_body_util::{BodyExt, Empty, Full, StreamBody, combinators::UnsyncBoxBody};
+pub use pieces::Pieces;
+pub use streamed::{Writer, streamed};
+use tokio::time::{Sleep, sleep};
 
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 pub type Body = UnsyncBoxBody<Bytes, BoxError>;
@@ -28,75 +32,38 @@ pub fn full(bytes: impl Into<Bytes>) -> Body {
     Full::new(bytes.into()).map_err(|never| match never {}).boxed_unsync()
 }
 
-/// A body that a spawned task writes. The task is cancelled when the client disconnects.
-///
-/// Only `Ok` ends the body cleanly. An error or a panic aborts the response, so a
-/// truncated body never looks complete.
-pub fn streamed<F, E>(write: impl FnOnce(Writer) -> F) -> Body
-where
-    F: Future<Output = Result<(), E>> + Send + 'static,
-    E: std::fmt::Display + Send,
-{
-    let (sender, receiver) = mpsc::channel(1);
-    let work = write(Writer { sender: sender.clone() });
-    tokio::spawn(async move {
-        tokio::select! {
-            biased;
-            () = sender.closed() => {}
-            outcome = work => match outcome {
-                Ok(()) => drop(sender.send(Piece::End).await),
-                Err(error) => warn_once(&format!("response aborted: {error}")),
-            },
-        }
+/// A body whose parts are built as the client asks for them. An error aborts the response.
+pub fn on_demand<E: Into<BoxError>>(parts: impl Iterator<Item = Result<Pieces, E>> + Send + 'static) -> Body {
+    let frames = parts.flat_map(|part| {
+        let (mut pieces, error) =
+            part.map_or_else(|error| (Pieces::default(), Some(error.into())), |it| (it, None));
+        std::iter::from_fn(move || pieces.next_frame())
+            .map(|frame| Ok(Frame::data(frame)))
+            .chain(error.map(Err))
     });
-    Streamed { receiver, ended: false }.boxed_unsync()
+    StreamBody::new(futures_util::stream::iter(frames)).boxed_unsync()
 }
 
-pub struct Writer {
-    sender: mpsc::Sender<Piece>,
-}
+/// The bytes that a watch would keep in memory if its client stopped reading now. It is an extension of
+/// the responses that know this.
+#[derive(Clone)]
+pub struct Backlog(Arc<AtomicUsize>);
 
-#[derive(Clone, Copy, Debug, thiserror::Error)]
-#[error("the client stopped reading")]
-pub struct Stalled;
+impl Backlog {
+    /// The bytes that an unread response from upstream can hold: its flow-control window, and the parts
+    /// of it that are being rewritten.
+    pub const OF_UPSTREAM_RESPONSE: usize = 512 << 10;
 
-impl Writer {
-    /// Sends all of `bytes`, or none if cancelled.
-    pub async fn send(&self, bytes: impl Into<Bytes>) -> Result<(), Stalled> {
-        let bytes = bytes.into();
-        if bytes.is_empty() {
-            return Ok(());
-        }
-        self.sender.send(Piece::Data(bytes)).await.map_err(|_| Stalled)
+    pub fn new() -> Self {
+        Self(Arc::new(Self::OF_UPSTREAM_RESPONSE.into()))
     }
-}
 
-enum Piece {
-    Data(Bytes),
-    End,
-}
+    pub fn get(&self) -> usize {
+        self.0.load(Relaxed)
+    }
 
-struct Streamed {
-    receiver: mpsc::Receiver<Piece>,
-    ended: bool,
-}
-
-impl http_body::Body for Streamed {
-    type Data = Bytes;
-    type Error = BoxError;
-
-    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled {
-        if self.ended {
-            return Poll::Ready(None);
-        }
-        Poll::Ready(match ready!(self.receiver.poll_recv(cx)) {
-            Some(Piece::Data(bytes)) => Some(Ok(Frame::data(bytes))),
-            Some(Piece::End) => {
-                self.ended = true;
-                None
-            }
-            None => Some(Err("the response was aborted".into())),
-        })
+    pub fn set(&self, bytes: usize) {
+        self.0.store(bytes, Relaxed);
     }
 }
 

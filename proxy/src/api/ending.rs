@@ -1,6 +1,6 @@
 //! Ends a watch response early, at a boundary between two events, in any encoding.
 
-use std::{pin::Pin, time::Duration};
+use std::time::Duration;
 
 use bytes::Bytes;
 use http::{HeaderMap, header};
@@ -9,6 +9,7 @@ use http_body_util::{BodyExt, StreamBody};
 use tokio::time::{Instant, sleep, timeout_at};
 
 use super::{Body, Response, Status, body::BoxError};
+use crate::sync::Seldom;
 
 /// How long to wait for the rest of a partly sent event. After that, the watch is aborted.
 const EVENT_TIMEOUT: Duration = Duration::from_secs(3);
@@ -28,7 +29,13 @@ pub struct Ending {
 pub fn end_on(response: Response, trigger: impl Future<Output = Ending> + Send + 'static) -> Response {
     let framing = Framing::of(response.headers());
     response.map(|body| {
-        let watch = Watch { body, framing, is_at_boundary: true, trigger: Box::pin(trigger), ending: None };
+        let watch = Watch {
+            body,
+            framing,
+            is_at_boundary: true,
+            trigger: Seldom::new(Box::pin(trigger)),
+            ending: None,
+        };
         let frames = futures_util::stream::unfold(Some(watch), async |watch| watch?.next().await);
         StreamBody::new(frames).boxed_unsync()
     })
@@ -38,7 +45,7 @@ struct Watch<F> {
     body: Body,
     framing: Framing,
     is_at_boundary: bool,
-    trigger: Pin<Box<F>>,
+    trigger: Seldom<F>,
     /// Set once `trigger` has completed: its result, and the deadline for the current event.
     ending: Option<Box<(Ending, Instant)>>,
 }

@@ -72,6 +72,15 @@ impl Status {
         Self::new(StatusCode::TOO_MANY_REQUESTS, message).retry_after(fastrand::u8(1..=3))
     }
 
+    /// Raises `Retry-After` to what upstream has asked for.
+    pub fn not_before(self, delay: std::time::Duration) -> Self {
+        let own = self.details.as_ref().and_then(|details| details["retryAfterSeconds"].as_u64());
+        match u8::try_from(delay.as_secs()) {
+            Ok(seconds) if own.is_some_and(|own| own < seconds.into()) => self.retry_after(seconds),
+            _ => self,
+        }
+    }
+
     fn retry_after(self, seconds: u8) -> Self {
         Self { details: Some(Box::new(json!({"retryAfterSeconds": seconds}))), ..self }
     }

@@ -48,7 +48,7 @@ impl Reloader {
         let admin = AdminState {
             pipeline: Pipeline::new(generation),
             reload_errors: Default::default(),
-            ready: false.into(),
+            probes: Arc::default(),
         };
         Ok(Self {
             admin: Arc::new(admin),

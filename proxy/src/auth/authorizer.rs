@@ -17,7 +17,7 @@ use crate::{
     cache::Cache,
     config::LiveLimits,
     digest::Digest,
-    upstream::{Client, Error},
+    upstream::{Backoff, Client, Error},
     workspace::Backend,
 };
 
@@ -26,6 +26,9 @@ const MAX_CACHED: u64 = 100_000;
 const DENIAL_TTL: Duration = Duration::from_millis(500);
 /// How long an open watch continues while its reviews fail.
 const OUTAGE_TOLERANCE: Duration = Duration::from_secs(300);
+/// The bounds on the delay before an open watch's failed review is repeated.
+const FIRST_RETRY: Duration = Duration::from_secs(15);
+const MAX_BACKOFF: Duration = Duration::from_secs(40);
 
 /// A review's `resourceAttributes`. An empty string means unset.
 #[derive(Clone, Debug, Default, Serialize)]
@@ -49,7 +52,8 @@ pub struct AccessReview {
 
 #[derive(Clone)]
 enum Decision {
-    Allowed,
+    /// With the time at which the review was sent.
+    Allowed(Instant),
     Denied(Status),
     /// The server gave no decision.
     Failed(Status),
@@ -66,44 +70,53 @@ impl Authorizer {
     }
 
     pub async fn authorize(&self, review: &AccessReview) -> Result<(), Status> {
-        match self.decide(review).await {
-            Decision::Allowed => Ok(()),
+        match self.decide(review, self.limits.load().review_ttl()).await {
+            Decision::Allowed(_) => Ok(()),
             Decision::Denied(status) | Decision::Failed(status) => Err(status),
         }
     }
 
-    /// Repeats the review, and returns when an open watch has to end.
+    /// Repeats the review, and returns when an open watch has to end. Watches with the same question share
+    /// its reviews, also with other requests.
     pub async fn revoked(&self, review: &AccessReview) -> Status {
-        let mut last_allowed = Instant::now();
+        let (mut last_allowed, mut backoff) = (Instant::now(), Backoff::up_to(MAX_BACKOFF));
         loop {
-            tokio::time::sleep(self.ttl()).await;
-            match Box::pin(self.decide(review)).await {
-                Decision::Allowed => last_allowed = Instant::now(),
-                Decision::Failed(_) if last_allowed.elapsed() < OUTAGE_TOLERANCE => {}
+            let interval = self.limits.load().watch_review_interval();
+            let next = match Box::pin(self.decide(review, interval)).await {
+                Decision::Allowed(asked_at) => {
+                    backoff.reset();
+                    last_allowed = asked_at;
+                    // The bound keeps a review that took longer than the interval from being repeated at once.
+                    (asked_at + interval).max(Instant::now() + DENIAL_TTL)
+                }
+                Decision::Failed(_) if last_allowed.elapsed() < OUTAGE_TOLERANCE => {
+                    Instant::now() + interval.min(FIRST_RETRY + backoff.next())
+                }
                 Decision::Denied(status) | Decision::Failed(status) => return status,
-            }
+            };
+            tokio::time::sleep_until(next).await;
         }
     }
 
-    async fn decide(&self, review: &AccessReview) -> Decision {
+    /// Reuses an allowed review that is younger than `max_age`.
+    async fn decide(&self, review: &AccessReview, max_age: Duration) -> Decision {
         let Attributes { verb, group, version, resource, subresource, namespace, name } = &review.attributes;
         let question = [&*review.workspace, verb, group, version, resource, subresource, namespace, name];
         let load = || async {
             let decision = review.send().await;
-            let ttl = if matches!(decision, Decision::Allowed) { self.ttl() } else { DENIAL_TTL };
-            (decision, ttl)
+            let is_allowed = matches!(decision, Decision::Allowed(_));
+            (decision, if is_allowed { self.limits.load().watch_review_interval() } else { DENIAL_TTL })
         };
-        self.decisions.get_or_load(review.identity.digest(&question), load).await
-    }
-
-    fn ttl(&self) -> Duration {
-        Duration::from_secs(self.limits.load().review_seconds)
+        let is_young =
+            |decision: &Decision| !matches!(decision, Decision::Allowed(at) if at.elapsed() >= max_age);
+        self.decisions.get_or_reload(review.identity.digest(&question), is_young, load).await
     }
 }
 
 impl AccessReview {
     async fn send(&self) -> Decision {
         let Self { backend, workspace, identity, attributes } = self;
+        let asked_at = Instant::now();
         let mut allowed =
             attributes.review(identity.client(backend), backend, workspace, identity.headers()).await;
         // Constrained impersonation is granted for certain verbs and resources, and the server has checked
@@ -118,15 +131,15 @@ impl AccessReview {
         }
         let unchecked = |error: &dyn std::fmt::Display| format!("vwproxy cannot check your access: {error}");
         match allowed {
-            Ok(true) => Decision::Allowed,
+            Ok(true) => Decision::Allowed(asked_at),
             Ok(false) => Decision::Denied(attributes.forbidden(None)),
-            Err(Error::Refused { code, message }) => match code.as_u16() {
+            Err(Error::Refused { code, message, .. }) => match code.as_u16() {
                 401 => Decision::Denied(Status::new(code, "Unauthorized")),
                 403 => Decision::Denied(attributes.forbidden(Some(&message))),
                 // kcp has no such workspace.
                 404 => Decision::Failed(Status::new(code, message)),
                 429 => Decision::Failed(Status::too_many(unchecked(&message))),
-                _ => Decision::Failed(Status::unavailable(unchecked(&Error::Refused { code, message }))),
+                _ => Decision::Failed(Status::unavailable(unchecked(&Error::refused(code, message)))),
             },
             Err(error) => Decision::Failed(Status::unavailable(unchecked(&error))),
         }

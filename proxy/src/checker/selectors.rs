@@ -63,7 +63,7 @@ impl Checker {
         let (problems_before, at, mut selected) = (self.problems, format!("{key}.workspaces"), Vec::new());
         for path in self.paths(selector) {
             let result = match self.workspaces.resolve(&path).await {
-                Ok(workspace) => selector.evaluate(&workspace, &self.workspaces, ready(Ok(()))).await,
+                Ok(workspace) => selector.evaluate(&workspace, &self.workspaces, || ready(Ok(()))).await,
                 Err(error @ LookupError::NotFound(_)) => {
                     self.warn(&at, error);
                     continue;

@@ -37,7 +37,7 @@ pub async fn run(Inputs { loaded: Loaded { config, report }, backends, pair, .. 
     // If a server fails, everything behind it would fail for the same reason.
     if checker.problems == 0 {
         if let Some(shards) = &workspaces.shards {
-            checker.kcp(shards).await;
+            checker.kcp(shards, !config.replicas.is_empty()).await;
             checker.gateway(&config, pair.as_ref(), shards).await;
         }
         let names_all =
@@ -82,7 +82,7 @@ impl Checker {
     }
 
     /// Checks the rights of the features that need no config. A missing one is only a warning.
-    async fn kcp(&mut self, shards: &Arc<Shards>) {
+    async fn kcp(&mut self, shards: &Arc<Shards>, has_replicas: bool) {
         let key = "upstream.kubeconfig";
         let Some(root) = self.workspace("root", key).await else { return };
         let has_admin = self.workspaces.backends.shard_admin.is_some();
@@ -91,6 +91,14 @@ impl Checker {
             &READ[..1],
             "virtual resources can only be guessed",
         )];
+        if !has_admin && has_replicas {
+            let loss = "it reads the discovery of each workspace in use every 5 s; apply the present config/rbac.yaml";
+            wanted.push((
+                Attributes::on("apiextensions.k8s.io", "customresourcedefinitions"),
+                &READ[1..],
+                loss,
+            ));
+        }
         if !has_admin {
             wanted.extend([
                 (

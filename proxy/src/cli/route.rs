@@ -215,6 +215,7 @@ fn conditions(replica: &ReplicaSpec, workspace: &str) -> String {
 
 fn treatment(replica: &ReplicaSpec) -> String {
     let steps = [
+        replica.cache.then(|| "taken from a copy in memory, if that can answer".into()),
         replica.label_selector.as_ref().map(|selector| format!("only objects that match {selector}")),
         Some(match replica.namespaced {
             Namespaced::Filter => "objects in namespaces that the workspace lacks are hidden".into(),

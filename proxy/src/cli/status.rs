@@ -13,7 +13,7 @@ use tokio::net::TcpStream;
 
 use crate::server::admin::DEFAULT_ADDRESS;
 
-/// The timeout for `/status`. It is long because the proxy waits up to 10 s for each of several upstream responses.
+/// The timeout for `/status`. It is long because a proxy that has just started waits for its first probes.
 const TIMEOUT: Duration = Duration::from_secs(45);
 const MAX_BYTES: usize = 256 << 20;
 const MAX_ROWS: usize = 20;
@@ -82,6 +82,8 @@ fn tables(status: &Value) -> String {
         let shown = if entry["path"].is_null() { "name" } else { "path" };
         cells([shown, "name", "index", "namespaces", "bindings", "disconnected"].map(|key| &entry[key]))
     };
+    let mut cached = entries("replicas");
+    cached.retain(|entry| entry["cache"].is_object());
     let sections = [
         table("NOT-RELOADED", errors.iter().map(|error| cells([error])), MAX_ROWS),
         table("UPSTREAM SERVER REACHABLE MESSAGE", entries("upstreams").iter().map(server), usize::MAX),
@@ -94,6 +96,14 @@ fn tables(status: &Value) -> String {
                     &["name", "resource", "source"],
                     &["Ready", "SourceReachable", "TypeFound", "Valid"],
                 )
+            }),
+            usize::MAX,
+        ),
+        table(
+            "CACHE STATE OBJECTS BYTES AGE-SECONDS HITS MISSES MESSAGE",
+            cached.iter().map(|entry| {
+                let keys = ["state", "objects", "bytes", "ageSeconds", "hits", "misses", "message"];
+                cells([&entry["name"]].into_iter().chain(keys.map(|key| &entry["cache"][key])))
             }),
             usize::MAX,
         ),

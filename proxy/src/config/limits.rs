@@ -1,6 +1,6 @@
 //! `limits`: quotas for callers and workspaces, and bounds on the load that the proxy puts on kcp.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use arc_swap::ArcSwap;
 use schemars::JsonSchema;
@@ -31,9 +31,21 @@ pub struct Limits {
     /// A workspace's namespaces are listed again when their watch makes no progress for this long.
     #[schemars(range(min = 1, max = 240))]
     pub resync_seconds: u64,
-    /// How long an allowed access review is reused, and how often an open watch is reviewed.
+    /// How long an allowed access review is reused, and how often an open watch is reviewed. Default: 15 and 55.
     #[schemars(range(min = 1, max = 20))]
-    pub review_seconds: u64,
+    review_seconds: Option<u64>,
+    /// The memory of all copies together. A replica that does not fit is read from its source, so 0 turns copies off.
+    #[schemars(range(min = 0, max = 1_000_000))]
+    pub cache_megabytes: usize,
+    /// How long a copy is still served while its source is unreachable.
+    #[schemars(range(min = 0, max = 86_400))]
+    pub stale_seconds: u64,
+    /// The memory that all watches may hold whose clients have stopped reading.
+    #[schemars(range(min = 1, max = 1_000_000))]
+    pub unread_megabytes: usize,
+    /// How often healthy servers and sources are probed for /status and the metrics.
+    #[schemars(range(min = 1, max = 3_600))]
+    pub probe_seconds: u64,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, JsonSchema)]
@@ -62,6 +74,15 @@ pub struct Quota {
 pub type LiveLimits = Arc<ArcSwap<Limits>>;
 
 impl Limits {
+    pub fn review_ttl(&self) -> Duration {
+        Duration::from_secs(self.review_seconds.unwrap_or(15))
+    }
+
+    /// The default leaves a review five seconds of the 60 within which a denial has to end a watch.
+    pub fn watch_review_interval(&self) -> Duration {
+        Duration::from_secs(self.review_seconds.unwrap_or(55))
+    }
+
     pub fn per_caller(&self) -> Quota {
         self.per_caller.or(Quota { requests_per_second: 500, in_flight: 500, watches: 2_000 })
     }
@@ -92,7 +113,11 @@ impl Default for Limits {
             tracked_workspaces: 20_000,
             workspace_idle_seconds: 600,
             resync_seconds: 75,
-            review_seconds: 15,
+            review_seconds: None,
+            cache_megabytes: 256,
+            stale_seconds: 300,
+            unread_megabytes: 64,
+            probe_seconds: 60,
         }
     }
 }

@@ -39,6 +39,9 @@ pub struct ReplicaSpec {
     /// Keep ownerReferences and kubectl's, Helm's and Argo CD's annotations.
     #[serde(default)]
     pub keep_bookkeeping: bool,
+    /// Keep a copy of the objects in memory, and answer reads from it.
+    #[serde(default)]
+    pub cache: bool,
     pub consumers: WorkspaceSelector,
 }
 
@@ -116,6 +119,9 @@ impl ReplicaSpec {
             (Some(path), None) => at.get("source.workspace").workspace(path, is_rooted),
             (None, Some(slice)) => {
                 let is_unbound = self.consumers.bound_to.is_none() && at.were_read(&["consumers.boundTo"]);
+                let why =
+                    "cannot be combined with source.endpointSlice, which kcp serves for each consumer apart";
+                at.get("cache").error_if(self.cache, why);
                 let at = at.get("source.endpointSlice");
                 at.kcp_object(&slice.workspace, "name", &slice.name);
                 at.error_if(is_unbound, "needs consumers.boundTo: kcp replicates to bound workspaces only");

@@ -20,7 +20,7 @@ use crate::{
         request::{Target, Verb},
     },
     exchange::{Exchange, Next, Reply, RequestBody, Services},
-    replica::Cursor,
+    replica::{Candidates, Cursor},
     stamp::{self, endpoints},
     workspace::Tracked,
 };
@@ -110,22 +110,35 @@ async fn run_handler(
     exchange: Box<Exchange>,
     handler: Handler,
 ) -> Result<Response, Status> {
-    let Generation { services, replicas, .. } = generation;
+    let Generation { services, replicas, rules, .. } = generation;
     let holds_cursor = exchange.info.query.get("resourceVersion").and_then(Cursor::parse).is_some();
     let verb = exchange.info.verb();
 
+    let cached = exchange.info.resource().filter(|it| !it.verb.is_read()).and_then(|resource| {
+        let cached: Candidates = rules.replicas.cached(resource).cloned().collect();
+        (!cached.is_empty())
+            .then(|| Box::new((cached, exchange.to.workspace().map(str::to_owned), resource.clone())))
+    });
+
     // The other handlers are boxed, so that a forwarded request does not carry their large futures.
-    let response = match handler {
-        Handler::Forward => exchange.forward().await?,
-        Handler::NamespaceWrite => Box::pin(write_namespace(services, exchange)).await?,
-        Handler::Replica(candidates) => Box::pin(replicas.serve(exchange, candidates)).await?,
-        Handler::InPlace => Box::pin(replicas.serve_in_place(exchange)).await?,
+    let outcome = match handler {
+        Handler::Forward => exchange.forward().await,
+        Handler::NamespaceWrite => Box::pin(write_namespace(services, exchange)).await,
+        Handler::Replica(candidates) => Box::pin(replicas.serve(exchange, candidates)).await,
+        Handler::InPlace => Box::pin(replicas.serve_in_place(exchange)).await,
         Handler::Discovery(document, candidates) => {
-            Box::pin(replicas.serve_document(exchange, *document, candidates)).await?
+            Box::pin(replicas.serve_document(exchange, *document, candidates)).await
         }
-        Handler::Stamp => Box::pin(stamp::serve(&services.workspaces, exchange)).await?,
-        Handler::Endpoints => Box::pin(endpoints::serve(&services.workspaces, exchange)).await?,
+        Handler::Stamp => Box::pin(stamp::serve(&services.workspaces, exchange)).await,
+        Handler::Endpoints => Box::pin(endpoints::serve(&services.workspaces, exchange)).await,
     };
+
+    // Copies learn of a write before its caller does. After a server error, it may have been made too.
+    let code = outcome.as_ref().map_or_else(|status| status.code, Response::status);
+    if let Some((cached, workspace, written)) = cached.filter(|_| !code.is_client_error()).map(|it| *it) {
+        cached.iter().for_each(|replica| replicas.copies.note_write(replica, workspace.as_deref(), &written));
+    }
+    let response = outcome?;
 
     // Once a type has stopped being a replica, its own server gets the cursor and cannot read it.
     // Informers would repeat the request for ever on anything but a 410.

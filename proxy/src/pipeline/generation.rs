@@ -41,6 +41,7 @@ impl Generation {
             }
         };
         services.limits.store(Arc::new(config.limits));
+        replicas.copies.retain(&rules.replicas);
         Ok(Self { number, config, authenticator, backends, rules, services, replicas })
     }
 }

@@ -46,7 +46,7 @@ const PER_WORKSPACE: [&str; 3] =
 pub struct Limiter {
     /// Accounts are stored under a keyed hash, so that no credential is kept.
     keys: RandomState,
-    accounts: DashMap<u64, Arc<Account>>,
+    accounts: DashMap<u64, Arc<Account>, foldhash::fast::RandomState>,
     swept: Mutex<Instant>,
     unproven: Box<[Bucket]>,
     all_unproven: Bucket,
@@ -69,7 +69,7 @@ pub struct LimitKey {
     credential: u64,
     address: u64,
     /// The hash of the credential and the workspace together.
-    caller: u64,
+    pub caller: u64,
     /// `None` for a request that counts against no workspace, such as a wildcard or virtual workspace request.
     workspace: Option<u64>,
     is_long_running: bool,
@@ -78,8 +78,8 @@ pub struct LimitKey {
 /// Permission to send one request. Call `settle` with the response's status code.
 pub struct Permit<'a> {
     limiter: &'a Limiter,
-    limits: &'a Limits,
-    key: LimitKey,
+    pub limits: &'a Limits,
+    pub key: LimitKey,
     proof: Proof,
 }
 
@@ -101,7 +101,7 @@ impl Limiter {
     pub fn new() -> Self {
         Self {
             keys: RandomState::new(),
-            accounts: DashMap::new(),
+            accounts: DashMap::default(),
             swept: Mutex::new(Instant::now()),
             unproven: (0..UNPROVEN_BUCKETS).map(|_| Bucket::default()).collect(),
             all_unproven: Bucket::default(),

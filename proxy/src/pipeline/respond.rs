@@ -3,14 +3,20 @@
 use std::{sync::Arc, time::Duration};
 
 use futures_util::future::OptionFuture;
-use http::{HeaderValue, Method, StatusCode, header};
+use http::{HeaderValue, Method, StatusCode, Version, header};
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 
-use super::{Generation, Peer, Pipeline, Plan, gzip, limiter::Permit, open_watch::OpenWatch, unread};
+use super::{
+    Generation, Peer, Pipeline, Plan, gzip,
+    limiter::Permit,
+    open_watch::OpenWatch,
+    unread::{self, BudgetShare},
+};
 use crate::{
     api::{
-        Response, Rewritten, Status, body,
+        Response, Rewritten, Status,
+        body::{self, Backlog},
         ending::{Ending, end_on},
         request::{Target, Verb},
     },
@@ -18,6 +24,9 @@ use crate::{
     log::warn_once,
     metrics::{Counted, METRICS},
 };
+
+/// What hyper and rustls queue of a watch on HTTP/1.1, which has no flow control.
+const HTTP1_BUFFER: usize = 320 << 10;
 
 /// What has to be remembered of a request, which is consumed when it is sent, to deliver its response.
 pub struct Responder {
@@ -29,6 +38,7 @@ pub struct Responder {
     idle_timeout: Option<Duration>,
     /// A pod's log may wait in a pager.
     may_stay_unread: bool,
+    is_http2: bool,
     /// Set if the response may be compressed.
     accept_encoding: Option<HeaderValue>,
     upgrade: Option<OnUpgrade>,
@@ -45,6 +55,7 @@ impl Responder {
             needs_access: !matches!(exchange.info.target, Target::Other),
             idle_timeout: (!is_long_running).then(|| Duration::from_secs(config.timeouts.answer_seconds)),
             may_stay_unread: is_long_running && exchange.info.resource().is_some(),
+            is_http2: exchange.head.version == Version::HTTP_2,
             accept_encoding: may_gzip
                 .then(|| exchange.head.headers.get(header::ACCEPT_ENCODING).cloned())
                 .flatten(),
@@ -61,6 +72,7 @@ impl Responder {
         outcome: Result<Response, Status>,
     ) -> Result<Response, Status> {
         let code = outcome.as_ref().map_or_else(|status| status.code, Response::status);
+        let (caller, limits) = (permit.key.caller, permit.limits);
         // A request that turns out to be over its quota has already been made. Only a watch can still be refused.
         let guard = match permit.settle(code, self.needs_access) {
             Err(over_quota) if self.watch.is_some() => return Err(over_quota),
@@ -75,8 +87,15 @@ impl Responder {
         }
         if let Some(watch) = self.watch.filter(|_| code == StatusCode::OK) {
             let guard = (guard, Counted::new(&METRICS.watches.of(self.route)));
+            let share = BudgetShare {
+                budget: pipeline.unread.clone(),
+                limit: limits.unread_megabytes << 20,
+                caller,
+                backlog: response.extensions_mut().remove().unwrap_or_else(Backlog::new),
+                buffered: if self.is_http2 { 0 } else { HTTP1_BUFFER },
+            };
             let response = end_on(response, watch.ending(pipeline.clone()));
-            return Ok(response.map(|events| unread::track(body::guarded(events, guard))));
+            return Ok(response.map(|events| unread::track(body::guarded(events, guard), Some(share))));
         }
         if let Some(limit) = self.idle_timeout {
             response =
@@ -88,7 +107,7 @@ impl Responder {
             response = Box::pin(gzip::compress_if_large(response, accepted)).await?;
         }
         if !self.may_stay_unread {
-            response = response.map(unread::track);
+            response = response.map(|body| unread::track(body, None));
         }
         Ok(response.map(|it| body::guarded(it, (guard, self.in_flight))))
     }

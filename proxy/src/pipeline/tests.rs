@@ -2,6 +2,8 @@
 
 mod admission;
 mod callers;
+mod copies;
+mod load;
 mod model;
 mod planning;
 mod reloads;
@@ -13,6 +15,7 @@ use std::{
     collections::HashMap,
     net::Ipv4Addr,
     sync::{Arc, Mutex},
+    time::Duration,
 };
 
 use bytes::Bytes;
@@ -21,6 +24,7 @@ use http_body::Frame;
 use http_body_util::{BodyExt, StreamBody};
 use serde_json::{Value, json};
 use store::{Reply, Store};
+use tokio::{sync::mpsc, time::timeout};
 
 use super::{Generation, Peer, Pipeline, handle};
 use crate::{
@@ -31,7 +35,13 @@ use crate::{
     workspace::Backends,
 };
 
+/// The binary's allocator, which makes the model test faster.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 const WIDGETS: &str = "/apis/example.io/v1/widgets";
+/// The seconds in every 429 of `Kcp`.
+const RETRY_AFTER: u32 = 7;
 
 /// Knows every token that starts with `good`, and allows it everything. `root:provider` serves widgets.
 #[derive(Clone)]
@@ -43,7 +53,16 @@ struct Kcp {
     mounts: Arc<Mutex<HashMap<String, Value>>>,
     /// `<method> <target>` of each request.
     seen: Arc<Mutex<Vec<String>>>,
+    /// The logical clusters that serve widgets.
+    serving: Arc<Mutex<Vec<String>>>,
+    /// Their discovery document for `example.io/v1`.
+    resources: Arc<Mutex<Value>>,
+    /// Requests whose target contains this text fail with this code.
+    failure: Arc<Mutex<Option<(&'static str, u16)>>>,
 }
+
+/// A watch of widgets, whose client reads all the time.
+struct Watch(mpsc::UnboundedReceiver<Bytes>, Vec<u8>);
 
 struct Proxy(Arc<Pipeline>);
 
@@ -81,6 +100,11 @@ impl Kcp {
             clusters: Arc::default(),
             mounts: Arc::default(),
             seen: Arc::default(),
+            serving: Arc::new(vec!["provider".into()].into()),
+            resources: Arc::new(
+                json!({"resources": [{"name": "widgets", "kind": "Widget", "namespaced": true}]}).into(),
+            ),
+            failure: Arc::default(),
         };
         kcp.route("root", "root");
         ["provider", "consumer"].into_iter().for_each(|name| kcp.add_workspace(name, "root"));
@@ -117,6 +141,12 @@ impl Kcp {
         self.store.write(cluster, "apibindings", "/catalog", Some(binding));
     }
 
+    /// Sets `failure`, and ends all open watches if there is one.
+    fn fail(&self, failure: Option<(&'static str, u16)>) {
+        *lock(&self.failure) = failure;
+        failure.inspect(|_| self.store.end_watches());
+    }
+
     fn seen(&self, part: &str) -> Vec<String> {
         lock(&self.seen).iter().filter(|line| line.contains(part)).cloned().collect()
     }
@@ -138,6 +168,13 @@ impl Kcp {
         let refusal = |code: u16| {
             Reply::Json(code, json!({"code": code, "message": format!("kcp's {code} for {target}")}))
         };
+        match lock(&self.failure).filter(|(part, _)| target.contains(part)) {
+            Some((_, 429)) => {
+                return Reply::Json(429, json!({"details": {"retryAfterSeconds": RETRY_AFTER}}));
+            }
+            Some((_, code)) => return refusal(code),
+            None => {}
+        }
         let Some(cluster) = lock(&self.clusters).get(workspace).cloned() else { return refusal(404) };
         if let Some(annotations) = lock(&self.mounts).get(workspace).filter(|_| path.ends_with("/cluster")) {
             return Reply::Json(200, json!({"metadata": {"annotations": annotations}}));
@@ -149,7 +186,7 @@ impl Kcp {
             None if !is_the_proxy => return refusal(403),
             _ => {}
         }
-        let resources = json!({"resources": [{"name": "widgets", "kind": "Widget", "namespaced": true}]});
+        let serves_widgets = lock(&self.serving).contains(&cluster);
         match path {
             _ if is_review => {
                 Reply::Json(201, json!({"status": {"allowed": true, "userInfo": {"username": cluster}}}))
@@ -160,13 +197,50 @@ impl Kcp {
             }
             _ if path.contains("limit=many") => refusal(400),
             "/apis" => Reply::Json(200, json!({"kind": "APIGroupList", "groups": []})),
-            "/apis/example.io" if cluster == "provider" => {
+            "/apis/example.io" if serves_widgets => {
                 Reply::Json(200, json!({"versions": [{"version": "v1"}]}))
             }
-            "/apis/example.io/v1" if cluster == "provider" => Reply::Json(200, resources),
-            _ if path.starts_with("/apis/example.io") && cluster != "provider" => refusal(404),
+            "/apis/example.io/v1" if serves_widgets => Reply::Json(200, lock(&self.resources).clone()),
+            "/openapi/v3/apis/example.io/v1" => Reply::Json(200, json!({"paths": {}})),
+            _ if path.starts_with("/apis/example.io") && !serves_widgets => refusal(404),
             _ => self.store.respond(&cluster, path),
         }
+    }
+}
+
+impl Watch {
+    async fn open(proxy: &Proxy, workspace: &str, query: &str) -> Self {
+        let response = proxy.get(workspace, &format!("{WIDGETS}?{query}")).await;
+        assert_eq!(response.status(), 200);
+        let (mut body, (sender, frames)) = (response.into_body(), mpsc::unbounded_channel());
+        tokio::spawn(async move {
+            while let Some(frame) = body.frame().await {
+                sender.send(frame.unwrap().into_data().unwrap()).ok()?;
+            }
+            Some(())
+        });
+        Self(frames, Vec::new())
+    }
+
+    /// `<type> <name>`, `ERROR <code>`, or `end`.
+    async fn next(&mut self) -> String {
+        if self.1.is_empty() {
+            self.1 = self.frames_of_next_event().await.concat();
+        }
+        let Some(end) = self.1.iter().position(|byte| *byte == b'\n') else { return "end".into() };
+        let event: Value = serde_json::from_slice(self.1.drain(..=end).as_slice()).unwrap();
+        let name = event["object"]["metadata"]["name"].as_str().map(str::to_owned);
+        format!("{} {}", event["type"].as_str().unwrap(), name.unwrap_or(event["object"]["code"].to_string()))
+    }
+
+    async fn frames_of_next_event(&mut self) -> Vec<Bytes> {
+        let mut frames: Vec<Bytes> = Vec::new();
+        while !frames.last().is_some_and(|frame| frame.ends_with(b"\n"))
+            && let Some(frame) = timeout(Duration::from_secs(120), self.0.recv()).await.expect("no event")
+        {
+            frames.push(frame);
+        }
+        frames
     }
 }
 

@@ -3,57 +3,109 @@
 //! hyper does not poll a body whose client has stopped reading, so the body cannot notice that
 //! itself. Instead it reports each frame to the task that runs the connection or stream, which has the timer.
 
+mod budget;
+
 use std::{
     future::poll_fn,
     pin::{Pin, pin},
     sync::{
-        Arc,
+        Arc, Mutex,
         atomic::{AtomicU64, Ordering::Relaxed},
     },
     task::{Context, Poll, ready},
     time::Duration,
 };
 
+pub use budget::Budget;
 use bytes::Bytes;
+use futures_util::future::{BoxFuture, OptionFuture};
 use http_body::SizeHint;
 use http_body_util::BodyExt;
-use tokio::time::{Sleep, sleep};
+use tokio::time::{sleep, timeout};
 
-use crate::api::{
-    Body,
-    body::{BoxError, Polled},
+use crate::{
+    api::{
+        Body,
+        body::{Backlog, BoxError, Polled},
+    },
+    sync::lock,
 };
 
+/// A watch counts against the budget once a frame has been unread for this long.
+const STALLED_AFTER: Duration = Duration::from_secs(1);
+
 tokio::task_local! {
-    /// The sequence number of the frame that the client has yet to read, or 0 if there is none.
-    static UNREAD: Arc<AtomicU64>;
+    static UNREAD: Arc<Unread>;
 }
 
-/// Runs an HTTP/1 connection or an HTTP/2 stream until a frame of a tracked body has been unread for `limit`.
+#[derive(Default)]
+struct Unread {
+    /// The sequence number of the frame that the client has yet to read, or 0 if there is none.
+    frame: AtomicU64,
+    watch: Mutex<Option<BudgetShare>>,
+}
+
+/// What a watch would take from the budget.
+#[derive(Clone)]
+pub struct BudgetShare {
+    pub budget: Arc<Budget>,
+    /// The budget's size in bytes.
+    pub limit: usize,
+    pub caller: u64,
+    pub backlog: Backlog,
+    /// The bytes that the connection may hold besides.
+    pub buffered: usize,
+}
+
+/// Runs an HTTP/1 connection or an HTTP/2 stream until a frame of a tracked body has been unread for `limit`,
+/// or until the budget has no room for it.
 pub async fn with_timeout(limit: Duration, serving: impl Future<Output = ()>) {
-    let unread = Arc::new(AtomicU64::new(0));
+    let unread = Arc::<Unread>::default();
     let mut serving = pin!(UNREAD.scope(unread.clone(), serving));
-    let mut waiting: Option<(u64, Pin<Box<Sleep>>)> = None;
+    let mut waiting: Option<(u64, BoxFuture<'static, ()>)> = None;
     poll_fn(|cx| {
         if serving.as_mut().poll(cx).is_ready() {
             return Poll::Ready(());
         }
-        let frame = unread.load(Relaxed);
+        let frame = unread.frame.load(Relaxed);
         waiting.take_if(|(awaited, _)| *awaited != frame);
         if frame == 0 {
             return Poll::Pending;
         }
-        ready!(waiting.get_or_insert_with(|| (frame, Box::pin(sleep(limit)))).1.as_mut().poll(cx));
-        tracing::debug!("cut off a client that left a response unread for {limit:?}");
+        ready!(
+            waiting
+                .get_or_insert_with(|| (frame, Box::pin(unread.clone().cut_off(limit))))
+                .1
+                .as_mut()
+                .poll(cx)
+        );
+        tracing::debug!("cut off a client that left a response unread");
         Poll::Ready(())
     })
     .await;
 }
 
-pub fn track(body: Body) -> Body {
+impl Unread {
+    async fn cut_off(self: Arc<Self>, limit: Duration) {
+        sleep(STALLED_AFTER).await;
+        let held = lock(&self.watch)
+            .clone()
+            .map(|it| it.budget.hold(it.caller, it.backlog.get() + it.buffered, it.limit));
+        let over_budget = async {
+            if OptionFuture::from(held).await.is_none() {
+                std::future::pending().await
+            }
+        };
+        drop(timeout(limit.saturating_sub(STALLED_AFTER), over_budget).await);
+    }
+}
+
+/// `watch` is set if the body is that of a watch.
+pub fn track(body: Body, watch: Option<BudgetShare>) -> Body {
     match UNREAD.try_with(Arc::clone) {
         Ok(unread) => {
-            unread.store(1, Relaxed);
+            unread.frame.store(1, Relaxed);
+            *lock(&unread.watch) = watch;
             TrackedBody { body, unread, frames: 1 }.boxed_unsync()
         }
         Err(_) => body,
@@ -62,7 +114,7 @@ pub fn track(body: Body) -> Body {
 
 struct TrackedBody {
     body: Body,
-    unread: Arc<AtomicU64>,
+    unread: Arc<Unread>,
     frames: u64,
 }
 
@@ -73,7 +125,7 @@ impl http_body::Body for TrackedBody {
     fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled {
         let polled = Pin::new(&mut self.body).poll_frame(cx);
         self.frames += 1;
-        self.unread.store(if polled.is_ready() { self.frames } else { 0 }, Relaxed);
+        self.unread.frame.store(if polled.is_ready() { self.frames } else { 0 }, Relaxed);
         polled
     }
 
@@ -88,6 +140,6 @@ impl http_body::Body for TrackedBody {
 
 impl Drop for TrackedBody {
     fn drop(&mut self) {
-        self.unread.store(0, Relaxed);
+        self.unread.frame.store(0, Relaxed);
     }
 }

@@ -204,7 +204,7 @@ impl SystemBindings {
         {
             let selecting = async {
                 let workspace = workspaces.resolve(exchange.workspace()?).await?;
-                rule.workspaces.evaluate(&workspace, workspaces, exchange.authenticate(services)).await
+                rule.workspaces.evaluate(&workspace, workspaces, || exchange.authenticate(services)).await
             };
             match selecting.await {
                 Ok(result) => {

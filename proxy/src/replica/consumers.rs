@@ -2,16 +2,13 @@
 
 use std::{sync::Arc, time::Duration};
 
-use super::{
-    Candidates, Freshness, Replica, Replicas,
-    source::{DISCOVERY_TTL, FAILURE_TTL},
-};
+use super::{Candidates, Freshness, Replica, Replicas, source::FAILURE_TTL};
 use crate::{
     api::{Status, names::is_built_in},
     auth::AccessReview,
     cache::Cache,
     digest::Digest,
-    workspace::{Binding, BindingWatch, LookupError, Match, ResourceType, Workspace},
+    workspace::{Binding, BindingWatch, LookupError, Match, ResourceType, Workspace, Workspaces},
 };
 
 const MAX_OWN_TYPES: u64 = 100_000;
@@ -26,20 +23,20 @@ pub struct Matches {
     /// One for each candidate that could not be evaluated.
     pub errors: Vec<Status>,
     /// The candidates for which the workspace lacks only a bound APIBinding.
-    pub not_bound: Vec<(Arc<Replica>, BindingWatch)>,
+    pub not_bound: Vec<(Arc<Replica>, Box<BindingWatch>)>,
 }
 
 pub struct MatchedReplica {
     pub replica: Arc<Replica>,
     /// Set if the replica has `boundTo`.
-    pub binding: Option<BindingWatch>,
+    pub binding: Option<Box<BindingWatch>>,
 }
 
 pub enum ReplicaMatch {
-    Yes(Option<BindingWatch>),
+    Yes(Option<Box<BindingWatch>>),
     /// The consumer serves the type itself, and its own type wins.
     Conflict,
-    NotBound(BindingWatch),
+    NotBound(Box<BindingWatch>),
     No,
 }
 
@@ -107,7 +104,7 @@ impl Replicas {
         if consumer.path.as_ref().is_ok_and(|path| replica.is_source(path)) {
             return Ok(ReplicaMatch::No);
         }
-        let authorize = async {
+        let authorize = || async {
             let Some(review) = review else { return Ok(()) };
             services.authorizer.authorize(review).await
         };
@@ -135,14 +132,17 @@ impl Replicas {
             }
             binding = Some(watch);
         }
-        let conflicts =
-            spec.yields() && self.own_types.is_served(replica, consumer, evaluation.freshness).await?;
+        let conflicts = spec.yields()
+            && self
+                .own_types
+                .is_served(&services.workspaces, replica, consumer, evaluation.freshness)
+                .await?;
         Ok(if conflicts { ReplicaMatch::Conflict } else { ReplicaMatch::Yes(binding) })
     }
 }
 
 /// Returns once an APIBinding makes `replica` take over a type that the workspace has served so far.
-pub async fn bound(replica: Arc<Replica>, mut watch: BindingWatch) {
+pub async fn bound(replica: Arc<Replica>, mut watch: Box<BindingWatch>) {
     let spec = &replica.spec;
     let takes_over =
         |binding: Arc<Binding>| !spec.yields() || binding.resource(&spec.group, &spec.resource).is_some();
@@ -175,6 +175,7 @@ impl OwnTypes {
 
     async fn is_served(
         &self,
+        workspaces: &Workspaces,
         replica: &Replica,
         consumer: &Workspace,
         freshness: Freshness,
@@ -186,14 +187,14 @@ impl OwnTypes {
         }
         let conflict = || (replica.view_key, consumer.to_string());
         let load = || async {
-            let own =
-                ResourceType::discover_for_caller(consumer, &replica.spec.group, &replica.spec.resource)
-                    .await;
-            if let Ok(None) = own {
-                self.conflicts.remove(&conflict());
+            let spec = &replica.spec;
+            match workspaces.served_types.find(consumer, &spec.group, &spec.resource, freshness).await {
+                Ok((own, ttl)) => {
+                    own.is_none().then(|| self.conflicts.remove(&conflict()));
+                    (Ok(own.is_some()), ttl)
+                }
+                Err(error) => (Err(ResourceType::unavailable(consumer, &error)), FAILURE_TTL),
             }
-            let ttl = if own.is_ok() { DISCOVERY_TTL } else { FAILURE_TTL };
-            (own.map(|own| own.is_some()), ttl)
         };
         let is_served = self.is_served.get_or_load(key, load).await?;
         is_served.then(|| self.conflicts.insert(conflict(), (), CONFLICT_TTL));

@@ -5,9 +5,7 @@ use std::{sync::Arc, time::Duration};
 use futures_util::future::join_all;
 use serde_json::Value;
 
-use super::{
-    Candidates, Freshness, Replica, Replicas, SourceError, consumers::Matches, source::DISCOVERY_TTL,
-};
+use super::{Candidates, Freshness, Replica, Replicas, SourceError, consumers::Matches, copy::Phase};
 use crate::{
     api::{Response, Status, group_version_path, request::Document},
     auth::Attributes,
@@ -16,18 +14,29 @@ use crate::{
     discovery::{self, AddedType, Fetched, Verbs},
     exchange::{Exchange, Reply},
     sync::lock,
-    workspace::ResourceType,
+    workspace::{DISCOVERY_TTL, ResourceType},
 };
 
 /// A source that does not respond must not hold up the consumer's own APIs.
 const SOURCE_TIMEOUT: Duration = Duration::from_secs(2);
 const MAX_OPENAPI_EXTRACTS: u64 = 256;
+/// Long enough for all the replicas of one request to share a document.
+const OPENAPI_DOCUMENT_TTL: Duration = Duration::from_secs(1);
+const MAX_OPENAPI_DOCUMENTS: u64 = 4;
 
-/// The part of a source's OpenAPI that describes one replica, by `source_key` and version.
-pub type OpenApiCache = Cache<(Digest, String), Result<Arc<Value>, SourceError>>;
+type OpenApi = Result<Arc<Value>, SourceError>;
 
-pub fn openapi_cache() -> OpenApiCache {
-    Cache::new(MAX_OPENAPI_EXTRACTS)
+pub struct OpenApiCache {
+    /// A source's document for one group version, by its workspace and path.
+    documents: Cache<(String, String), OpenApi>,
+    /// The part of that which describes one replica, by `source_key` and version.
+    extracts: Cache<(Digest, String), OpenApi>,
+}
+
+impl Default for OpenApiCache {
+    fn default() -> Self {
+        Self { documents: Cache::new(MAX_OPENAPI_DOCUMENTS), extracts: Cache::new(MAX_OPENAPI_EXTRACTS) }
+    }
 }
 
 impl Replicas {
@@ -70,10 +79,13 @@ impl Replicas {
             match source {
                 Ok(source) => added.push((replica, added_type(replica, source.served.clone(), true))),
                 Err(error @ SourceError::Unavailable(_)) => {
-                    outages.push(error.to_status(replica));
+                    // While a copy is served, clients have to be able to discover its type.
+                    let has_copy =
+                        matches!(self.copies.summary(replica).phase, Phase::Current | Phase::Stale);
+                    outages.extend((!has_copy).then(|| error.to_status(replica)));
                     let state = self.sources.state(replica).await;
                     let last = lock(&state.last_served).clone();
-                    added.extend(last.map(|served| (replica, added_type(replica, served, false))));
+                    added.extend(last.map(|served| (replica, added_type(replica, served, has_copy))));
                 }
                 Err(_not_served) => {}
             }
@@ -115,20 +127,23 @@ impl Replicas {
         version: String,
     ) -> Result<Arc<Value>, SourceError> {
         let (spec, source) = (&replica.spec, self.sources.info(&replica, Freshness::Cached).await?);
-        let load = || async {
-            let url =
-                source.workspace.url(&format!("/openapi/v3{}", group_version_path(&spec.group, &version)));
-            match source.workspace.backend.own.get_json(&url).await {
+        let (workspace, path) =
+            (&source.workspace, format!("/openapi/v3{}", group_version_path(&spec.group, &version)));
+        let read = || async {
+            let document = workspace.backend.own.get_json(&workspace.url(&path)).await.map(Arc::new);
+            let failed = |error| SourceError::Unavailable(format!("cannot read its OpenAPI: {error}"));
+            let ttl = if document.is_ok() { OPENAPI_DOCUMENT_TTL } else { Duration::ZERO };
+            (document.map_err(failed), ttl)
+        };
+        let extract = || async {
+            match self.openapi.documents.get_or_load((workspace.name.clone(), path.clone()), read).await {
                 Ok(whole) => {
                     (Ok(Arc::new(discovery::extract_openapi(&whole, spec, &version))), DISCOVERY_TTL)
                 }
-                Err(error) => (
-                    Err(SourceError::Unavailable(format!("cannot read its OpenAPI: {error}"))),
-                    Duration::ZERO,
-                ),
+                Err(error) => (Err(error), Duration::ZERO),
             }
         };
-        self.openapi.get_or_load((replica.source_key, version.clone()), load).await
+        self.openapi.extracts.get_or_load((replica.source_key, version.clone()), extract).await
     }
 }
 

@@ -181,6 +181,11 @@ impl<T> Batch<T> {
         changed
     }
 
+    /// Whether the objects of this namespace get events.
+    pub fn affects(&self, namespace: Option<&str>) -> bool {
+        self.event_type(namespace).is_some()
+    }
+
     /// Whether any event of the batch has been released to the client.
     pub fn has_sent_events(&self) -> bool {
         self.count > 1

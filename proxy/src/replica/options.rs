@@ -24,7 +24,7 @@ pub struct Options {
     pub bookmarks: bool,
     pub timeout: Option<Duration>,
     /// Set if the options are invalid. The other fields then hold their defaults.
-    pub invalid: Option<InvalidOptions>,
+    pub invalid: Option<Box<InvalidOptions>>,
 }
 
 pub struct InvalidOptions {
@@ -75,8 +75,10 @@ impl Options {
                 suspect = suspect
                     .with("resourceVersion", if Cursor::parse(version).is_some() { "1" } else { version });
             }
-            let invalid =
-                Some(InvalidOptions { status, query: suspect.with("watch", resource.verb == Verb::Watch) });
+            let invalid = Some(Box::new(InvalidOptions {
+                status,
+                query: suspect.with("watch", resource.verb == Verb::Watch),
+            }));
             Ok(Self { invalid, ..Self::validate(resource, &Query::default(), format)? })
         })
     }
@@ -97,6 +99,7 @@ impl Options {
         let fields: Vec<String> = resource
             .name
             .as_deref()
+            .filter(|_| resource.verb != Verb::Get)
             .map(name_selector)
             .into_iter()
             .chain(selector("fieldSelector"))

@@ -6,14 +6,13 @@ use super::{
     Cursor,
     merge::{NamespaceScope, View},
     sent_objects::{ObjectSetDigest, ObjectVersion},
+    source::REPLICA_ANNOTATION,
 };
 use crate::{
     api::CLUSTER_ANNOTATION,
     metrics::METRICS,
-    rewrite::{Edit, Fields, Item, ListMeta, ListPart, ListWriter, Malformed},
+    rewrite::{Edit, Fields, Item, ListMeta, ListPart, ListWriter, Malformed, Template},
 };
-
-const REPLICA_ANNOTATION: &str = "vwproxy/replica";
 
 /// The kind of resourceVersion that the client gets.
 #[derive(Clone, Copy, PartialEq)]
@@ -53,6 +52,12 @@ pub struct Presenter {
 }
 
 impl Presenter {
+    /// The annotations for the gap in a template.
+    pub fn annotations(&self) -> Vec<u8> {
+        let replica = self.replica.as_deref().map(|name| (REPLICA_ANNOTATION, name));
+        Template::annotations([(CLUSTER_ANNOTATION, &*self.cluster)].into_iter().chain(replica))
+    }
+
     pub fn write(
         &self,
         item: &Item<'_>,

@@ -1,5 +1,6 @@
 //! One authorized read of a replica or a virtual resource, and the responses to gets and lists.
 
+mod events;
 mod open;
 mod source;
 
@@ -9,6 +10,7 @@ use futures_util::future::OptionFuture;
 
 use super::{
     Cursor, Replica,
+    copy::Lease,
     merge::View,
     options::{Options, Start},
     present::{ListFilter, Presenter, Versions},
@@ -17,13 +19,13 @@ use super::{
 use crate::{
     api::{
         Response, Status,
-        body::{self, BoxError},
+        body::{self, BoxError, Pieces},
         json_response,
         labels::Selector,
         request::Resource,
         snapshot::Snapshot,
     },
-    rewrite::{Edit, EventWriter, Item},
+    rewrite::{Edit, EventWriter, Item, Malformed},
     upstream::Error,
     workspace::{BindingWatch, Follower, TrackerError, Workspace},
 };
@@ -40,24 +42,34 @@ pub struct Read {
     pub events: EventWriter,
     /// What the caller may see at the time of the request.
     pub view: View,
+    /// `Presenter::annotations`, once a template has needed them.
+    annotations: Vec<u8>,
     consumer_state: Follower,
-    binding: Option<BindingWatch>,
+    binding: Option<Box<BindingWatch>>,
 }
 
 pub struct Rerouted {
     pub replica: Arc<Replica>,
     pub source: Arc<SourceInfo>,
-    source_state: Follower,
+    objects: ReadFrom,
+}
+
+enum ReadFrom {
+    /// With the tracker that shows whether the source's workspace exists.
+    Source(Box<Follower>),
+    /// A copy follows its source's workspace itself.
+    Copy(Lease),
 }
 
 impl Read {
     pub async fn get(mut self: Box<Self>) -> Result<Response, Status> {
         let found = match self.view.shows(self.resource.namespace.as_deref()) {
-            true => self
-                .origin
-                .get(self.params())
-                .await
-                .and_then(|raw| raw.map_or(Ok(None), |raw| self.present(&raw))),
+            true if self.copy().is_some() => self.get_from_copy().map_err(Error::from),
+            true => {
+                let shared = self.rerouted.as_ref().map(|rerouted| &*rerouted.source.reads);
+                let raw = Box::pin(self.origin.get(self.params(), shared)).await;
+                raw.and_then(|raw| raw.map_or(Ok(None), |raw| self.present(&raw)))
+            }
             false => Ok(None),
         };
         let Resource { group, resource, name, .. } = &self.resource;
@@ -67,6 +79,22 @@ impl Read {
             Ok(None) => Err(Status::object_not_found(group, resource, name.as_deref().unwrap_or_default())),
             Err(error) => Err(self.status(error)),
         }
+    }
+
+    fn get_from_copy(&mut self) -> Result<Option<Vec<u8>>, Malformed> {
+        let Resource { namespace, name, .. } = &self.resource;
+        let found =
+            self.copy().map(|copy| copy.get(namespace.as_deref(), name.as_deref().unwrap_or_default()));
+        let Some(object) = found.transpose()?.flatten() else { return Ok(None) };
+        let (mut version, mut out) =
+            (String::with_capacity(64), Pieces::from(Vec::with_capacity(object.template.len() + 256)));
+        self.view.object_cursor(object.revision, object.namespace()).write(&mut version);
+        self.learn_columns_from_copy();
+        self.events.begin_table(&version, &mut out.buffer);
+        self.write_template(&object.template, self.form(), &version, &mut out);
+        self.events.end_table(&mut out.buffer);
+        out.push(b"\n");
+        Ok(Some(out.into_vec()))
     }
 
     fn present(&mut self, raw: &[u8]) -> Result<Option<Vec<u8>>, Error> {
@@ -83,15 +111,19 @@ impl Read {
         }
         let (mut version, mut out) = (String::with_capacity(64), Vec::with_capacity(raw.len() + 256));
         self.versions.write(&item, self.view.object_cursor(0, namespace.as_deref()), &mut version)?;
+        self.events.begin_table(&version, &mut out);
         self.presenter.write(&item, &version, Edit::default(), &mut out)?;
-        if self.events.is_table() {
-            self.events.wrap_table(&std::mem::take(&mut out), &version, &mut out);
-        }
+        self.events.end_table(&mut out);
         out.push(b'\n');
         Ok(Some(out))
     }
 
     pub async fn list(mut self: Box<Self>) -> Result<Response, Status> {
+        if let Some(copy) = self.copy() {
+            let list =
+                copy.list(self.view.clone(), self.options.format, self.form(), self.presenter.annotations());
+            return list.map(json_response).map_err(|malformed| self.status(malformed.into()));
+        }
         let (view, exact) = match (&self.options.start, self.versions) {
             (Start::At(version), Versions::Merged) => {
                 let (view, cursor) = self.view_at(&version.clone()).await?;
@@ -100,15 +132,15 @@ impl Read {
             (Start::At(_), Versions::Digested) => return Err(cannot_resume("the source keeps no history")),
             _ => (self.view.clone(), None),
         };
-        let reader = self.list_source(exact).await;
+        let reader = self.list_source(&view, exact).await;
         let mut reader = reader.map_err(|error| self.status(error))?;
         let mut filter = ListFilter::new(self.presenter.clone(), view, self.versions, exact);
         Ok(json_response(body::streamed(async move |writer| {
             while let Some(parts) = reader.next().await? {
-                writer.send(filter.push(parts)?).await?;
+                writer.send(filter.push(parts)?).await;
             }
             self.source_exists()?;
-            writer.send(filter.finish()?).await?;
+            writer.send(filter.finish()?).await;
             Ok::<_, BoxError>(())
         })))
     }
@@ -135,13 +167,30 @@ impl Read {
         ))
     }
 
+    /// The copy that answers this read.
+    pub fn copy(&self) -> Option<&Lease> {
+        match &self.rerouted.as_ref()?.objects {
+            ReadFrom::Copy(copy) => Some(copy),
+            ReadFrom::Source(_) => None,
+        }
+    }
+
+    /// The warning for a response from a copy whose source is unreachable.
+    pub fn staleness(&self) -> Option<String> {
+        let (name, age) = (&self.rerouted.as_ref()?.replica.spec.name, self.copy()?.age?.as_secs());
+        Some(format!("replica {name:?}: its source cannot be read now, so this is its state of {age} s ago"))
+    }
+
     pub fn selector(&self) -> Option<&Selector> {
         self.rerouted.as_ref()?.replica.selector.as_ref()
     }
 
     /// Fails if the source's workspace was deleted, for which kcp would send an empty list.
     pub fn source_exists(&mut self) -> Result<(), TrackerError> {
-        self.rerouted.as_mut().map_or(Ok(()), |rerouted| rerouted.source_state.current().map(drop))
+        self.rerouted
+            .as_mut()
+            .and_then(Rerouted::tracker)
+            .map_or(Ok(()), |tracker| tracker.current().map(drop))
     }
 
     pub fn namespaces(&mut self) -> Result<Snapshot, TrackerError> {
@@ -151,17 +200,31 @@ impl Read {
 
     /// False once the APIBinding that gave the consumer this type is gone. True if the read depends on no binding.
     pub fn is_bound(&mut self) -> Result<bool, TrackerError> {
-        self.binding.as_mut().map_or(Ok(true), BindingWatch::is_bound)
+        self.binding.as_deref_mut().map_or(Ok(true), BindingWatch::is_bound)
     }
 
     /// Returns when `namespaces` or `is_bound` may have a new result.
-    pub async fn changed(&mut self) {
-        let Self { consumer_state, rerouted, binding, .. } = self;
-        tokio::select! {
-            biased;
-            () = consumer_state.changed() => {}
-            Some(()) = OptionFuture::from(rerouted.as_mut().map(|rerouted| rerouted.source_state.changed())) => {}
-            Some(()) = OptionFuture::from(binding.as_mut().map(|watch| watch.bindings.changed())) => {}
+    pub fn changed(&mut self) -> impl Future<Output = ()> + use<> {
+        let consumer = self.consumer_state.changed();
+        // Boxed, so that an idle watch keeps no room for what it does not follow.
+        let source = self.rerouted.as_mut().and_then(Rerouted::tracker).map(|it| Box::pin(it.changed()));
+        let binding = self.binding.as_ref().map(|watch| Box::pin(watch.bindings.changed()));
+        async move {
+            tokio::select! {
+                biased;
+                () = consumer => {}
+                Some(()) = OptionFuture::from(source) => {}
+                Some(()) = OptionFuture::from(binding) => {}
+            }
+        }
+    }
+}
+
+impl Rerouted {
+    fn tracker(&mut self) -> Option<&mut Follower> {
+        match &mut self.objects {
+            ReadFrom::Source(tracker) => Some(tracker),
+            ReadFrom::Copy(_) => None,
         }
     }
 }

@@ -4,6 +4,7 @@ use std::{collections::HashMap, sync::Arc};
 
 use smallvec::SmallVec;
 
+use super::observed::Observed;
 use crate::{
     api::{
         labels::Selector,
@@ -25,12 +26,15 @@ pub struct Replica {
     pub source_key: Digest,
     /// A digest of everything that decides what a consumer gets, but not of who the consumers are.
     pub view_key: Digest,
+    /// Equal for replicas that can share a copy.
+    pub copy_key: Digest,
+    pub observed: Observed,
 }
 
 #[derive(Default)]
 pub struct ReplicaSet {
     pub all: Vec<Arc<Replica>>,
-    by_resource: HashMap<String, Vec<Arc<Replica>>>,
+    by_resource: HashMap<String, Vec<Arc<Replica>>, foldhash::fast::RandomState>,
 }
 
 impl ReplicaSet {
@@ -57,6 +61,12 @@ impl ReplicaSet {
         of_resource.filter(move |it| {
             it.spec.group == resource.group && it.spec.namespaces.as_ref().is_none_or(has_namespace)
         })
+    }
+
+    /// The replicas of this type that have `cache`.
+    pub fn cached(&self, resource: &Resource) -> impl Iterator<Item = &Arc<Replica>> {
+        let of_resource = self.by_resource.get(&resource.resource).into_iter().flatten();
+        of_resource.filter(|it| it.spec.cache && it.spec.group == resource.group)
     }
 
     pub fn for_resource(&self, resource: &Resource, to: &Destination) -> Candidates {
@@ -86,6 +96,8 @@ impl Replica {
             namespaces,
             shadow,
             keep_bookkeeping,
+            // A copy changes nothing that a consumer gets.
+            cache: _,
             consumers,
         } = spec;
         let of_source = format!("{:?}", (group, resource, source, namespaced, namespaces.is_some()));
@@ -97,6 +109,11 @@ impl Replica {
             spec: spec.clone(),
             selector: label_selector.as_deref().map(str::parse).transpose()?,
             source_key: digest::of([&of_source]),
+            copy_key: digest::of([
+                &of_source,
+                &format!("{:?}", (label_selector, namespaces, keep_bookkeeping)),
+            ]),
+            observed: Observed::default(),
             view_key: digest::of([of_source, of_view]),
         })
     }

@@ -2,8 +2,10 @@
 
 mod feed;
 mod list_limit;
+mod object;
 mod origin;
 mod replication;
+mod shared_reads;
 mod small_lists;
 
 use std::{
@@ -14,11 +16,15 @@ use std::{
 pub use feed::{Change, FeedGroup, Feeds, Subscription, Topic};
 use http::StatusCode;
 pub use list_limit::ListLimit;
+pub use object::{CommonEdits, REPLICA_ANNOTATION, SourceObject};
 pub use origin::{History, ListParams, Origin};
 use replication::{Endpoint, Slice};
+pub use shared_reads::SharedReads;
 pub use small_lists::SmallLists;
+use tokio::sync::Notify;
 
 use super::Replica;
+pub use super::observed::SourceError;
 use crate::{
     api::Status,
     cache::{Cache, FOREVER},
@@ -26,20 +32,11 @@ use crate::{
     digest::Digest,
     log::warn_once,
     sync::lock,
-    workspace::{ResourceType, Workspace, Workspaces},
+    workspace::{Freshness, ResourceType, Workspace, Workspaces},
 };
 
-/// How soon the proxy notices that a type was installed, changed or removed.
-pub const DISCOVERY_TTL: Duration = Duration::from_secs(5);
 pub const FAILURE_TTL: Duration = Duration::from_millis(500);
 const MAX_CACHED: u64 = 100_000;
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Freshness {
-    Cached,
-    /// Ask the server again, because the result may cause a refusal.
-    Now,
-}
 
 /// What a source serves at present.
 pub struct SourceInfo {
@@ -49,19 +46,9 @@ pub struct SourceInfo {
     /// The published URLs, if the source is an endpoint slice.
     pub endpoints: Option<Vec<String>>,
     pub lists: Arc<ListLimit>,
-    history: Arc<History>,
-}
-
-#[derive(Clone, Debug, thiserror::Error)]
-pub enum SourceError {
-    #[error("its source is unavailable: {0}")]
-    Unavailable(String),
-    #[error("its source does not serve {0}; check group and resource, or install the type there")]
-    TypeNotFound(String),
-    #[error("{0} is namespaced, and the replica says namespaced: reject")]
-    NotClusterScoped(String),
-    #[error("{0} is cluster-scoped, and the replica has namespaces")]
-    NotNamespaced(String),
+    /// For reading `workspace` itself.
+    pub origin: Origin,
+    pub reads: Arc<SharedReads>,
 }
 
 /// What the proxy remembers of a source through an outage.
@@ -74,7 +61,10 @@ pub struct SourceState {
 
 pub struct Sources {
     pub(super) workspaces: Arc<Workspaces>,
+    /// Notified when a read or a watch contradicts what the last probe of its source found.
+    pub doubted: Notify,
     limits: LiveLimits,
+    reads: Arc<SharedReads>,
     /// By `source_key` and `limits.sourceLists`.
     current: Cache<(Digest, usize), Result<Arc<SourceInfo>, SourceError>>,
     states: Cache<Digest, Arc<SourceState>>,
@@ -91,6 +81,8 @@ impl Sources {
         Self {
             workspaces,
             limits,
+            doubted: Notify::new(),
+            reads: Arc::new(SharedReads::new()),
             current: Cache::new(MAX_CACHED),
             states: Cache::new(MAX_CACHED),
             list_limits: Cache::new(MAX_CACHED),
@@ -110,14 +102,15 @@ impl Sources {
         }
         let load = || async {
             let state = self.state(replica).await;
-            let info = self.discover(replica, &state, key.1).await;
+            let found = self.discover(replica, &state, key.1, freshness).await;
+            let ttl = found.as_ref().map_or(FAILURE_TTL, |(_, ttl)| *ttl);
+            let info = found.map(|(info, _)| info);
             if let Err(error) = &info {
                 warn_once(&error.to_status(replica).message);
             }
             if !matches!(info, Err(SourceError::Unavailable(_))) {
                 *lock(&state.last_served) = info.as_ref().ok().map(|info| info.served.clone());
             }
-            let ttl = if info.is_ok() { DISCOVERY_TTL } else { FAILURE_TTL };
             (info.map(Arc::new), ttl)
         };
         self.current.get_or_load(key, load).await
@@ -127,12 +120,14 @@ impl Sources {
         self.states.get_or_load(replica.source_key, async || (Arc::default(), FOREVER)).await
     }
 
+    /// Also returns how long the result may be kept.
     async fn discover(
         &self,
         replica: &Replica,
         state: &SourceState,
         max_lists: usize,
-    ) -> Result<SourceInfo, SourceError> {
+        freshness: Freshness,
+    ) -> Result<(SourceInfo, Duration), SourceError> {
         let spec = &replica.spec;
         let mut workspace =
             self.workspaces.resolve(spec.source.path()).await.map_err(SourceError::unavailable)?;
@@ -144,12 +139,14 @@ impl Sources {
             }
             workspace = slice.provider.clone();
         }
-        let served = ResourceType::discover(&workspace, &spec.group, &spec.resource).await;
-        let served = served.map_err(SourceError::unavailable)?.and_then(|served| match &slice {
-            Some(slice) => served.only(&slice.version),
+        let served =
+            self.workspaces.served_types.find(&workspace, &spec.group, &spec.resource, freshness).await;
+        let (served, ttl) = served.map_err(SourceError::unavailable)?;
+        let served = served.and_then(|served| match &slice {
+            Some(slice) => ResourceType::clone(&served).only(&slice.version).map(Arc::new),
             None => Some(served),
         });
-        let served = Arc::new(served.ok_or_else(|| SourceError::TypeNotFound(replica.resource()))?);
+        let served = served.ok_or_else(|| SourceError::TypeNotFound(replica.resource()))?;
         if served.namespaced && spec.namespaced == Namespaced::Reject {
             return Err(SourceError::NotClusterScoped(replica.resource()));
         }
@@ -158,13 +155,15 @@ impl Sources {
         }
         let new_limit = async || (Arc::new(ListLimit::new(max_lists)), FOREVER);
         let lists = self.list_limits.get_or_load((spec.source.path().to_owned(), max_lists), new_limit).await;
-        Ok(SourceInfo {
+        let info = SourceInfo {
+            origin: Origin::workspace(&workspace, None, state.history.clone()),
             workspace,
             served,
             endpoints: slice.map(|it| it.urls),
             lists,
-            history: state.history.clone(),
-        })
+            reads: self.reads.clone(),
+        };
+        Ok((info, ttl))
     }
 }
 

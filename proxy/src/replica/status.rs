@@ -1,14 +1,25 @@
-//! The entries of replicas and virtual resources in `/status`.
+//! The entries of replicas and virtual resources in `/status`, and each replica's metrics. Neither asks upstream.
 
-use serde::de::IgnoredAny;
+use std::sync::atomic::Ordering::Relaxed;
+
 use serde_json::{Value, json};
 
-use super::{Freshness, Replica, ReplicaMatch, Replicas, SourceError, source::History};
-use crate::api::collection_path;
+use super::{
+    Replica, Replicas, SourceError,
+    copy::{Phase, Summary},
+    source::History,
+};
+use crate::metrics::ReplicaSample;
 
 impl Replicas {
     pub async fn describe(&self, replica: &Replica) -> Value {
-        let error = self.try_source(replica).await.err();
+        let copy = self.copies.summary(replica);
+        let error = error_of(replica, &copy);
+        let cache = json!({
+            "state": format!("{:?}", copy.phase), "message": copy.message, "ageSeconds": copy.age.as_secs(),
+            "objects": copy.objects, "bytes": copy.bytes,
+            "hits": replica.observed.hits.load(Relaxed), "misses": replica.observed.misses.load(Relaxed),
+        });
         // A condition can be evaluated only if all before it are true.
         let (failed_step, reason) = match &error {
             Some(SourceError::Unavailable(_)) => (0, "SourceUnavailable"),
@@ -32,7 +43,22 @@ impl Replicas {
             "source": replica.spec.source.to_string(),
             "conditions": steps.into_iter().map(|(name, step)| condition(name, step)).chain(degraded).collect::<Value>(),
             "conflicts": self.own_types.conflicts(replica),
+            "cache": replica.spec.cache.then_some(cache),
         })
+    }
+
+    pub fn sample(&self, replica: &Replica) -> ReplicaSample {
+        let copy = self.copies.summary(replica);
+        ReplicaSample {
+            name: replica.spec.name.clone(),
+            is_ready: error_of(replica, &copy).is_none(),
+            is_cached: replica.spec.cache.then_some(matches!(copy.phase, Phase::Current | Phase::Stale)),
+            objects: copy.objects,
+            bytes: copy.bytes,
+            age: copy.age,
+            hits: replica.observed.hits.load(Relaxed),
+            misses: replica.observed.misses.load(Relaxed),
+        }
     }
 
     pub fn describe_virtual_resources(&self) -> Value {
@@ -51,31 +77,15 @@ impl Replicas {
         });
         describe.collect()
     }
+}
 
-    /// Checks that the source serves the type, and that the proxy can read its objects.
-    async fn try_source(&self, replica: &Replica) -> Result<(), SourceError> {
-        let (spec, source) = (&replica.spec, self.sources.info(replica, Freshness::Cached).await?);
-        if source.endpoints.is_some() {
-            if let Some(consumer) = self.sources.last_consumers.get(&replica.view_key)
-                && let Ok(ReplicaMatch::Yes(mut binding)) = self.match_in(replica, &consumer).await
-            {
-                self.sources.origin(replica, &source, &consumer, binding.as_mut()).await?;
-            }
-            return source.check_content_right(replica).await;
-        }
-        let namespace = spec.namespaces.iter().flatten().next().map(String::as_str);
-        let path = collection_path(&spec.group, &source.served.versions[0].name, namespace, &spec.resource);
-        match source
-            .workspace
-            .backend
-            .own
-            .get_json::<IgnoredAny>(&source.workspace.url(&(path + "?limit=1")))
-            .await
-        {
-            // A 404 means that the type is gone, which discovery will soon show too.
-            Err(error) if error.code() != Some(404) => Err(SourceError::unavailable(error)),
-            _ => Ok(()),
-        }
+/// A copy's watch shows an outage, and its end, sooner than a probe does.
+fn error_of(replica: &Replica, copy: &Summary) -> Option<SourceError> {
+    match (copy.phase, replica.observed.probed()) {
+        (Phase::Current, _) => None,
+        (Phase::Stale, _) => copy.message.clone().map(SourceError::Unavailable),
+        (_, Some(outcome)) => outcome.err(),
+        (_, None) => Some(SourceError::Unavailable("it has not answered the first probe yet".into())),
     }
 }
 

@@ -5,15 +5,15 @@ use std::{sync::Arc, time::Duration};
 use serde_json::Value;
 use tokio::time::timeout;
 
-use super::source::{DISCOVERY_TTL, FAILURE_TTL, History, Origin};
+use super::source::{FAILURE_TTL, History, Origin};
 use crate::{
     api::{Status, group_version_path, qualified_resource, query::escape, request::Resource},
     auth::Identity,
     cache::Cache,
     upstream::Error,
     workspace::{
-        Backend, BindingWatch, Bindings, BoundResource, Export, Follower, LookupError, ResourceType,
-        Workspace, Workspaces,
+        Backend, BindingWatch, Bindings, BoundResource, DISCOVERY_TTL, Export, Follower, LookupError,
+        ResourceType, Workspace, Workspaces,
     },
 };
 
@@ -34,7 +34,7 @@ pub enum Serving {
 
 pub struct VirtualResource {
     pub consumer: Arc<Workspace>,
-    pub binding: Option<BindingWatch>,
+    pub binding: Option<Box<BindingWatch>>,
     /// `None` if the proxy could not read the APIExport, and only guesses that the type is virtual.
     pub confirmed: Option<Confirmed>,
     pub history: Arc<History>,

@@ -1,24 +1,32 @@
 //! Starts a filtered watch, and ends it on a timeout, on revoked access, or when the replica no longer applies.
 
 mod driver;
+mod listed;
 mod relay;
+mod start;
 mod stop;
 
 use std::{sync::Arc, time::Duration};
 
 use driver::Driver;
+use futures_util::future::OptionFuture;
 use http::StatusCode;
 use stop::Stop;
 use tokio::time::{Instant, sleep, sleep_until};
+use tokio_util::sync::CancellationToken;
 
-use super::{Freshness, Replica, ReplicaMatch, Replicas, SourceError, present::Versions, read::Read};
+use super::{
+    Freshness, Replica, ReplicaMatch, Replicas, SourceError, copy::Lease, present::Versions, read::Read,
+};
 use crate::{
     api::{
         Response, Status,
-        body::{self, BoxError, Stalled},
+        body::{self, Backlog, BoxError},
         json_response,
+        query::Query,
     },
     auth::AccessReview,
+    sync::Seldom,
     workspace::Workspace,
 };
 
@@ -28,7 +36,7 @@ const TICK: Duration = Duration::from_secs(10);
 
 /// The source's response, which is requested before the client gets its 200.
 enum Opening {
-    Merged(driver::MergedStart),
+    Merged(Box<start::MergedStart>),
     Relayed(Box<relay::RelayedStart>),
 }
 
@@ -39,69 +47,83 @@ pub async fn serve(
 ) -> Result<Response, Status> {
     // Open the source before sending the 200, so that a bad selector gives an HTTP error.
     let opening = match read.versions {
-        Versions::Merged => Opening::Merged(driver::open(&replicas, &mut read).await?),
+        Versions::Merged => Opening::Merged(Box::new(start::open(&replicas, &mut read).await?)),
         _ => Opening::Relayed(Box::new(relay::open(&mut read).await?)),
     };
-    Ok(json_response(body::streamed(async move |writer| {
+    // What only the request needed would otherwise stay in memory for as long as the watch.
+    read.origin.trace = None;
+    if read.versions == Versions::Merged {
+        read.options.versions = Query::default();
+    }
+    let backlog = Backlog::new();
+    let extension = backlog.clone();
+    let mut response = json_response(body::streamed(async move |writer| {
         let deadline = read.options.timeout.map(|timeout| Instant::now() + timeout);
         let consumer = read.consumer.clone();
         let rerouted = read
             .rerouted
             .as_ref()
             .map(|rerouted| (rerouted.replica.clone(), rerouted.source.served.namespaced));
-        let superseded = async {
-            let (replica, namespaced) = rerouted.as_ref()?;
-            Some(superseded(&replicas, replica, *namespaced, &consumer).await)
-        };
+        let copy = read.copy().map(Lease::dropped);
         let streaming = async {
             match opening {
                 Opening::Merged(opening) => {
-                    Driver::new(&replicas, &mut read, &writer, deadline).run(opening).await
+                    Driver::new(&replicas, &mut read, &writer, backlog, deadline).run(opening).await
                 }
                 Opening::Relayed(opening) => {
                     Box::pin(relay::run(&mut read, *opening, &writer, deadline)).await
                 }
             }
         };
+        let interrupted = Seldom::new(Box::pin(async {
+            tokio::select! {
+                biased;
+                () = until(deadline.map(|deadline| deadline + GRACE)) => Ok(()),
+                // The client resumes without the copy, and the source decides what it gets.
+                Some(()) = OptionFuture::from(copy.map(CancellationToken::cancelled_owned)) => Ok(()),
+                status = replicas.services.authorizer.revoked(&review) => Err(Stop::Error(status)),
+                Some(why) = superseded(&replicas, rerouted, consumer) => Err(Stop::relist(&why)),
+            }
+        }));
         // Only whole events are sent, so the stream may be dropped at any point.
         let outcome = tokio::select! {
             biased;
-            () = until(deadline.map(|deadline| deadline + GRACE)) => Ok(()),
-            status = replicas.services.authorizer.revoked(&review) => Err(Stop::Error(status)),
-            Some(why) = superseded => Err(Stop::relist(&why)),
+            outcome = interrupted => outcome,
             outcome = streaming => outcome,
         };
         match outcome {
             Ok(()) => Ok(()),
             Err(Stop::Error(status)) => {
                 if status.code == StatusCode::GONE {
-                    replicas.relists.wait().await;
+                    Box::pin(replicas.relists.wait()).await;
                 }
-                Ok(writer.send(status.to_event()).await?)
+                writer.send(status.to_event()).await;
+                Ok(())
             }
             Err(Stop::Source(error)) => Err(BoxError::from(error)),
-            Err(Stop::Stalled) => Err(Stalled.into()),
         }
-    })))
+    }));
+    response.extensions_mut().insert(extension);
+    Ok(response)
 }
 
 /// Returns the reason once the consumer serves the type itself, or the type's scope has changed. A removed
 /// or unbound type is handled by the stream instead, which still has DELETED events to send.
 async fn superseded(
     replicas: &Replicas,
-    replica: &Replica,
-    namespaced: bool,
-    consumer: &Arc<Workspace>,
-) -> String {
+    rerouted: Option<(Arc<Replica>, bool)>,
+    consumer: Arc<Workspace>,
+) -> Option<String> {
+    let (replica, namespaced) = rerouted?;
     loop {
         sleep(TICK).await;
-        if let Ok(ReplicaMatch::Conflict) = Box::pin(replicas.match_in(replica, consumer)).await {
-            return format!("the workspace now serves {} itself", replica.resource());
+        if let Ok(ReplicaMatch::Conflict) = Box::pin(replicas.match_in(&replica, &consumer)).await {
+            return Some(format!("the workspace now serves {} itself", replica.resource()));
         }
-        match Box::pin(replicas.sources.info(replica, Freshness::Cached)).await {
+        match Box::pin(replicas.sources.info(&replica, Freshness::Cached)).await {
             Ok(now) if now.served.namespaced == namespaced => {}
             Err(SourceError::Unavailable(_) | SourceError::TypeNotFound(_)) => {}
-            _ => return format!("{} has changed its scope", replica.resource()),
+            _ => return Some(format!("{} has changed its scope", replica.resource())),
         }
     }
 }

@@ -90,14 +90,7 @@ enum Columns {
 
 impl EventWriter {
     pub fn new(format: Format, resource_type: TypeMeta) -> Self {
-        let type_meta = match format {
-            Format::Object => resource_type,
-            Format::Metadata { version } | Format::Table { version } => TypeMeta {
-                api_version: format!("meta.k8s.io/{version}"),
-                kind: "PartialObjectMetadata".into(),
-            },
-        };
-        Self { format, type_meta, columns: Columns::Unknown }
+        Self { format, type_meta: resource_type.in_format(format), columns: Columns::Unknown }
     }
 
     pub fn is_table(&self) -> bool {
@@ -134,38 +127,45 @@ impl EventWriter {
         Ok(table.row())
     }
 
-    /// Writes `item`, inside a one-row Table if the format is Table. This is the reverse of `unwrap_table`.
-    pub fn wrap_table(&mut self, item: &[u8], resource_version: &str, out: &mut Vec<u8>) {
+    /// Opens a one-row Table if the format is Table. The row and `end_table` have to follow.
+    pub fn begin_table(&mut self, resource_version: &str, out: &mut Vec<u8>) {
         if !self.is_table() {
-            return out.extend_from_slice(item);
+            return;
         }
         let mut table = ObjectWriter::new(out);
         table.text("kind", "Table");
         table.text("apiVersion", &self.type_meta.api_version);
         table.raw("metadata", &json!({"resourceVersion": resource_version}).to_string());
         if let Columns::Unsent(columns) = &self.columns {
-            table.key("columnDefinitions").extend_from_slice(columns);
+            table.key("columnDefinitions").extend(columns.iter().filter(|byte| **byte != b'\n'));
             self.columns = Columns::Sent;
         } else {
             table.raw("columnDefinitions", "null");
         }
-        table.key("rows").extend_from_slice(&[b"[", item, b"]"].concat());
-        table.end();
+        table.key("rows").push(b'[');
+    }
+
+    pub fn end_table(&self, out: &mut Vec<u8>) {
+        out.extend_from_slice(if self.is_table() { b"]}" } else { b"" });
+    }
+
+    /// Opens an event. Its object or row, on one line, and `end_event` have to follow.
+    pub fn begin_event(&mut self, kind: EventType, resource_version: &str, out: &mut Vec<u8>) {
+        [r#"{"type":""#, kind.as_str(), r#"","object":"#].iter().for_each(|text| out.extend(text.as_bytes()));
+        self.begin_table(resource_version, out);
+    }
+
+    pub fn end_event(&self, out: &mut Vec<u8>) {
+        self.end_table(out);
+        out.extend_from_slice(b"}\n");
     }
 
     pub fn event(&mut self, kind: EventType, item: &[u8], resource_version: &str, out: &mut Vec<u8>) {
-        let start = out.len();
-        let mut event = ObjectWriter::new(out);
-        event.text("type", kind.as_str());
-        self.wrap_table(item, resource_version, event.key("object"));
-        event.end();
+        self.begin_event(kind, resource_version, out);
         // Some clients split events at newlines, so an event must be one line. JSON has raw newlines only as
         // whitespace, which is safe to remove.
-        if memchr::memchr(b'\n', &out[start..]).is_some() {
-            let line = out.split_off(start);
-            out.extend(line.into_iter().filter(|byte| *byte != b'\n'));
-        }
-        out.push(b'\n');
+        item.split(|byte| *byte == b'\n').for_each(|line| out.extend_from_slice(line));
+        self.end_event(out);
     }
 
     pub fn bookmark(&mut self, resource_version: &str, ends_initial_events: bool, out: &mut Vec<u8>) {

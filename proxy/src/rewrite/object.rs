@@ -1,8 +1,11 @@
 //! Reads and edits one object's metadata, whether the object stands alone or in a Table row.
 
+mod template;
+
 use std::borrow::Cow;
 
 use serde_json::Value;
+pub use template::{Form, Gaps, Template};
 
 use super::{
     Malformed,
@@ -10,6 +13,7 @@ use super::{
     scan::Outline,
     write::ObjectWriter,
 };
+use crate::api::accept::Format;
 
 /// Annotations by which a provider's deployment tools recognize their own objects.
 const BOOKKEEPING_PREFIXES: [&str; 4] =
@@ -19,6 +23,18 @@ const BOOKKEEPING_PREFIXES: [&str; 4] =
 pub struct TypeMeta {
     pub api_version: String,
     pub kind: String,
+}
+
+impl TypeMeta {
+    /// The type of this resource's objects in a response of `format`.
+    pub fn in_format(self, format: Format) -> Self {
+        match format {
+            Format::Object => self,
+            Format::Metadata { version } | Format::Table { version } => {
+                Self { api_version: format!("meta.k8s.io/{version}"), kind: "PartialObjectMetadata".into() }
+            }
+        }
+    }
 }
 
 /// The changes to make to an object as it is written.

@@ -74,9 +74,10 @@ impl Rewriter {
                     other => list.copy(other),
                 }
             }
-            writer.send(list.take()).await?;
+            writer.send(list.take()).await;
         }
-        Ok(writer.send(list.finish()).await?)
+        writer.send(list.finish()).await;
+        Ok(())
     }
 
     async fn watch(self, mut reader: Reader<WatchSplitter>, writer: Writer) -> Result<(), BoxError> {
@@ -86,7 +87,7 @@ impl Rewriter {
                 self.write(event, &mut out).await?;
                 out.push(b'\n');
             }
-            writer.send(out).await?;
+            writer.send(out).await;
         }
         Ok(())
     }

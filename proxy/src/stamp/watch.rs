@@ -58,21 +58,22 @@ impl Stamper {
                 (pause, retry) = (FIRST_RETRY, Instant::now() + FIRST_RETRY);
             }
             tokio::select! {
-                events = reader.wait() => match events? {
-                    Some(events) => writer.send(self.stamp(&events).await?).await?,
-                    None => return Ok(()),
-                },
-                () = sleep_until(retry), if is_due => {
-                    let repairs = self.repair().await?;
-                    if self.overflowed.iter().any(|workspace| self.paths.knows(workspace)) {
-                        let relist = Status::expired("workspace paths that were missing are known now; list again");
-                        return Ok(writer.send(relist.to_event()).await?);
-                    }
-                    writer.send(repairs).await?;
-                    pause = MAX_RETRY.min(pause * 2);
-                    retry = Instant::now() + pause;
-                }
-            }
+                            events = reader.wait() => match events? {
+                                Some(events) => writer.send(self.stamp(&events).await?).await,
+                                None => return Ok(()),
+                            },
+                            () = sleep_until(retry), if is_due => {
+                                let repairs = self.repair().await?;
+                                if self.overflowed.iter().any(|workspace| self.paths.knows(workspace)) {
+                                    let relist = Status::expired("workspace paths that were missing are known now; list again");
+                                    writer.send(relist.to_event()).await;
+            return Ok(());
+                                }
+                                writer.send(repairs).await;
+                                pause = MAX_RETRY.min(pause * 2);
+                                retry = Instant::now() + pause;
+                            }
+                        }
         }
     }
 

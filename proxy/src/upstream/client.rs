@@ -3,13 +3,14 @@
 use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use futures_util::future::BoxFuture;
+use futures_util::{TryFutureExt, future::BoxFuture};
 use http::{HeaderMap, HeaderValue, Method, StatusCode, Uri, header};
 use serde::de::DeserializeOwned;
 
-use super::{Chunks, Error, Login, Role, dial, sender::Sender, with_timeout};
+use super::{Chunks, Error, Login, Role, dial, retry::Outage, sender::Sender, with_timeout};
 use crate::{
     api::{Request, Response, body},
+    cache::Cache,
     rewrite::{Malformed, pruned},
 };
 
@@ -27,6 +28,9 @@ pub struct Client {
     server: String,
     pub login: Arc<Login>,
     role: Role,
+    pub outage: Outage,
+    /// The server's revision as a recent list of each resource gave it. Reflectors share these lists.
+    pub(super) revisions: Cache<String, Option<u64>>,
 }
 
 enum Transport {
@@ -49,7 +53,7 @@ impl Client {
     pub fn new(url: &Uri, base_path: &str, login: Arc<Login>, role: Role) -> anyhow::Result<Self> {
         let sender = Sender::new(dial::authority(url)?, base_path, &login.current(), role);
         let server = format!("https://{}{base_path}", sender.server);
-        Ok(Self { transport: Transport::Direct(Box::new(sender)), server, login, role })
+        Ok(Self::over(Transport::Direct(Box::new(sender)), server, login, role))
     }
 
     /// Returns a client with the same identity for another URL.
@@ -68,7 +72,11 @@ impl Client {
     }
 
     fn with_transport(&self, transport: Transport) -> Self {
-        Self { transport, server: self.server.clone(), login: self.login.clone(), role: self.role }
+        Self::over(transport, self.server.clone(), self.login.clone(), self.role)
+    }
+
+    fn over(transport: Transport, server: String, login: Arc<Login>, role: Role) -> Self {
+        Self { transport, server, login, role, outage: Outage::default(), revisions: Cache::new(8) }
     }
 
     pub fn server(&self) -> &str {
@@ -111,24 +119,24 @@ impl Client {
     }
 
     /// Like `get`, with a caller's identity in `headers`.
-    pub async fn get_as(
-        &self,
+    pub fn get_as<'a>(
+        &'a self,
         headers: HeaderMap,
-        target: &str,
+        target: &'a str,
         accept: HeaderValue,
-    ) -> Result<Chunks, Error> {
-        expect_success(self.try_get(headers, target, accept).await?).await
+    ) -> impl Future<Output = Result<Chunks, Error>> {
+        self.try_get(headers, target, accept).and_then(expect_success)
     }
 
-    /// Like `get_as`, but returns the status and body of a failed request too.
-    pub async fn try_get(
-        &self,
+    /// Like `get_as`, but returns the status and body of a failed request too, unless it has a `Retry-After`.
+    pub fn try_get<'a>(
+        &'a self,
         mut headers: HeaderMap,
-        target: &str,
+        target: &'a str,
         accept: HeaderValue,
-    ) -> Result<(StatusCode, Chunks), Error> {
+    ) -> impl Future<Output = Result<(StatusCode, Chunks), Error>> {
         headers.insert(header::ACCEPT, accept);
-        with_timeout(RESPONSE_TIMEOUT, self.exchange(Method::GET, target, headers, Bytes::new())).await
+        with_timeout(RESPONSE_TIMEOUT, self.exchange(Method::GET, target, headers, Bytes::new()))
     }
 
     pub async fn get_json<T: DeserializeOwned>(&self, target: &str) -> Result<T, Error> {
@@ -174,25 +182,48 @@ impl Client {
         Ok(serde_json::from_slice(&with_timeout(LOOKUP_TIMEOUT, read).await?).map_err(Malformed::from)?)
     }
 
-    async fn exchange(
-        &self,
+    /// Builds the request at once, so that the future holds only a pointer to it.
+    fn exchange<'a>(
+        &'a self,
         method: Method,
-        target: &str,
+        target: &'a str,
         mut headers: HeaderMap,
         body: Bytes,
-    ) -> Result<(StatusCode, Chunks), Error> {
+    ) -> impl Future<Output = Result<(StatusCode, Chunks), Error>> {
         headers.insert(header::USER_AGENT, HeaderValue::from_static(USER_AGENT));
         let mut request = Request::new(body::full(body));
         (*request.method_mut(), *request.headers_mut()) = (method, headers);
         let sending: BoxFuture<'_, _> = Box::pin(self.send(target, request));
-        let (head, body) = sending.await?.into_parts();
-        Ok((head.status, Chunks::new(&head.headers, body)))
+        async move {
+            let (code, retry_after, chunks) = self.open(sending.await)?;
+            match retry_after {
+                None => Ok((code, chunks)),
+                seconds => Err(Box::pin(refusal(code, chunks)).await.with_retry_after(seconds)),
+            }
+        }
     }
+
+    /// Records whether the server is down. Returns the response's status, its `Retry-After` and its body.
+    fn open(&self, outcome: Result<Response, Error>) -> Result<(StatusCode, Option<u64>, Chunks), Error> {
+        self.outage.record(match &outcome {
+            Ok(response) => matches!(response.status().as_u16(), 429 | 502..=504),
+            Err(error) => error.is_temporary(),
+        });
+        let (head, body) = outcome?.into_parts();
+        let retry_after =
+            matches!(head.status.as_u16(), 429 | 500..).then(|| head.headers.get(header::RETRY_AFTER));
+        let seconds = retry_after.flatten().and_then(|seconds| seconds.to_str().ok()?.parse().ok());
+        Ok((head.status, seconds, Chunks::new(&head.headers, body)))
+    }
+}
+
+async fn refusal(code: StatusCode, chunks: Chunks) -> Error {
+    Error::refusal(code, &chunks.collect().await.unwrap_or_default())
 }
 
 async fn expect_success((code, chunks): (StatusCode, Chunks)) -> Result<Chunks, Error> {
     match code {
         StatusCode::OK | StatusCode::CREATED => Ok(chunks),
-        _ => Err(Error::refusal(code, &chunks.collect().await.unwrap_or_default())),
+        _ => Err(Box::pin(refusal(code, chunks)).await),
     }
 }

@@ -28,6 +28,14 @@ pub struct Chunks {
     body: Body,
     gzip: Option<Box<MultiGzDecoder<Vec<u8>>>>,
     compressed: Bytes,
+    /// Decoded bytes that come before the rest of `body`.
+    buffered: Bytes,
+}
+
+impl From<Bytes> for Chunks {
+    fn from(buffered: Bytes) -> Self {
+        Self { body: body::empty(), gzip: None, compressed: Bytes::new(), buffered }
+    }
 }
 
 impl Chunks {
@@ -37,6 +45,7 @@ impl Chunks {
             body,
             gzip: gzipped.then(|| Box::new(MultiGzDecoder::new(Vec::new()))),
             compressed: Bytes::new(),
+            buffered: Bytes::new(),
         }
     }
 
@@ -46,6 +55,9 @@ impl Chunks {
     }
 
     async fn next(&mut self) -> Result<Option<Bytes>, Error> {
+        if !self.buffered.is_empty() {
+            return Ok(Some(self.buffered.split_to(self.buffered.len().min(BATCH_BYTES))));
+        }
         loop {
             if let Some(decoder) = self.gzip.as_mut().filter(|_| !self.compressed.is_empty()) {
                 let step = self.compressed.split_to(self.compressed.len().min(GZIP_STEP));
@@ -74,17 +86,27 @@ impl Chunks {
     }
 
     pub async fn collect_up_to(mut self, limit: usize) -> Result<Bytes, Error> {
+        self.buffer_up_to(limit).await?.ok_or(Malformed::TooLarge.into())
+    }
+
+    /// Returns the complete body, unless it is larger than `limit`. Either way, all of it can still be read.
+    pub async fn buffer_up_to(&mut self, limit: usize) -> Result<Option<Bytes>, Error> {
         let mut bytes = Vec::new();
-        while let Some(chunk) = with_timeout(IDLE_TIMEOUT, self.next()).await? {
-            if bytes.len() + chunk.len() > limit {
-                return Err(Malformed::TooLarge.into());
-            }
-            if bytes.is_empty() && self.body.is_end_stream() && self.compressed.is_empty() {
-                return Ok(chunk);
+        self.buffered = loop {
+            let Some(chunk) = with_timeout(IDLE_TIMEOUT, self.next()).await? else { break bytes.into() };
+            if bytes.is_empty()
+                && self.body.is_end_stream()
+                && self.compressed.is_empty()
+                && self.buffered.is_empty()
+            {
+                break chunk;
             }
             bytes.extend_from_slice(&chunk);
-        }
-        Ok(bytes.into())
+            if bytes.len() > limit {
+                break [&bytes[..], &self.buffered].concat().into();
+            }
+        };
+        Ok((self.buffered.len() <= limit).then(|| self.buffered.clone()))
     }
 }
 

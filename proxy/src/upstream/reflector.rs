@@ -22,7 +22,7 @@ use tokio::{
 };
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Client, Error, Reader};
+use super::{Backoff, Client, Error, Reader};
 use crate::{
     api::{accept::Format, query::Query, request::Verb, snapshot::Snapshot},
     rewrite::{Event, EventType, Item, ListMeta, ListPart, ListSplitter, Malformed, WatchSplitter},
@@ -33,9 +33,13 @@ use crate::{
 pub type Resync = Arc<dyn Fn() -> Duration + Send + Sync>;
 
 const MAX_OBJECTS: usize = 1_000_000;
-const FIRST_BACKOFF: Duration = Duration::from_millis(100);
-const MAX_BACKOFF: Duration = Duration::from_secs(2);
-/// After a 403, the next list waits this long, or until a reader asks for the state.
+const MAX_BACKOFF: Duration = Duration::from_secs(30);
+/// After a watch has lasted this long, the next failure starts with the shortest delay again.
+const HEALTHY_AFTER: Duration = Duration::from_secs(2);
+/// How long one list that advances a type's bookmarks stands for all reflectors of that type.
+const ADVANCE_INTERVAL: Duration = Duration::from_secs(20);
+const ADVANCE_TIMEOUT: Duration = Duration::from_secs(1);
+/// After a 403, the next list waits this long, or until a request needs the state.
 const FORBIDDEN_BACKOFF: Duration = Duration::from_secs(60);
 /// A watch that ends sooner than this counts as failed.
 const MIN_WATCH_DURATION: Duration = Duration::from_secs(1);
@@ -92,8 +96,22 @@ struct Shared<T> {
     store: Mutex<Store<T>>,
     /// Makes the loop list again.
     restart: Notify,
-    /// Signalled when a reader finds the reflector failing. It ends the wait after a 403.
+    /// Signalled when a request finds the reflector failing. It shortens the wait for the next attempt.
     requested: Notify,
+}
+
+struct Progress {
+    revision: u64,
+    /// When to act if the watch has not passed `revision` by then.
+    due: Instant,
+    /// Whether the server was found ahead of the watch, so that `due` is not put off again.
+    is_behind: bool,
+}
+
+/// What follows a watch that has ended without an error.
+enum Next {
+    Watch,
+    List,
 }
 
 impl<T: Contents> Reflector<T> {
@@ -112,81 +130,113 @@ impl<T: Contents> Reflector<T> {
     }
 
     pub fn state(&self, key: &str) -> State<T> {
-        let state = lock(&self.shared.store).state(key);
-        if state.failure.is_some() {
-            self.shared.requested.notify_one();
-        }
-        state
+        lock(&self.shared.store).state(key)
     }
 }
 
 impl<T: Contents> Shared<T> {
     async fn run(self: Arc<Self>) {
-        let mut backoff = FIRST_BACKOFF;
+        let mut backoff = Backoff::up_to(MAX_BACKOFF);
         loop {
-            let started = Instant::now();
-            let outcome = self.list_and_watch().await;
-            if started.elapsed() > MAX_BACKOFF {
-                backoff = FIRST_BACKOFF;
-            }
-            let pause = if outcome.is_ok() { Duration::ZERO } else { backoff };
-            let error = outcome.err().unwrap_or_else(|| Error::Broken("the watch made no progress".into()));
-            tracing::debug!(path = self.path, "watch interrupted: {error}");
-            let is_forbidden = error.code() == Some(403);
-            lock(&self.store).set_failure(Some(error));
-            sleep(pause).await;
-            if is_forbidden {
+            let Err(error) = self.list_and_watch(&mut backoff).await else {
+                lock(&self.store).set_failure(Some(Error::Broken("the watch made no progress".into())));
+                continue;
+            };
+            self.fail(&error, &mut backoff).await;
+            if error.code() == Some(403) {
                 drop(timeout(FORBIDDEN_BACKOFF, self.requested.notified()).await);
             }
-            backoff = MAX_BACKOFF.min(backoff * 2);
         }
     }
 
+    /// Tells the readers, and waits for the next attempt.
+    async fn fail(&self, error: &Error, backoff: &mut Backoff) {
+        tracing::debug!(path = self.path, "watch interrupted: {error}");
+        lock(&self.store).set_failure(Some(error.clone()));
+        if error.code() == Some(403) {
+            return sleep(backoff.next().min(HEALTHY_AFTER)).await;
+        }
+        Box::pin(self.client.outage.wait(backoff, error, &self.requested)).await;
+    }
+
     /// Lists, then watches until a new list is due.
-    async fn list_and_watch(&self) -> Result<(), Error> {
+    async fn list_and_watch(&self, backoff: &mut Backoff) -> Result<(), Error> {
         let highest_before = lock(&self.store).highest;
-        let listing = self.list(&self.path, self.partition_by).await?;
-        let mut revision = listing.revision;
+        let listing = Box::pin(self.list(&self.path, self.partition_by)).await?;
+        let mut progress = Progress { revision: listing.revision, due: self.next_due(), is_behind: false };
         lock(&self.store).replace(listing, highest_before);
-        let (mut due, mut is_behind) = (Instant::now() + (self.resync)(), false);
         loop {
-            let query = Query::default().with("watch", true).with("allowWatchBookmarks", true);
-            let target = format!("{}{}", self.path, query.with("resourceVersion", revision));
-            let mut events =
-                Reader::<WatchSplitter>::new(self.client.get(&target, T::FORMAT.accept(Verb::Watch)).await?);
-            let opened = Instant::now();
-            lock(&self.store).set_failure(None);
-            loop {
-                let next = tokio::select! {
-                    biased;
-                    () = self.restart.notified() => return Ok(()),
-                    next = events.wait() => next?,
-                    () = sleep_until(due) => {
-                        if self.partition_by.is_none() || is_behind {
-                            return Ok(());
-                        }
-                        // Listing a whole shard is expensive, so first list one object, which makes the
-                        // server's bookmarks advance. If the server is ahead and the watch is still stuck
-                        // after another `resync`, list everything.
-                        match self.latest_revision().await? {
-                            latest if latest < revision => return Ok(()),
-                            latest => (due, is_behind) = (Instant::now() + (self.resync)(), latest > revision),
-                        }
-                        continue;
-                    }
-                };
-                let Some(batch) = next else { break };
-                for event in batch {
-                    let reached = self.apply(&event)?;
-                    if reached > revision {
-                        (revision, due, is_behind) = (reached, Instant::now() + (self.resync)(), false);
-                    }
+            match self.watch(&mut progress, backoff).await {
+                Ok(Next::List) => return Ok(()),
+                Ok(Next::Watch) => {}
+                // A list would only add to the load of a server that is busy.
+                Err(error) if error.code() == Some(429) => {
+                    self.fail(&error, backoff).await;
+                    progress.due = self.next_due();
                 }
-            }
-            if opened.elapsed() < MIN_WATCH_DURATION {
-                return Err(Error::Broken("the server ended the watch at once".into()));
+                Err(error) => return Err(error),
             }
         }
+    }
+
+    async fn watch(&self, progress: &mut Progress, backoff: &mut Backoff) -> Result<Next, Error> {
+        let query = Query::default().with("watch", true).with("allowWatchBookmarks", true);
+        let target = format!("{}{}", self.path, query.with("resourceVersion", progress.revision));
+        let chunks = Box::pin(self.client.get(&target, T::FORMAT.accept(Verb::Watch))).await?;
+        let (mut events, opened) = (Reader::<WatchSplitter>::new(chunks), Instant::now());
+        lock(&self.store).set_failure(None);
+        loop {
+            let next = tokio::select! {
+                biased;
+                () = self.restart.notified() => return Ok(Next::List),
+                next = events.wait() => next,
+                () = sleep_until(progress.due) => {
+                    if self.partition_by.is_none() || progress.is_behind {
+                        return Ok(Next::List);
+                    }
+                    // Listing a whole shard is expensive, so first list one object, which makes the
+                    // server's bookmarks advance. If the server is ahead and the watch is still stuck
+                    // after another `resync`, list everything.
+                    match Box::pin(self.latest_revision()).await? {
+                        latest if latest < progress.revision => return Ok(Next::List),
+                        latest => (progress.due, progress.is_behind) = (self.next_due(), latest > progress.revision),
+                    }
+                    continue;
+                }
+            };
+            if opened.elapsed() > HEALTHY_AFTER {
+                backoff.reset();
+            }
+            let Some(batch) = next? else { break };
+            for event in batch {
+                let revision = self.apply(&event)?;
+                if revision > progress.revision {
+                    *progress = Progress { revision, due: self.next_due(), is_behind: false };
+                } else if self.partition_by.is_none() {
+                    Box::pin(self.advance_bookmarks(progress)).await;
+                }
+            }
+        }
+        match opened.elapsed() < MIN_WATCH_DURATION {
+            true => Err(Error::Broken("the server ended the watch at once".into())),
+            false => Ok(Next::Watch),
+        }
+    }
+
+    /// Handles a bookmark that stood still. A list of the type in any workspace moves the next one on, so
+    /// idle workspaces share one list, and none has to list its own objects again.
+    async fn advance_bookmarks(&self, progress: &mut Progress) {
+        let resource = self.path.rsplit('/').next().unwrap_or_default().to_owned();
+        let list = || async { (self.latest_revision().await.ok(), ADVANCE_INTERVAL) };
+        let latest = timeout(ADVANCE_TIMEOUT, self.client.revisions.get_or_load(resource, list)).await;
+        let is_current = latest == Ok(Some(progress.revision));
+        if is_current || !progress.is_behind {
+            (progress.due, progress.is_behind) = (self.next_due(), !is_current);
+        }
+    }
+
+    fn next_due(&self) -> Instant {
+        Instant::now() + (self.resync)()
     }
 
     fn apply(&self, raw: &[u8]) -> Result<u64, Error> {

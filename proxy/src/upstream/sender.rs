@@ -221,5 +221,5 @@ async fn send_with_retries(
 }
 
 fn bad_request(message: String) -> Error {
-    Error::Refused { code: StatusCode::BAD_REQUEST, message }
+    Error::refused(StatusCode::BAD_REQUEST, message)
 }

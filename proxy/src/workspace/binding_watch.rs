@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::{Binding, Bindings, Export, Follower, TrackerError};
 
+/// Always in a `Box`, since most reads have none and would otherwise carry its size.
 pub struct BindingWatch {
     pub bindings: Follower<Bindings>,
     export: Export,
@@ -12,12 +13,12 @@ pub struct BindingWatch {
 }
 
 impl BindingWatch {
-    pub fn of_export(bindings: Follower<Bindings>, export: Export) -> Self {
-        Self { bindings, export, resource: None }
+    pub fn of_export(bindings: Follower<Bindings>, export: Export) -> Box<Self> {
+        Box::new(Self { bindings, export, resource: None })
     }
 
-    pub fn of_resource(bindings: Follower<Bindings>, export: Export, resource: [&str; 3]) -> Self {
-        Self { bindings, export, resource: Some(resource.map(str::to_owned)) }
+    pub fn of_resource(bindings: Follower<Bindings>, export: Export, resource: [&str; 3]) -> Box<Self> {
+        Box::new(Self { bindings, export, resource: Some(resource.map(str::to_owned)) })
     }
 
     /// Whether the workspace is bound to the export, and still gets the virtual resource from it.

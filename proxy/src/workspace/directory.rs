@@ -5,7 +5,8 @@ use std::{borrow::Cow, sync::Arc, time::Duration};
 use tokio::{sync::Semaphore, task::JoinHandle, time::timeout};
 
 use super::{
-    Backend, Backends, Export, LOGICAL_CLUSTERS, Shards, Tracked, Workspace, router, trackers::Trackers,
+    Backend, Backends, Export, LOGICAL_CLUSTERS, Shards, Tracked, Workspace, router,
+    served_types::ServedTypes, trackers::Trackers,
 };
 use crate::{
     api::{
@@ -71,6 +72,7 @@ pub struct Workspaces {
     /// `None` if there are only plain clusters.
     pub shards: Option<Arc<Shards>>,
     pub trackers: Arc<Trackers>,
+    pub served_types: ServedTypes,
     plain: Vec<Arc<Workspace>>,
     /// By name, and by each path that has led to the workspace.
     verified: Cache<String, Arc<Workspace>>,
@@ -99,10 +101,12 @@ impl Workspaces {
         if let Some(shards) = shards.clone().filter(|_| routes_to_shards) {
             backends.kcp = backends.kcp.map(|kcp| Arc::new(router::routed(kcp, shards)));
         }
+        let trackers = Trackers::start(shards.clone(), limits.clone(), resync);
         Self {
             plain,
             backends,
-            trackers: Trackers::start(shards.clone(), limits.clone(), resync),
+            served_types: ServedTypes::new(trackers.clone()),
+            trackers,
             shards,
             verified: Cache::new(MAX_VERIFIED),
             recent: Cache::new(MAX_RECENT),

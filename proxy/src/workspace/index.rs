@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, OnceLock};
 
-use super::{Bindings, LOGICAL_CLUSTERS};
+use super::{Bindings, LOGICAL_CLUSTERS, type_watch::Definitions};
 use crate::{
     api::{CLUSTER_ANNOTATION, query::escape, snapshot::Snapshot},
     upstream::{
@@ -20,14 +20,23 @@ pub struct Index {
     pub(super) logical_clusters: ReflectorSlot<Snapshot>,
     pub(super) namespaces: ReflectorSlot<Snapshot>,
     pub(super) bindings: ReflectorSlot<Bindings>,
+    pub(super) definitions: ReflectorSlot<Definitions>,
 }
 
 pub(super) type ReflectorSlot<T> = OnceLock<Arc<Reflector<T>>>;
 
 impl Index {
     pub(super) fn new(name: &str, client: Arc<Client>, resync: Resync) -> Arc<Self> {
-        let (logical_clusters, namespaces, bindings) = Default::default();
-        Arc::new(Self { name: name.to_owned(), client, resync, logical_clusters, namespaces, bindings })
+        let (logical_clusters, namespaces, bindings, definitions) = Default::default();
+        Arc::new(Self {
+            name: name.to_owned(),
+            client,
+            resync,
+            logical_clusters,
+            namespaces,
+            bindings,
+            definitions,
+        })
     }
 
     /// Checks that the server lets this client list across all logical clusters.

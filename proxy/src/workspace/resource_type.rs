@@ -1,5 +1,7 @@
 //! One resource, as a workspace's discovery describes it.
 
+use std::sync::Arc;
+
 use serde_json::Value;
 
 use super::Workspace;
@@ -8,14 +10,14 @@ use crate::{
     upstream::Error,
 };
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct ResourceType {
     pub namespaced: bool,
     /// The preferred version comes first. Never empty.
     pub versions: Vec<Version>,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Version {
     pub name: String,
     /// The `APIResource` entries of the resource and of its status.
@@ -26,11 +28,22 @@ pub struct Version {
 impl ResourceType {
     /// Looks the resource up in unaggregated discovery, which both kcp and plain clusters serve.
     pub async fn discover(workspace: &Workspace, group: &str, resource: &str) -> Result<Option<Self>, Error> {
-        let read =
-            async |path: String| match workspace.backend.own.get_json::<Value>(&workspace.url(&path)).await {
-                Err(error) if error.code() == Some(404) => Ok(Value::Null),
-                read => read,
-            };
+        Self::from_documents(group, resource, |path| Self::read_document(workspace, path)).await
+    }
+
+    /// A document that does not exist is null.
+    pub(super) async fn read_document(workspace: &Workspace, path: String) -> Result<Arc<Value>, Error> {
+        match workspace.backend.own.get_json(&workspace.url(&path)).await {
+            Err(error) if error.code() == Some(404) => Ok(Arc::default()),
+            read => read.map(Arc::new),
+        }
+    }
+
+    pub(super) async fn from_documents<F: Future<Output = Result<Arc<Value>, Error>>>(
+        group: &str,
+        resource: &str,
+        read: impl Fn(String) -> F,
+    ) -> Result<Option<Self>, Error> {
         let mut names = vec!["v1".to_owned()];
         if !group.is_empty() {
             let document = read(format!("/apis/{}", escape(group))).await?;
@@ -64,9 +77,11 @@ impl ResourceType {
         group: &str,
         resource: &str,
     ) -> Result<Option<Self>, Status> {
-        Self::discover(workspace, group, resource).await.map_err(|error| {
-            Status::unavailable(format!("vwproxy cannot read discovery in workspace {workspace}: {error}"))
-        })
+        Self::discover(workspace, group, resource).await.map_err(|error| Self::unavailable(workspace, &error))
+    }
+
+    pub fn unavailable(workspace: &Workspace, error: &Error) -> Status {
+        Status::unavailable(format!("vwproxy cannot read discovery in workspace {workspace}: {error}"))
     }
 
     /// Keeps only the version `name`. `None` if that is not served.

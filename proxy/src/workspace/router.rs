@@ -63,9 +63,9 @@ pub fn routed(upstream: Arc<Backend>, shards: Arc<Shards>) -> Backend {
 
 impl Router {
     async fn route(&self, target: &str) -> Result<(Arc<Backend>, String), Error> {
-        let refused = |code, message| Error::Refused { code, message };
+        let refused = |code, message: &str| Error::refused(code, message);
         let info = Uri::try_from(target).ok().and_then(|uri| RequestInfo::parse(&Method::GET, &uri).ok());
-        let info = info.ok_or_else(|| refused(StatusCode::BAD_REQUEST, "cannot parse the URL".into()))?;
+        let info = info.ok_or_else(|| refused(StatusCode::BAD_REQUEST, "cannot parse the URL"))?;
         // The path is replaced with the logical cluster name, since a shard can resolve a path only if every
         // workspace along it is on that shard.
         if let Some(workspace) = &info.workspace {
@@ -76,7 +76,7 @@ impl Router {
             Some("*") if is_export_service(target) && self.shards.all().await?.len() > 1 => {
                 let message = "no one shard has all of an APIExport's consumers; \
                     use the URLs in its APIExportEndpointSlice, read through vwproxy";
-                return Err(refused(StatusCode::BAD_REQUEST, message.into()));
+                return Err(refused(StatusCode::BAD_REQUEST, message));
             }
             Some("*") | None => self.upstream.clone(),
             Some(workspace) => self.location(workspace).await?.1.virtual_workspaces.clone(),
@@ -85,9 +85,9 @@ impl Router {
     }
 
     async fn location(&self, name_or_path: &str) -> Result<Location, Error> {
-        let unknown = || Error::Refused {
-            code: StatusCode::FORBIDDEN,
-            message: format!("workspace access not permitted: {:?}", format!("{name_or_path:.256}")),
+        let unknown = || {
+            let message = format!("workspace access not permitted: {:?}", format!("{name_or_path:.256}"));
+            Error::refused(StatusCode::FORBIDDEN, message)
         };
         if !is_workspace(name_or_path) {
             return Err(unknown());

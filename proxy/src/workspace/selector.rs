@@ -10,11 +10,11 @@ use crate::{
 
 /// With `boundTo`, a result comes with a watch on the APIBinding that it depends on.
 pub enum Match {
-    Yes(Option<BindingWatch>),
+    Yes(Option<Box<BindingWatch>>),
     /// The workspace has an APIBinding to the export, and its phase is not `Bound` yet.
-    BindingPending(BindingWatch),
+    BindingPending(Box<BindingWatch>),
     /// The workspace matches, except that it has no APIBinding to the export.
-    NotBound(BindingWatch),
+    NotBound(Box<BindingWatch>),
     /// The workspace's path or type cannot be trusted.
     Refuted,
     No,
@@ -43,16 +43,16 @@ impl WorkspaceSelector {
     }
 
     /// `authorize` is awaited before a watch on APIBindings starts, so that a refused caller starts none.
-    pub async fn evaluate(
+    pub async fn evaluate<F: Future<Output = Result<(), Status>>>(
         &self,
         workspace: &Arc<Workspace>,
         workspaces: &Workspaces,
-        authorize: impl Future<Output = Result<(), Status>>,
+        authorize: impl FnOnce() -> F,
     ) -> Result<Match, Status> {
         match (self.evaluate_path_and_type(workspace, workspaces).await?, &self.bound_to) {
             (Match::Yes(_), Some(_)) if !workspace.backend.is_kcp() => Ok(Match::No),
             (Match::Yes(_), Some(bound_to)) => {
-                authorize.await?;
+                Box::pin(authorize()).await?;
                 Box::pin(evaluate_binding(bound_to, workspace, workspaces)).await
             }
             (result, _) => Ok(result),
@@ -69,7 +69,7 @@ impl WorkspaceSelector {
             return Ok(Match::No);
         }
         let Some(types) = &self.types else { return Ok(Match::Yes(None)) };
-        Ok(match workspaces.type_of(workspace).await? {
+        Ok(match Box::pin(workspaces.type_of(workspace)).await? {
             Some(found) if found.is_among(types) => Match::Yes(None),
             Some(found) if found.verified.is_none() => Match::Refuted,
             _ => Match::No,
@@ -81,7 +81,7 @@ impl WorkspaceSelector {
     pub async fn evaluate_at(&self, to: &Destination, workspaces: &Workspaces) -> Result<Match, Status> {
         match to.workspace() {
             _ if !self.may_match(to) => Ok(Match::No),
-            Some(name) => self.evaluate(&workspaces.resolve(name).await?, workspaces, ready(Ok(()))).await,
+            Some(name) => self.evaluate(&workspaces.resolve(name).await?, workspaces, || ready(Ok(()))).await,
             None => Ok(Match::Refuted),
         }
     }

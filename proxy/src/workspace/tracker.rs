@@ -8,7 +8,10 @@ use std::{
 use serde_json::{Value, json};
 use tokio::{sync::watch, time::Instant};
 
-use super::{Bindings, Index, LOGICAL_CLUSTERS, Workspace, bindings::Unbound, index::ReflectorSlot};
+use super::{
+    Bindings, Index, LOGICAL_CLUSTERS, Workspace, bindings::Unbound, index::ReflectorSlot,
+    type_watch::TypeWatch,
+};
 use crate::{
     api::{Status, snapshot::Snapshot},
     sync::lock,
@@ -56,6 +59,7 @@ pub(super) struct Tracker {
     pub namespaces: OnceLock<Arc<ClusterView<Snapshot>>>,
     pub bindings: OnceLock<Arc<ClusterView<Bindings>>>,
     unbound: Mutex<Unbound>,
+    pub types: Mutex<TypeWatch>,
     pub last_used: Mutex<Instant>,
 }
 
@@ -74,6 +78,8 @@ pub(super) struct ViewSubscription<T: Contents> {
     /// receiver is left.
     changes: watch::Receiver<()>,
     view: Arc<ClusterView<T>>,
+    /// Whether `current` last found the watch down.
+    is_failing: bool,
 }
 
 impl Tracker {
@@ -86,6 +92,7 @@ impl Tracker {
             namespaces: OnceLock::new(),
             bindings: OnceLock::new(),
             unbound: Mutex::default(),
+            types: Mutex::default(),
             last_used: Mutex::new(Instant::now()),
         };
         if workspace.backend.is_kcp() {
@@ -123,6 +130,7 @@ impl Tracker {
             "index": self.index.as_ref().map(|index| &index.name),
             "namespaces": namespaces.0,
             "bindings": bindings.0,
+            "watchesTypes": lock(&self.types).is_watching(),
             "disconnected": existence.1.or(namespaces.1).or(bindings.1),
         })
     }
@@ -131,7 +139,7 @@ impl Tracker {
 impl<T: Contents> Follower<T> {
     pub(super) fn new(tracker: Arc<Tracker>, collection: Option<ViewSubscription<T>>) -> Self {
         let existence = tracker.existence.as_ref().map(|view| ViewSubscription::new("logicalclusters", view));
-        let epoch = collection.as_ref().map_or(0, |collection| collection.view.state().epoch);
+        let epoch = collection.as_ref().map_or(0, |collection| collection.view.epoch());
         Self { existence, collection, epoch, tracker }
     }
 
@@ -140,7 +148,10 @@ impl<T: Contents> Follower<T> {
     pub(super) async fn sync(mut self) -> Result<Self, TrackerError> {
         let is_current = self.existence.as_ref().is_none_or(|it| it.view.is_current())
             && self.collection.as_ref().is_none_or(|it| it.view.is_current());
-        if is_current && self.current().is_ok() {
+        let is_usable = self.current().is_ok();
+        self.existence.iter().for_each(ViewSubscription::retry_if_failing);
+        self.collection.iter().for_each(ViewSubscription::retry_if_failing);
+        if is_current && is_usable {
             return Ok(self);
         }
         let synced = async {
@@ -149,7 +160,7 @@ impl<T: Contents> Follower<T> {
             }
             if let Some(collection) = &mut self.collection {
                 collection.sync().await?;
-                self.epoch = collection.view.state().epoch;
+                self.epoch = collection.view.epoch();
             }
             Ok(())
         };
@@ -165,14 +176,15 @@ impl<T: Contents> Follower<T> {
     pub fn current(&mut self) -> Result<T, TrackerError> {
         let workspace = &self.tracker.workspace;
         let gone = || TrackerError::Gone(workspace.to_string());
+        let collection = self.collection.as_mut().map(|collection| collection.current(workspace));
         if let Some(existence) = &mut self.existence
             && existence.current(workspace)?.0.len() == 0
         {
             return Err(gone());
         }
-        match &mut self.collection {
+        match collection {
             None => Ok(T::default()),
-            Some(collection) => match collection.current(workspace)? {
+            Some(collection) => match collection? {
                 (contents, epoch) if epoch == self.epoch => Ok(contents),
                 _ => Err(gone()),
             },
@@ -185,18 +197,22 @@ impl<T: Contents> Follower<T> {
             && self.collection.as_ref().is_none_or(ViewSubscription::is_live)
     }
 
-    /// Waits until the result of `current` may have changed.
-    pub async fn changed(&mut self) {
-        async fn changed<T: Contents>(subscription: &mut Option<ViewSubscription<T>>) {
-            match subscription {
-                Some(subscription) => drop(subscription.changes.changed().await),
+    /// Returns a future that waits until the result of `current` may have changed since its last call.
+    pub fn changed(&self) -> impl Future<Output = ()> + use<T> {
+        let existence = self.existence.as_ref().map(|it| it.changes.clone());
+        let collection = self.collection.as_ref().map(|it| it.changes.clone());
+        async fn changed(changes: Option<watch::Receiver<()>>) {
+            match changes {
+                Some(mut changes) => drop(changes.changed().await),
                 None => std::future::pending().await,
             }
         }
-        tokio::select! {
-            biased;
-            () = changed(&mut self.existence) => {}
-            () = changed(&mut self.collection) => {}
+        async move {
+            tokio::select! {
+                biased;
+                () = changed(existence) => {}
+                () = changed(collection) => {}
+            }
         }
     }
 
@@ -244,7 +260,7 @@ impl<T: Contents> Drop for Follower<T> {
 
 impl<T: Contents> ViewSubscription<T> {
     pub(super) fn new(resource: &'static str, view: &Arc<ClusterView<T>>) -> Self {
-        Self { resource, changes: view.changes(), view: view.clone() }
+        Self { resource, changes: view.changes(), view: view.clone(), is_failing: false }
     }
 
     async fn sync(&mut self) -> Result<(), Error> {
@@ -260,6 +276,12 @@ impl<T: Contents> ViewSubscription<T> {
         }
     }
 
+    fn retry_if_failing(&self) {
+        if self.is_failing {
+            self.view.request_retry();
+        }
+    }
+
     fn is_live(&self) -> bool {
         matches!(self.view.state(), State { contents: Some(_), failure: None, .. })
     }
@@ -268,6 +290,7 @@ impl<T: Contents> ViewSubscription<T> {
     fn current(&mut self, workspace: &Workspace) -> Result<(T, u64), TrackerError> {
         self.changes.mark_unchanged();
         let State { contents, epoch, failure } = self.view.state();
+        self.is_failing = failure.is_some();
         match (contents, failure) {
             (Some(contents), None) => Ok((contents, epoch)),
             (Some(contents), Some((since, error)))

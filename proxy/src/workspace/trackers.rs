@@ -7,6 +7,7 @@ use std::{
 
 use dashmap::DashMap;
 use serde_json::Value;
+use tokio::time::Instant;
 
 use super::{
     Bindings, Follower, Shards, TrackerError, Workspace,
@@ -21,9 +22,10 @@ use crate::{
 const NAMESPACES: &str = "/api/v1/namespaces";
 /// Every kcp release serves v1alpha1, and the fields that the proxy reads are the same in v1alpha2.
 const BINDINGS: &str = "/apis/apis.kcp.io/v1alpha1/apibindings";
+const DEFINITIONS: &str = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions";
 
 pub struct Trackers {
-    by_name: DashMap<String, Arc<Tracker>>,
+    by_name: DashMap<String, Arc<Tracker>, foldhash::fast::RandomState>,
     shards: Option<Arc<Shards>>,
     limits: LiveLimits,
     resync: Resync,
@@ -38,7 +40,7 @@ pub enum Tracked {
 
 impl Trackers {
     pub(super) fn start(shards: Option<Arc<Shards>>, limits: LiveLimits, resync: Resync) -> Arc<Self> {
-        let trackers = Arc::new(Self { by_name: DashMap::new(), shards, limits: limits.clone(), resync });
+        let trackers = Arc::new(Self { by_name: DashMap::default(), shards, limits: limits.clone(), resync });
         tokio::spawn(evict_idle(Arc::downgrade(&trackers), limits));
         trackers
     }
@@ -104,6 +106,17 @@ impl Trackers {
     pub(super) fn is_known_to_exist(&self, name: &str) -> bool {
         let state = self.by_name.get(name).and_then(|tracker| Some(tracker.existence.as_ref()?.state()));
         matches!(state, Some(State { contents: Some(contents), failure: None, .. }) if contents.len() > 0)
+    }
+
+    /// Since when the workspace's CRDs and APIBindings have stayed as they are, if connected watches show that.
+    /// The first call for a tracked workspace starts those watches.
+    pub(super) fn types_unchanged_since(&self, name: &str) -> Option<Instant> {
+        // A plain cluster can also get types from an APIService.
+        let tracker = self.by_name.get(name).filter(|it| it.workspace.backend.is_kcp())?.clone();
+        lock(&tracker.types).unchanged_since(
+            || tracker.view(|index| &index.definitions, DEFINITIONS),
+            || tracker.bindings.get_or_init(|| tracker.view(|index| &index.bindings, BINDINGS)).state(),
+        )
     }
 
     pub fn count(&self) -> usize {

@@ -16,7 +16,7 @@ const BETWEEN_KILLS: Duration = Duration::from_secs(6);
 const KILLS_BEFORE_RESTARTS: usize = 6;
 const NAMESPACES: [&str; 4] = ["n0", "n1", "n2", "n3"];
 
-pub async fn no_client_diverges() {
+pub async fn no_client_diverges(cache: bool) {
     let (mut kcp, mut plain) = tokio::join!(Owned::kcp(&[]), Owned::plain());
     let upstreams = Upstreams {
         topology: Topology::PlainSource,
@@ -27,7 +27,7 @@ pub async fn no_client_diverges() {
     for name in NAMESPACES {
         s.provider.add_namespace(name).await;
     }
-    s.reconfigure(json!({"labelSelector": "colour in (red,green)"})).await;
+    s.reconfigure(json!({"labelSelector": "colour in (red,green)", "cache": cache})).await;
     let truth = async |s: &Scene| truth(s, "?labelSelector=colour+in+(red,green)").await;
 
     // The instances share their CA and nothing else.

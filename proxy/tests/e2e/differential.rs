@@ -49,6 +49,14 @@ async fn read_all(client: &Client, url: &str) -> (u16, Value) {
 }
 
 pub async fn every_read_equals_a_real_servers(s: Scene) {
+    compare(s, false).await;
+}
+
+pub async fn every_read_of_a_copy_equals_a_real_servers(s: Scene) {
+    compare(s, true).await;
+}
+
+async fn compare(mut s: Scene, cache: bool) {
     let reference = s.upstreams.workspace("root", "reference").await;
     reference.add_type(&s.group, "Widget", "Namespaced").await;
     let (both, hidden, other) = (&s.both, &s.hidden, &format!("{}-too", s.both));
@@ -72,6 +80,8 @@ pub async fn every_read_equals_a_real_servers(s: Scene) {
         }
     }
 
+    s.reconfigure(json!({"cache": cache})).await;
+    let (both, hidden) = (&s.both, &s.hidden);
     let collections = [s.all(), s.within(both), s.within(hidden), s.all().replace("/v1/", "/v1beta1/")];
     let selections = [
         "limit=3".to_owned(),
@@ -138,6 +148,8 @@ pub async fn every_read_equals_a_real_servers(s: Scene) {
         reads.len(),
         differences.join("\n")
     );
+    let hits = s.proxy.metric("replica_hits_total{replica=\"widgets\"}").await as usize;
+    assert_eq!(hits > reads.len() / 2, cache, "a copy answered {hits} of {} reads", reads.len());
     // The server sends this error as plain text and the proxy as a Status, so compare only the codes.
     let unscoped = format!("{}/w0", s.all());
     s.via.get(&unscoped).await.status(reference.admin.get(&unscoped).await.code);

@@ -38,7 +38,10 @@ pub async fn an_idle_watch_outlives_every_timeout() {
         watch.expect("ADDED late").await;
     }
     // To advance bookmarks, the proxy lists the source about once a minute for all watches together.
-    assert!((2..=3).contains(&fake.seen("widgets?limit=1").len()));
+    let is_for_bookmarks = |seen: &&Seen| {
+        seen.headers["accept"] == METADATA_LIST.replace("v=v1;g=meta.k8s.io", "g=meta.k8s.io;v=v1")
+    };
+    assert!((2..=3).contains(&fake.seen("widgets?limit=1").iter().filter(is_for_bookmarks).count()));
 }
 
 pub async fn watches_leave_nothing_behind() {

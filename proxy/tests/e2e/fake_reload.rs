@@ -1,6 +1,6 @@
 //! Changes to the config and its files under a running proxy, against the scripted upstream.
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use crate::{
     eventually,
@@ -15,7 +15,8 @@ impl Open {
     }
 
     async fn assert_alive(&mut self) {
-        self.1.event("ADDED", object("both", "alive", 11)).await;
+        static REVISION: AtomicU64 = AtomicU64::new(11);
+        self.1.event("ADDED", object("both", "alive", REVISION.fetch_add(1, Ordering::Relaxed))).await;
         self.0.expect("ADDED alive").await;
     }
 }

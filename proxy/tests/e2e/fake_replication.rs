@@ -93,7 +93,7 @@ pub async fn a_slice_cannot_choose_where_the_proxy_goes() {
     via.get(WIDGETS).await.status(503);
     assert_eq!(condition(&cold.status().await["replicas"][0], "SourceReachable"), "False SourceUnavailable");
     kcp.fake.forget("/services/");
-    assert_eq!(condition(&cold.status().await["replicas"][0], "SourceReachable"), "True");
+    eventually!(condition(&cold.status().await["replicas"][0], "SourceReachable") == "True");
 
     let fault = json!({"type": "APIExportValid", "status": "False", "message": "not referenced"});
     let slice = json!({"spec": {"cachedResource": {"name": "widgets"}}, "status": {"conditions": [fault]}});

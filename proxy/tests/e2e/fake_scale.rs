@@ -173,3 +173,46 @@ pub async fn a_flood_of_lookups_is_bounded() {
     // 32 lookups run at a time. On a busy machine, the first 32 may time out and 32 more start.
     assert!((32..=64).contains(&hanging), "{hanging}");
 }
+
+/// Forty watches with a feed each would hold some 20 MB. The budget has room for eight.
+pub async fn unread_watches_are_bounded_together() {
+    let (fake, proxy, via) = Fake::scene(json!({"unreadMegabytes": 5})).await;
+    let (padding, frozen) = ("x".repeat(20_000), via.user("frozen").connected().await);
+    let event = move |revision| {
+        format!("{{\"type\":\"ADDED\",\"object\":{}}}\n", padded("both", "w", revision, &padding))
+    };
+    let mut floods = tokio::task::JoinSet::new();
+    let mut flood = |feed: Feed, events: u64| {
+        let event = event.clone();
+        floods.spawn(async move {
+            for revision in 11..11 + events {
+                if !feed.offer(event(revision).into()).await {
+                    return;
+                }
+            }
+            std::future::pending().await
+        });
+    };
+    // Each pause of this reader counts against the budget too.
+    let mut slow = via.watch(&unshared(WIDGETS)).await;
+    flood(fake.feed(SOURCE).await, 300);
+    let mut watches = Vec::new();
+    for _ in 0..40 {
+        watches.push(frozen.watch(&unshared(WIDGETS)).await);
+        flood(fake.feed(SOURCE).await, 300);
+    }
+    let mut read = 0;
+    eventually!({
+        tokio::time::sleep(Duration::from_millis(1_500)).await;
+        for _ in 0..10 {
+            slow.expect("ADDED w").await;
+            read += 1;
+        }
+        assert!(proxy.metric("unread_bytes").await <= f64::from(5 << 20));
+        proxy.metric("unread_cut_total").await >= 30.0
+    });
+    assert!(proxy.metric("source_watches").await <= 11.0);
+    for _ in read..300 {
+        slow.expect("ADDED w").await;
+    }
+}

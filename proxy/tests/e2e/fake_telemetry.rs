@@ -8,7 +8,7 @@ use crate::{
 };
 
 pub async fn metrics_count_what_happens() {
-    let (fake, proxy, via) = Fake::scene(json!({})).await;
+    let (fake, mut proxy, via) = Fake::scene(json!({})).await;
     fake.list(SOURCE, list(&[object("both", "a", 3), object("new", "b", 4), object("never", "c", 5)], 10));
     fake.list("apibindings", list(&[object("", "binding", 3)], 10));
     via.read(WIDGETS).await;
@@ -47,6 +47,9 @@ pub async fn metrics_count_what_happens() {
     eventually!(proxy.metric("index_age_seconds").await > 1.0);
 
     // The dashboard and the alerts use only metrics that exist, and `docs/operations.md` lists every metric.
+    proxy.setup.config["replicas"][0]["cache"] = true.into();
+    proxy.reload().await;
+    eventually!(proxy.admin("/metrics").await.1.contains("vwproxy_replica_age_seconds{"));
     let metrics = proxy.admin("/metrics").await.1;
     let read = |path: &str| std::fs::read_to_string(repository().join(path)).unwrap();
     let shipped = read("config/monitoring/dashboard.json") + &read("config/monitoring/alerts.yaml");
@@ -118,5 +121,26 @@ pub async fn large_rewritten_responses_can_be_gzipped() {
         let cut = async { fake.feed("labelSelector").await.send(whole[..length].to_owned()).await };
         let (reply, ()) = tokio::join!(accepting.try_send("GET", &url, Vec::new()), cut);
         assert!(reply.is_err() || reply.unwrap().code == 502);
+    }
+}
+
+pub async fn status_and_metrics_ask_upstream_nothing() {
+    let (fake, proxy, _via) = Fake::scene(json!({"probeSeconds": 3_600})).await;
+    let before = fake.seen("/").len();
+    for _ in 0..20 {
+        assert_eq!(condition(&proxy.status().await["replicas"][0], "Ready"), "True");
+        assert_eq!(proxy.metric("replica_ready{replica=\"widgets\"}").await, 1.0);
+    }
+    assert_eq!(fake.seen("/").len(), before);
+
+    // With no reads at all, the probes find an outage and its end.
+    let (fake, proxy, _via) = Fake::scene(json!({"probeSeconds": 1})).await;
+    for (code, is_healthy) in [(Some(503), false), (None, true)] {
+        code.map_or_else(|| fake.forget("/"), |code| fake.respond("/", code, status(code)));
+        eventually!({
+            let status = proxy.status().await;
+            let is_ready = condition(&status["replicas"][0], "Ready") == "True";
+            (is_ready, &status["upstreams"][0]["reachable"]) == (is_healthy, &json!(is_healthy))
+        });
     }
 }

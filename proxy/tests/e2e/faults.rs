@@ -70,6 +70,15 @@ pub async fn no_fault_shows_hangs_or_leaks(mut s: Scene) {
     s.proxy.restart().await;
     eventually!(is_healthy(&s).await);
     eventually!(s.proxy.metric("requests_in_flight").await == 0.0);
+    // The watches on CRDs start once a workspace has been in use for a few seconds, and then stay.
+    eventually!({
+        read_everything(&s).await;
+        s.proxy.status().await["trackedWorkspaces"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .all(|it| it["watchesTypes"] == true)
+    });
     let (tasks, streams) = (s.proxy.busy_tasks().await, s.proxy.metric("upstream_streams").await);
 
     for (fault, expected) in [

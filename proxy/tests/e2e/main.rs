@@ -11,6 +11,7 @@ mod classes;
 mod clients;
 mod commands;
 mod consumers;
+mod copies;
 mod differential;
 mod fake_bodies;
 mod fake_connections;
@@ -97,8 +98,9 @@ fn main() -> ExitCode {
     let everywhere = [Kcp, PlainSource, PlainConsumer];
 
     // The slowest first, so that they overlap with the rest.
-    trial!("clients::chaos::no_client_diverges", chaos::no_client_diverges());
-    alone!(fake_scale: a_stalled_reader_is_cut_off_alone);
+    trial!("clients::chaos::no_client_diverges", chaos::no_client_diverges(false));
+    trial!("clients::chaos::no_client_diverges_with_a_copy", chaos::no_client_diverges(true));
+    alone!(fake_scale: a_stalled_reader_is_cut_off_alone, unread_watches_are_bounded_together);
     alone!(fake_connections: an_idle_watch_outlives_every_timeout);
     staged!([Kcp], faults: no_fault_shows_hangs_or_leaks);
     alone!(fake_connections: pings_find_a_connection_that_has_stopped);
@@ -122,7 +124,11 @@ fn main() -> ExitCode {
     staged!([Kcp, PlainSource], consumers: conditions_follow_the_type);
     staged!([Kcp], consumers: a_binding_leaves_a_consumers_own_type_alone);
     staged!([Indexed], consumers: deep_objects_break_no_lookup);
-    staged!([Kcp], differential: every_read_equals_a_real_servers);
+    staged!([Kcp], differential: every_read_equals_a_real_servers, every_read_of_a_copy_equals_a_real_servers);
+    staged!([Kcp, PlainSource], copies: a_copy_answers_as_its_source_does);
+    staged!([Kcp], copies: a_copy_follows_its_type_and_the_proxys_rights);
+    staged!([PlainSource], copies: kubectl_reads_a_stale_copy_with_a_warning);
+    staged!([Kcp, Wildcard, Indexed], copies: watches_on_crds_reveal_conflicts_and_type_changes);
     staged!([Wildcard, Sharded, Indexed, Routed], watching: namespace_changes_become_events, a_watch_resumes_on_any_instance);
     staged!([Wildcard, Sharded, Indexed, Routed], reading: a_hidden_object_looks_missing);
     staged!([Sharded, Routed], routing: only_verified_paths_get_replicas);
@@ -236,7 +242,7 @@ fn main() -> ExitCode {
         sigterm_finishes_requests_and_ends_watches_between_events,
         a_shutdown_spreads_watches_and_has_a_deadline,
     );
-    alone!(fake_telemetry: metrics_count_what_happens, only_well_formed_ids_reach_a_source, large_rewritten_responses_can_be_gzipped);
+    alone!(fake_telemetry: metrics_count_what_happens, status_and_metrics_ask_upstream_nothing, only_well_formed_ids_reach_a_source, large_rewritten_responses_can_be_gzipped);
     alone!(fake_outages:
         a_stuck_namespace_watch_is_replaced,
         a_broken_source_watch_is_resumed,

@@ -72,3 +72,28 @@ tests:
         exp_alerts:
           - exp_labels: {instance: a, severity: warning}
             exp_annotations: {summary: "The serving certificate of a expires within a week."}
+  - interval: 1m
+    input_series:
+      - {series: 'vwproxy_replica_ready{instance="a", replica="r"}', values: 1x20 0x20}
+      - {series: 'vwproxy_replica_cached{instance="a", replica="r"}', values: 1x5 0x35}
+      - {series: 'vwproxy_replica_age_seconds{instance="a", replica="r"}', values: 0 30 90 0x38}
+    alert_rule_test:
+      - {alertname: VwproxyReplicaStale, eval_time: 1m}
+      - alertname: VwproxyReplicaStale
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {instance: a, replica: r, severity: warning}
+            exp_annotations: {summary: "a serves a stale copy of r, until limits.staleSeconds is reached."}
+      - {alertname: VwproxyReplicaNotCached, eval_time: 10m}
+      - alertname: VwproxyReplicaNotCached
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {instance: a, replica: r, severity: warning}
+            exp_annotations: {summary: "a has no copy of r, and reads its source. See vwproxy status."}
+      - {alertname: VwproxyReplicaNotCached, eval_time: 40m}
+      - {alertname: VwproxyReplicaNotReady, eval_time: 20m}
+      - alertname: VwproxyReplicaNotReady
+        eval_time: 40m
+        exp_alerts:
+          - exp_labels: {instance: a, replica: r, severity: warning}
+            exp_annotations: {summary: "a cannot read the source of r. See vwproxy status."}

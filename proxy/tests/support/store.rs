@@ -283,12 +283,17 @@ impl Request {
         self.key.iter().zip(key).all(|(wanted, part)| wanted.is_empty() || wanted == part)
     }
 
-    /// Evaluates the label selector. Supports only `key` and `key=value`.
+    /// Supports only the labels `key`, `!key` and `key=value`, and the field `metadata.name=value`.
     fn selects(&self, object: &Value) -> bool {
         let labels = &object["metadata"]["labels"];
-        self.query.get("labelSelector").into_iter().flat_map(|selector| selector.split(',')).all(|term| {
-            term.split_once('=').map_or(!labels[term].is_null(), |(key, value)| labels[key] == value)
-        })
+        let has_label = |term: &str| match (term.split_once('='), term.strip_prefix('!')) {
+            (Some((key, value)), _) => labels[key] == value,
+            (None, Some(key)) => labels[key].is_null(),
+            (None, None) => !labels[term].is_null(),
+        };
+        let name = self.query.get("fieldSelector").and_then(|fields| fields.strip_prefix("metadata.name="));
+        self.query.get("labelSelector").into_iter().flat_map(|selector| selector.split(',')).all(has_label)
+            && name.is_none_or(|name| object["metadata"]["name"] == name)
     }
 }
 

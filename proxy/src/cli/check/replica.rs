@@ -120,7 +120,7 @@ impl Checker {
                 }
                 if let Some(source) = source
                     && let Err(error) =
-                        replicas.sources.origin(replica, source, &consumer, binding.as_mut()).await
+                        replicas.sources.origin(replica, source, &consumer, binding.as_deref_mut()).await
                 {
                     self.problem(key, format!("in {path}, {error}"));
                 }

@@ -27,10 +27,9 @@ const NAMESPACES: [&str; 4] = ["a", "b", "c", "never"];
 
 #[test]
 fn an_informers_cache_converges_to_a_fresh_list() {
-    let seeds = match std::env::var("VWPROXY_SEED") {
-        Ok(seed) => seed.parse().map(|seed| seed..seed + 1).expect("VWPROXY_SEED is a number"),
-        Err(_) => 0..HISTORIES,
-    };
+    let number = |name| std::env::var(name).ok().map(|text| text.parse::<u64>().expect(name));
+    let (first, count) = (number("VWPROXY_SEED"), number("VWPROXY_HISTORIES"));
+    let seeds = first.map_or(0..count.unwrap_or(HISTORIES), |first| first..first + count.unwrap_or(1));
     let threads = std::thread::available_parallelism().map_or(1, usize::from);
     let first_failure = |offset| seeds.clone().skip(offset).step_by(threads).find(|seed| !passes(*seed));
     let failed = std::thread::scope(|scope| {
@@ -45,6 +44,8 @@ fn an_informers_cache_converges_to_a_fresh_list() {
 fn passes(seed: u64) -> bool {
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
+    // The proxy draws the jitter of its retries from this generator.
+    fastrand::seed(seed);
     let mut trace = Vec::new();
     let outcome =
         catch_unwind(AssertUnwindSafe(|| runtime.block_on(history(Rng::with_seed(seed), &mut trace))));
@@ -87,7 +88,7 @@ enum Step {
 }
 
 impl Step {
-    /// Picks a step. With `calm`, it picks none that could justify a relist.
+    /// Picks a step. With `no_relists`, it picks none that could justify a relist.
     fn random(rng: &mut Rng, no_relists: bool) -> Self {
         let at = format!("{}/w{}", NAMESPACES[rng.usize(..4)], rng.u8(..3));
         match rng.u8(..if no_relists { 26 } else { 30 }) {
@@ -126,9 +127,13 @@ async fn history(mut rng: Rng, trace: &mut Vec<String>) {
     let mut model =
         Expected { has_selector: rng.bool() && source == Source::Workspace, ..Expected::default() };
     let indexed = [rng.bool(), rng.bool()];
-    trace.push(format!("{source:?}, selector: {}, indexed: {indexed:?}, {informers:?}", model.has_selector));
+    let cached = [rng.bool(), rng.bool()];
+    let has_selector = model.has_selector;
+    trace.push(format!(
+        "{source:?}, selector: {has_selector}, indexed: {indexed:?}, cached: {cached:?}, {informers:?}"
+    ));
     let start = |index: usize, model: &Expected| {
-        (kcp.instance(indexed[index], model.has_selector), model.has_selector)
+        (kcp.instance(indexed[index], cached[index], model.has_selector), model.has_selector)
     };
     let mut instances: [(Arc<Pipeline>, bool); 2] = [start(0, &model), start(1, &model)];
 

@@ -1,6 +1,6 @@
 //! What outlives a reload.
 
-use std::time::Duration;
+use std::{collections::HashSet, time::Duration};
 
 use http_body_util::BodyExt;
 use serde_json::{Value, json};
@@ -49,11 +49,12 @@ async fn watches_and_caches_are_shared_across_reloads() {
             assert!(event.starts_with(br#"{"type":"ADDED""#), "change {index}: {event:?}");
         }
         let upstream = kcp.seen("watch=true");
+        let collections: HashSet<_> = upstream.iter().map(|target| target.split('?').next()).collect();
+        assert_eq!(collections.len(), upstream.len(), "change {index} repeated a watch: {upstream:#?}");
         assert_eq!(
-            upstream.iter().filter(|it| it.contains("/clusters/provider/")).count(),
-            2,
-            "widgets and the LogicalCluster: {upstream:?}"
+            (kcp.seen("widgets?watch").len(), kcp.seen("accessreviews").len()),
+            (1, 1),
+            "change {index}"
         );
-        assert_eq!((upstream.len(), kcp.seen("accessreviews").len()), (4, 1), "change {index}");
     }
 }

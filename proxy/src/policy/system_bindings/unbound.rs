@@ -114,7 +114,7 @@ pub fn watch(
     let deadline = seconds.map(|seconds| Instant::now() + Duration::from_secs(seconds.into()));
     let (group, name) = (resource.group.clone(), resource.resource.clone());
     Ok(json_response(body::streamed(async move |writer| {
-        writer.send(first).await?;
+        writer.send(first).await;
         let mut recheck = Instant::now() + RECHECK;
         loop {
             let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
@@ -123,7 +123,10 @@ pub fn watch(
             }
             let is_bound = match bindings.current() {
                 Ok(current) => current.serving(&group, &name).is_some(),
-                Err(error) => return Ok(writer.send(Status::from(error).to_event()).await?),
+                Err(error) => {
+                    writer.send(Status::from(error).to_event()).await;
+                    return Ok(());
+                }
             };
             if is_bound || Instant::now() >= recheck {
                 recheck = Instant::now() + RECHECK;
@@ -158,11 +161,12 @@ pub fn watch(
 async fn relay(mut response: Response, writer: &Writer) -> Result<(), BoxError> {
     if response.status() != StatusCode::OK {
         let refusal = Error::refusal(response.status(), &open(response).1.collect().await?);
-        return Ok(writer.send(Status::from(refusal).to_event()).await?);
+        writer.send(Status::from(refusal).to_event()).await;
+        return Ok(());
     }
     while let Some(frame) = response.body_mut().frame().await {
         let data = frame?.into_data().unwrap_or_default();
-        writer.send(data).await?;
+        writer.send(data).await;
     }
     Ok(())
 }

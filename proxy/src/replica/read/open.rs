@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Read, Rerouted, cannot_resume};
+use super::{Read, ReadFrom, Rerouted, cannot_resume};
 use crate::{
     api::{
         Status, api_version,
@@ -12,48 +12,48 @@ use crate::{
     auth::Identity,
     digest,
     replica::{
-        Cursor,
+        Cursor, Replica,
         consumers::MatchedReplica,
+        copy::Copies,
         merge::{NamespaceScope, View},
         options::{IncludeObject, Options, Start},
         present::{Presenter, Versions},
-        source::{Freshness, Origin, SourceError, Sources},
+        source::{Origin, SourceError, SourceInfo, Sources},
         virtuals::{VirtualResource, Virtuals},
     },
     rewrite::{EventWriter, TypeMeta},
-    workspace::Workspace,
+    workspace::{BindingWatch, Freshness, Workspace},
 };
 
 impl Read {
     pub async fn of_replica(
         sources: &Sources,
+        copies: &Copies,
         MatchedReplica { replica, mut binding }: MatchedReplica,
         consumer: Arc<Workspace>,
-        resource: Resource,
+        mut resource: Resource,
         options: Options,
     ) -> Result<Box<Self>, Status> {
-        let refused = |error: SourceError| error.to_status(&replica);
-        let mut freshness = Freshness::Cached;
-        // The cache may lack a new version or endpoint, so a failure is retried once with fresh data.
-        let (source, origin, keeps_history) = loop {
-            let source = sources.info(&replica, freshness).await.map_err(refused)?;
-            let found = match source.served.version(&resource.version) {
-                Some(_) => {
-                    sources.origin(&replica, &source, &consumer, binding.as_mut()).await.map_err(refused)
-                }
-                None => Err(Status::no_such_resource()),
-            };
-            match found {
-                Ok((origin, keeps_history)) => break (source, origin, keeps_history),
-                Err(_) if freshness == Freshness::Cached => freshness = Freshness::Now,
-                Err(status) => return Err(status),
+        let (source, origin, keeps_history, objects) = match copies.lease(&replica, &resource, &options).await
+        {
+            Some(copy) => (copy.source().clone(), copy.source().origin.clone(), true, ReadFrom::Copy(copy)),
+            None => {
+                let (source, origin, keeps_history) =
+                    find_source(sources, &replica, &consumer, &resource.version, &mut binding).await?;
+                let tracker = sources.workspaces.trackers.follow(&source.workspace, false).await;
+                let tracker = tracker.map_err(|error| SourceError::unavailable(error).to_status(&replica))?;
+                (source, origin, keeps_history, ReadFrom::Source(Box::new(tracker)))
             }
         };
         let scope = scope(Some(source.served.namespaced), &resource)?;
-
+        // The status subresource gives the whole object, and reading that needs no further right in the source.
+        let has_status = || source.served.version(&resource.version).is_some_and(|it| it.status.is_some());
+        if resource.subresource.is_some() && !has_status() {
+            let name = resource.name.as_deref().unwrap_or_default();
+            return Err(Status::object_not_found(&resource.group, &resource.resource, name));
+        }
+        resource.subresource = None;
         let trackers = &sources.workspaces.trackers;
-        let source_state = trackers.follow(&source.workspace, false).await;
-        let source_state = source_state.map_err(|error| refused(SourceError::unavailable(error)))?;
         let mut consumer_state = trackers.follow(&consumer, scope != NamespaceScope::Cluster).await?;
 
         // The config that decides what a client sees. Changing this list or its order invalidates issued cursors.
@@ -81,11 +81,12 @@ impl Read {
             },
             events: event_writer(&resource, &options, kind),
             versions: if keeps_history { Versions::Merged } else { Versions::Digested },
-            rerouted: Some(Rerouted { replica, source, source_state }),
+            rerouted: Some(Rerouted { replica, source, objects }),
             consumer,
             origin,
             resource,
             options,
+            annotations: Vec::new(),
             consumer_state,
             binding,
         }))
@@ -121,6 +122,7 @@ impl Read {
             consumer,
             resource,
             options,
+            annotations: Vec::new(),
             consumer_state,
             binding,
         });
@@ -151,6 +153,33 @@ impl Read {
             };
         }
         Ok(read)
+    }
+}
+
+/// Returns the source, where to read it for this consumer, and whether that server keeps a history.
+async fn find_source(
+    sources: &Sources,
+    replica: &Replica,
+    consumer: &Arc<Workspace>,
+    version: &str,
+    binding: &mut Option<Box<BindingWatch>>,
+) -> Result<(Arc<SourceInfo>, Origin, bool), Status> {
+    let refused = |error: SourceError| error.to_status(replica);
+    let mut freshness = Freshness::Cached;
+    // The cache may lack a new version or endpoint, so a failure is retried once with fresh data.
+    loop {
+        let source = sources.info(replica, freshness).await.map_err(refused)?;
+        let found = match source.served.version(version) {
+            Some(_) => {
+                sources.origin(replica, &source, consumer, binding.as_deref_mut()).await.map_err(refused)
+            }
+            None => Err(Status::no_such_resource()),
+        };
+        match found {
+            Ok((origin, keeps_history)) => return Ok((source, origin, keeps_history)),
+            Err(_) if freshness == Freshness::Cached => freshness = Freshness::Now,
+            Err(status) => return Err(status),
+        }
     }
 }
 

@@ -5,14 +5,17 @@ use http::StatusCode;
 use super::{Read, Rerouted};
 use crate::{
     api::{
-        Response, Status, body, json_response,
+        Response, Status,
+        accept::Format,
+        body, json_response,
         query::{Query, selected_name},
     },
     log::warn_once,
     replica::{
+        merge::View,
         options::{IncludeObject, InvalidOptions},
         present::Versions,
-        source::{Change, ListParams, SmallLists, SourceError, Topic},
+        source::{ListParams, SmallLists, SourceError, SourceObject, Topic},
     },
     rewrite::{ListSplitter, WatchSplitter},
     upstream::{Chunks, Error, Reader},
@@ -36,13 +39,18 @@ impl Read {
         }
     }
 
-    /// Lists the present state, or that at the `exact` revision.
-    pub async fn list_source(&self, exact: Option<u64>) -> Result<Reader<ListSplitter>, Error> {
+    /// Lists the present state, or that at the `exact` revision. `view` is the filter that will be applied.
+    pub async fn list_source(&self, view: &View, exact: Option<u64>) -> Result<Reader<ListSplitter>, Error> {
         let mut params = exact.into_iter().fold(self.params(), ListParams::at);
         if self.versions == Versions::Untouched {
             params.options = params.options.and(&self.options.versions);
         }
-        self.list_within_limit(&params).await.map(Reader::new)
+        if params.namespace.is_some() && !view.shows(params.namespace) {
+            params = params.without_objects();
+        }
+        let shared = self.rerouted.as_ref().map(|rerouted| &*rerouted.source.reads);
+        let request = || self.list_within_limit(&params);
+        self.origin.share(shared, &params.target(), params.format, request).await.map(Reader::new)
     }
 
     /// Lists `namespace` at exactly `revision`, sharing the result with other watches if it is small.
@@ -64,13 +72,18 @@ impl Read {
             params.namespace.take_if(|_| replica.spec.namespaces.is_none());
             params.field_selector.take_if(|_| self.only_name().is_some());
         }
-        Topic::new(self.origin.clone(), params)
+        // Metadata is cut from the whole objects that the copy's watch brings anyway.
+        if self.copy().is_some() && !params.format.is_table() {
+            params.format = Format::Object;
+        }
+        let edits = self.edits(params.format);
+        Topic::new(self.origin.clone(), params, edits)
     }
 
-    pub fn asks_for(&self, change: &Change) -> bool {
-        let namespaces = self.resource.namespace.as_deref().zip(change.namespace.as_deref());
+    pub fn asks_for(&self, object: &SourceObject) -> bool {
+        let namespaces = self.resource.namespace.as_deref().zip(object.namespace());
         namespaces.is_none_or(|(asked, own)| asked == own)
-            && self.only_name().is_none_or(|name| *name == *change.name)
+            && self.only_name().is_none_or(|name| name == object.name())
     }
 
     /// Watches all objects whatever their labels, since a source without history sends no event when
@@ -123,9 +136,9 @@ impl Read {
         // The source's own message is left out, since it may name objects that the caller cannot see.
         let cause = match error.code() {
             Some(429) => {
-                return Status::too_many(format!(
-                    "replica {name:?}: its source is busy, or limits.sourceLists is reached"
-                ));
+                let message =
+                    format!("replica {name:?}: its source is busy, or limits.sourceLists is reached");
+                return Status::too_many(message).not_before(error.retry_after());
             }
             None if matches!(error, Error::Malformed(_)) => {
                 return Status::new(StatusCode::BAD_GATEWAY, format!("replica {name:?}: {error}"));
@@ -139,7 +152,7 @@ impl Read {
             None => error.to_string(),
         };
         warn_once(&format!("replica {name:?}: cannot read its source: {error}"));
-        SourceError::Unavailable(cause).to_status(replica)
+        SourceError::Unavailable(cause).to_status(replica).not_before(error.retry_after())
     }
 
     async fn list_within_limit(&self, params: &ListParams<'_>) -> Result<Chunks, Error> {

@@ -6,23 +6,31 @@
 mod pump;
 mod ring;
 
-use std::sync::{Arc, Mutex, Weak};
+use std::{
+    sync::{Arc, Mutex, Weak},
+    time::Duration,
+};
 
 use dashmap::DashMap;
 use pump::{Feed, Phase};
 pub use ring::Change;
-use tokio::sync::watch;
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep_until},
+};
 
-use super::{ListParams, Origin};
+use super::{CommonEdits, ListParams, Origin};
 use crate::{
     api::{accept::Format, query::Query},
     rewrite::EventType,
     sync::lock,
-    upstream::Error,
+    upstream::{Backoff, Error},
 };
 
 /// The most feeds of one topic that other readers may join, which keeps the search for a feed cheap.
 const MAX_JOINABLE: usize = 32;
+/// The longest pause after a failure, before any reader of the topic starts a new feed.
+const MAX_BACKOFF: Duration = Duration::from_secs(4);
 
 /// The parameters of a watch on a source. Watches with the same topic can share a feed.
 pub struct Topic {
@@ -30,16 +38,19 @@ pub struct Topic {
     collection: String,
     query: Query,
     format: Format,
+    edits: CommonEdits,
 }
 
 impl Topic {
-    pub fn new(origin: Origin, params: ListParams<'_>) -> Self {
+    pub fn new(origin: Origin, params: ListParams<'_>, edits: CommonEdits) -> Self {
         let params = params.with("watch", true).with("allowWatchBookmarks", true);
-        Self { origin, collection: params.collection(), query: params.query(), format: params.format }
+        Self { origin, collection: params.collection(), query: params.query(), format: params.format, edits }
     }
 }
 
-type Registry = DashMap<(String, Format), Weak<FeedGroup>>;
+/// A URL, a format, and whether bookkeeping is kept.
+type Key = (String, Format, bool);
+type Registry = DashMap<Key, Weak<FeedGroup>>;
 
 #[derive(Clone, Default)]
 pub struct Feeds(Arc<Registry>);
@@ -49,7 +60,15 @@ pub struct FeedGroup {
     topic: Arc<Topic>,
     /// Oldest first.
     feeds: Mutex<Vec<Weak<Feed>>>,
-    entry: Option<(Arc<Registry>, (String, Format))>,
+    entry: Option<(Arc<Registry>, Key)>,
+    failure: Mutex<Option<Failure>>,
+}
+
+/// The last failure of a topic's feeds. All readers retry together, so the source gets one request.
+struct Failure {
+    error: Error,
+    retry_at: Instant,
+    backoff: Backoff,
 }
 
 pub struct Subscription {
@@ -68,15 +87,21 @@ pub struct Subscription {
 impl Feeds {
     /// Finds or creates the topic's group. A topic that is read with a caller's credentials gets a private one.
     pub fn group(&self, mut topic: Topic) -> Arc<FeedGroup> {
-        let new =
-            |topic, entry| Arc::new(FeedGroup { topic: Arc::new(topic), feeds: Mutex::default(), entry });
+        let new = |topic, entry| {
+            Arc::new(FeedGroup {
+                topic: Arc::new(topic),
+                feeds: Mutex::default(),
+                entry,
+                failure: Mutex::default(),
+            })
+        };
         let Some(url) = topic.origin.shared_url(&format!("{}{}", topic.collection, topic.query)) else {
             return new(topic, None);
         };
-        let key = (url, topic.format);
+        let key = (url, topic.format, topic.edits.keep_bookkeeping);
         let mut entry = self.0.entry(key.clone()).or_default();
         entry.upgrade().unwrap_or_else(|| {
-            topic.origin.trace.clear();
+            topic.origin.trace = None;
             let group = new(topic, Some((self.0.clone(), key)));
             *entry = Arc::downgrade(&group);
             group
@@ -88,6 +113,10 @@ impl FeedGroup {
     /// Subscribes to the events after `revision`. Returns once the source has accepted the watch.
     pub async fn subscribe(self: &Arc<Self>, revision: u64) -> Result<Subscription, Error> {
         loop {
+            let needs_feed = oldest_with(&mut lock(&self.feeds), revision).is_none();
+            if needs_feed {
+                self.wait_after_failure().await?;
+            }
             let (feed, place) = {
                 let mut feeds = lock(&self.feeds);
                 oldest_with(&mut feeds, revision).unwrap_or_else(|| {
@@ -101,6 +130,28 @@ impl FeedGroup {
             if let Some(subscription) = self.attach(feed, place, revision, true).await? {
                 return Ok(subscription);
             }
+        }
+    }
+
+    /// Fails at once if the source has asked for a longer pause than a client should wait for.
+    async fn wait_after_failure(&self) -> Result<(), Error> {
+        let failure = lock(&self.failure).as_ref().map(|failure| (failure.retry_at, failure.error.clone()));
+        match failure {
+            Some((retry_at, error)) if retry_at > Instant::now() + MAX_BACKOFF => return Err(error),
+            Some((retry_at, _)) => sleep_until(retry_at).await,
+            None => {}
+        }
+        Ok(())
+    }
+
+    /// Each reader of a failed feed calls this, and only the first call counts.
+    fn note_failure(&self, error: &Error) {
+        let (mut failure, now) = (lock(&self.failure), Instant::now());
+        if error.is_temporary() && failure.as_ref().is_none_or(|last| last.retry_at <= now) {
+            let is_recent = |last: &Failure| last.retry_at.elapsed() < 4 * MAX_BACKOFF;
+            let mut backoff =
+                failure.take().filter(is_recent).map_or(Backoff::up_to(MAX_BACKOFF), |it| it.backoff);
+            *failure = Some(Failure { retry_at: now + backoff.after(error), error: error.clone(), backoff });
         }
     }
 
@@ -138,7 +189,7 @@ impl Drop for FeedGroup {
 
 impl Subscription {
     /// Returns the next events, or `None` if the reader has to subscribe again. Cancel-safe.
-    pub async fn next(&mut self) -> Result<Option<Vec<Arc<Change>>>, Error> {
+    pub async fn next(&mut self) -> Result<Option<Vec<Change>>, Error> {
         loop {
             // Read the phase before the ring, so that the feed's last events are delivered before its end.
             let phase = self.phase.borrow_and_update().clone();
@@ -161,11 +212,21 @@ impl Subscription {
         }
     }
 
+    /// Whether the source has ended the feed's watch, as opposed to the reader having fallen behind it.
+    pub fn has_ended(&self) -> bool {
+        matches!(*self.phase.borrow(), Phase::Ended(_))
+    }
+
+    /// The number of readers that share the feed's memory.
+    pub fn readers(&self) -> usize {
+        Arc::strong_count(&self.feed)
+    }
+
     pub fn columns(&self) -> Option<&[u8]> {
         self.feed.shared.columns.get().map(AsRef::as_ref)
     }
 
-    fn read(&mut self) -> Option<Vec<Arc<Change>>> {
+    fn read(&mut self) -> Option<Vec<Change>> {
         let shared = &self.feed.shared;
         let mut ring = lock(&shared.ring);
         if !ring.has_room() {
@@ -176,6 +237,7 @@ impl Subscription {
 
     /// Returns the feed's error, unless it is a 410 for a revision that this reader is already past.
     fn failure(&self, error: Error) -> Result<(), Error> {
+        self.group.note_failure(&error);
         let is_ahead = self.revision > lock(&self.feed.shared.ring).head();
         if is_ahead && error.code() == Some(410) { Ok(()) } else { Err(error) }
     }

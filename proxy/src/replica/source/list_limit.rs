@@ -30,8 +30,7 @@ impl ListLimit {
     ) -> Result<Chunks, Error> {
         let Ok(permit) = timeout(QUEUE_TIMEOUT, self.0.acquire(consumer)).await else {
             METRICS.throttled.of("sourceLists").inc();
-            let message = "other lists fill limits.sourceLists".into();
-            return Err(Error::Refused { code: StatusCode::TOO_MANY_REQUESTS, message });
+            return Err(Error::refused(StatusCode::TOO_MANY_REQUESTS, "other lists fill limits.sourceLists"));
         };
         let chunks = list.await?;
         let (reading, finished) = oneshot::channel::<()>();

@@ -14,11 +14,14 @@ use http::{HeaderMap, HeaderValue, StatusCode};
 use serde_json::Value;
 use tokio::time::Instant;
 
+use super::SharedReads;
 use crate::{
     api::{
         accept::Format,
+        labels::Selector,
         query::{Query, escape},
         request::{Resource, Verb},
+        trace::Trace,
     },
     auth::Identity,
     rewrite::{Malformed, WatchSplitter},
@@ -36,12 +39,12 @@ const ADVANCE_INTERVAL: Duration = Duration::from_secs(55);
 pub struct Origin {
     pub(super) backend: Arc<Backend>,
     /// The part of the path before `/api` or `/apis`.
-    pub(super) prefix: String,
+    pub(super) prefix: Arc<str>,
     /// With `None`, the proxy reads as itself.
-    pub(super) caller: Option<Identity>,
+    pub(super) caller: Option<Arc<Identity>>,
     pub history: Arc<History>,
     /// The `Audit-ID` and `traceparent` of the caller's request.
-    pub trace: HeaderMap,
+    pub trace: Option<Arc<Trace>>,
 }
 
 /// Which objects to read, and in which format.
@@ -76,6 +79,18 @@ impl ListParams<'_> {
         self.with("resourceVersion", revision).with("resourceVersionMatch", "Exact")
     }
 
+    /// Selects no object. The response still has the source's revision, its columns, or its refusal.
+    pub fn without_objects(self) -> Self {
+        let nothing = format!("{NOTHING},!{NOTHING}");
+        let label_selector = match self.label_selector {
+            // An addition could change the message with which the source refuses it.
+            Some(invalid) if invalid.parse::<Selector>().is_err() => invalid,
+            Some(selector) => format!("{selector},{nothing}"),
+            None => nothing,
+        };
+        Self { label_selector: Some(label_selector), ..self }
+    }
+
     pub(super) fn collection(&self) -> String {
         self.resource.collection(self.namespace)
     }
@@ -89,7 +104,7 @@ impl ListParams<'_> {
         with(query, "fieldSelector", self.field_selector)
     }
 
-    pub(super) fn target(&self) -> String {
+    pub fn target(&self) -> String {
         format!("{}{}", self.collection(), self.query())
     }
 }
@@ -98,21 +113,26 @@ impl Origin {
     pub fn workspace(workspace: &Workspace, caller: Option<Identity>, history: Arc<History>) -> Self {
         Self {
             backend: workspace.backend.clone(),
-            prefix: workspace.url(""),
-            caller,
+            prefix: workspace.url("").into(),
+            caller: caller.map(Arc::new),
             history,
-            trace: HeaderMap::new(),
+            trace: None,
         }
     }
 
     /// Gets the object that `params.resource` names, or `None` if there is none. Selectors are not applied.
-    pub async fn get(&self, params: ListParams<'_>) -> Result<Option<Bytes>, Error> {
+    pub async fn get(
+        &self,
+        params: ListParams<'_>,
+        shared: Option<&SharedReads>,
+    ) -> Result<Option<Bytes>, Error> {
         let Resource { name, subresource, .. } = params.resource;
         let query = if params.include_object { "?includeObject=Object" } else { "" };
         let mut target = params.collection() + "/";
         let subresource = if subresource.is_some() { "/status" } else { "" };
         target.extend(escape(name.as_deref().unwrap_or_default()).chain([subresource, query]));
-        match self.send(&target, params.format.accept(Verb::Get)).await {
+        let request = || self.send(&target, params.format.accept(Verb::Get));
+        match self.share(shared, &target, params.format, request).await {
             Ok(body) => body.collect().await.map(Some),
             Err(Error::Refused { code: StatusCode::NOT_FOUND, .. }) => Ok(None),
             // kcp 0.29 to 0.31 send this in place of a 404. Passing it on would tell missing objects from hidden ones.
@@ -187,18 +207,36 @@ impl Origin {
         advanced_at.len() > before
     }
 
+    /// Makes the request, or lets it share one with identical reads.
+    pub async fn share<F: Future<Output = Result<Chunks, Error>>>(
+        &self,
+        reads: Option<&SharedReads>,
+        target: &str,
+        format: Format,
+        request: impl FnOnce() -> F,
+    ) -> Result<Chunks, Error> {
+        match reads.and_then(|reads| Some((reads, self.shared_url(target)?))) {
+            Some((reads, url)) => reads.read(url, format, request).await,
+            None => Box::pin(request()).await,
+        }
+    }
+
     /// The whole URL of `target` as a cache key, or `None` if the response depends on the caller.
     pub(super) fn shared_url(&self, target: &str) -> Option<String> {
-        self.caller.is_none().then(|| format!("{}{}{target}", self.backend.own.server(), self.prefix))
+        self.caller.is_none().then(|| [self.backend.own.server(), &self.prefix, target].concat())
     }
 
     pub(super) async fn send(&self, target: &str, accept: HeaderValue) -> Result<Chunks, Error> {
-        let (client, headers) = self.identity();
-        client.get_as(headers, &[&self.prefix, target].concat(), accept).await
+        let target = [&self.prefix, target].concat();
+        let sending = {
+            let (client, headers) = self.identity();
+            client.get_as(headers, &target, accept)
+        };
+        sending.await
     }
 
     fn identity(&self) -> (&Client, HeaderMap) {
-        let mut headers = self.trace.clone();
+        let mut headers = self.trace.as_deref().map(Trace::headers).unwrap_or_default();
         let Some(caller) = &self.caller else { return (&self.backend.own, headers) };
         headers.extend(caller.headers());
         (caller.client(&self.backend), headers)

@@ -134,9 +134,20 @@ impl Sources {
         consumer: &Arc<Workspace>,
         binding: Option<&mut BindingWatch>,
     ) -> Result<(Origin, bool), SourceError> {
-        let Some(urls) = &source.endpoints else {
-            return Ok((Origin::workspace(&source.workspace, None, source.history.clone()), true));
-        };
+        match &source.endpoints {
+            None => Ok((source.origin.clone(), true)),
+            Some(urls) => Box::pin(self.endpoint_origin(replica, source, urls, consumer, binding)).await,
+        }
+    }
+
+    async fn endpoint_origin(
+        &self,
+        replica: &Replica,
+        source: &SourceInfo,
+        urls: &[String],
+        consumer: &Arc<Workspace>,
+        binding: Option<&mut BindingWatch>,
+    ) -> Result<(Origin, bool), SourceError> {
         self.last_consumers.insert(replica.view_key, consumer.clone(), FOREVER);
         let (backend, path) = self.endpoint_for(urls, consumer).await?;
         let spec = &replica.spec;
@@ -149,11 +160,11 @@ impl Sources {
             let identity =
                 if needs_identity { format!(":{}", escape(&bound.identity_hash)) } else { String::new() };
             Origin {
-                trace: Default::default(),
+                trace: None,
                 backend: backend.clone(),
-                prefix: format!("{path}{identity}{}", consumer.url("")),
+                prefix: format!("{path}{identity}{}", consumer.url("")).into(),
                 caller: None,
-                history: source.history.clone(),
+                history: source.origin.history.clone(),
             }
         };
 

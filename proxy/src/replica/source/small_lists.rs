@@ -3,11 +3,10 @@
 use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use http::HeaderMap;
 
 use super::{ListParams, Origin};
 use crate::{
-    api::{accept::Format, body},
+    api::accept::Format,
     cache::Cache,
     rewrite::Malformed,
     upstream::{Chunks, Error},
@@ -51,7 +50,7 @@ impl SmallLists {
         if let Some(url) = origin.shared_url(&params.target())
             && let Some(bytes) = self.0.get_or_load((url, params.format), load).await?
         {
-            return Ok(Chunks::new(&HeaderMap::new(), body::full(bytes)));
+            return Ok(bytes.into());
         }
         list().await
     }

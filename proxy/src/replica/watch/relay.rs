@@ -7,7 +7,11 @@ use tokio::time::Instant;
 
 use super::{Stop, until};
 use crate::{
-    api::{Status, body::Writer, labels::Selector},
+    api::{
+        Status,
+        body::{Pieces, Writer},
+        labels::Selector,
+    },
     metrics::METRICS,
     replica::{
         Cursor,
@@ -16,7 +20,7 @@ use crate::{
         read::{Read, cannot_resume, resumable},
         sent_objects::{ObjectVersion, SentObjects},
     },
-    rewrite::{Edit, Event, EventType, Item, ListMeta, ListPart, ListSplitter, Malformed, WatchSplitter},
+    rewrite::{Event, EventType, Item, ListMeta, ListPart, ListSplitter, Malformed, WatchSplitter},
     upstream::{Error, Reader},
 };
 
@@ -49,7 +53,7 @@ pub async fn open(read: &mut Read) -> Result<RelayedStart, Status> {
     };
     // Start the watch before the list, so that no change between the two is missed.
     let events = read.watch_everything().await.map_err(|error| read.status(error))?;
-    let list = read.list_source(None).await.map_err(|error| read.status(error))?;
+    let list = read.list_source(&read.view, None).await.map_err(|error| read.status(error))?;
     let asked =
         read.options.label_selector.as_deref().map(str::parse).transpose().map_err(Status::bad_request)?;
     let selectors = read.selector().cloned().into_iter().chain(asked).collect();
@@ -86,10 +90,10 @@ pub async fn run(
         if !read.view.has_same_digest(&read.view.with(namespaces)) {
             return Err(Stop::relist("a namespace changed, and the source cannot list at a past revision"));
         }
-        let mut out = Vec::new();
+        let mut out = Pieces::default();
         let outcome =
             batch.iter().try_for_each(|raw: &Bytes| translate(read, digested.as_mut(), raw, &mut out));
-        writer.send(out).await?;
+        writer.send(out).await;
         outcome?;
         next = tokio::select! {
             biased;
@@ -105,7 +109,7 @@ fn translate(
     read: &mut Read,
     digested: Option<&mut Digested>,
     raw: &[u8],
-    out: &mut Vec<u8>,
+    out: &mut Pieces,
 ) -> Result<(), Stop> {
     let Event { kind, object } = Event::parse(raw)?;
     if kind == EventType::Error {
@@ -116,7 +120,11 @@ fn translate(
         if digested.is_none() {
             let ends_initial_events = item.annotation("k8s.io/initial-events-end")?.is_some();
             read.events.learn_kind(&item)?;
-            read.events.bookmark(&item.resource_version()?.unwrap_or_default(), ends_initial_events, out);
+            read.events.bookmark(
+                &item.resource_version()?.unwrap_or_default(),
+                ends_initial_events,
+                &mut out.buffer,
+            );
         }
         return Ok(());
     }
@@ -126,7 +134,12 @@ fn translate(
     match digested {
         Some(digested) => digested.record(read, &item, kind, out),
         None => {
-            Ok(read.write_event(kind, &item, &item.resource_version()?.unwrap_or_default(), false, out)?)
+            // The version is put between quotes as it is.
+            let version = item.resource_version()?.unwrap_or_default();
+            let version = Some(version).filter(|it| it.bytes().all(|byte| byte.is_ascii_alphanumeric()));
+            let template = read.edits(read.options.format).template(&item)?;
+            read.write_event(kind, &template, &version.ok_or(Malformed::Field("resourceVersion"))?, out);
+            Ok(())
         }
     }
 }
@@ -150,7 +163,7 @@ impl Digested {
         let sends_all = matches!(read.options.start, Start::Current | Start::WatchList);
         let (mut newer, mut newer_bytes, mut meta) = (Vec::new(), 0, None);
         while let Some(parts) = list.next().await? {
-            let mut out = Vec::new();
+            let mut out = Pieces::default();
             for part in parts {
                 let raw = match part {
                     ListPart::Item { raw, .. } => raw,
@@ -177,14 +190,14 @@ impl Digested {
             if newer_bytes > MAX_HELD_BYTES {
                 return Err(changed());
             }
-            writer.send(out).await?;
+            writer.send(out).await;
         }
         ListMeta::complete_revision(meta)?;
         read.source_exists()?;
         if self.resumed.is_some_and(|cursor| !self.sent_objects.resume(cursor)) {
             return Err(changed());
         }
-        let mut out = Vec::new();
+        let mut out = Pieces::default();
         for raw in &newer {
             let item = Item::parse(raw, read.events.is_table())?;
             self.record(read, &item, EventType::Added, &mut out)?;
@@ -192,9 +205,10 @@ impl Digested {
         // This is the only bookmark, since only events advance this kind of cursor.
         if read.options.bookmarks && self.resumed.is_none() {
             let version = self.sent_objects.cursor().to_string();
-            read.events.bookmark(&version, read.options.start == Start::WatchList, &mut out);
+            read.events.bookmark(&version, read.options.start == Start::WatchList, &mut out.buffer);
         }
-        Ok(writer.send(out).await?)
+        writer.send(out).await;
+        Ok(())
     }
 
     fn record(
@@ -202,15 +216,19 @@ impl Digested {
         read: &mut Read,
         item: &Item<'_>,
         kind: EventType,
-        out: &mut Vec<u8>,
+        out: &mut Pieces,
     ) -> Result<(), Stop> {
         let labels = item.labels()?;
         let selected = self.selectors.iter().all(|selector| selector.matches(|key| labels[key].as_str()));
         if let Some(kind) =
             self.sent_objects.record(ObjectVersion::of(item)?, selected && kind != EventType::Deleted)
         {
-            // An object that no longer matches the selectors is sent without its data, which the client may not see.
-            read.write_event(kind, item, &self.sent_objects.cursor().to_string(), !selected, out)?;
+            let (template, version) =
+                (read.edits(read.options.format).template(item)?, self.sent_objects.cursor().to_string());
+            match selected {
+                true => read.write_event(kind, &template, &version, out),
+                false => read.write_tombstone(kind, &template, &version, out)?,
+            }
         }
         self.check_size()
     }
@@ -222,38 +240,5 @@ impl Digested {
             ))),
             false => Ok(()),
         }
-    }
-}
-
-/// Helpers that `driver` and `relay` share.
-impl Read {
-    pub(super) fn write_event(
-        &mut self,
-        kind: EventType,
-        item: &Item<'_>,
-        version: &str,
-        tombstone: bool,
-        out: &mut Vec<u8>,
-    ) -> Result<(), Malformed> {
-        let edit = Edit { tombstone, type_meta: Some(self.events.type_meta()), ..Edit::default() };
-        let mut edited = Vec::with_capacity(item.size() + 256);
-        out.reserve(edited.capacity() + 64);
-        self.presenter.write(item, version, edit, &mut edited)?;
-        self.events.event(kind, &edited, version, out);
-        Ok(())
-    }
-
-    pub(super) fn learn_list_field(
-        &mut self,
-        key: &str,
-        raw: &[u8],
-        meta: &mut Option<ListMeta>,
-    ) -> Result<(), Malformed> {
-        match key {
-            "metadata" => *meta = Some(ListMeta::parse(raw)?),
-            "columnDefinitions" => self.events.learn_columns(raw),
-            _ => {}
-        }
-        Ok(())
     }
 }

@@ -1,18 +1,12 @@
 //! The reasons for which a watch ends before its timeout.
 
-use crate::{
-    api::{Status, body::Stalled},
-    rewrite::Malformed,
-    upstream::Error,
-    workspace::TrackerError,
-};
+use crate::{api::Status, rewrite::Malformed, upstream::Error, workspace::TrackerError};
 
 pub enum Stop {
     /// Ends the watch with an ERROR event.
     Error(Status),
     /// The source failed. The watch is retried if the client has missed nothing, and aborted otherwise.
     Source(Error),
-    Stalled,
 }
 
 impl Stop {
@@ -34,12 +28,6 @@ impl From<Error> for Stop {
 impl From<Malformed> for Stop {
     fn from(malformed: Malformed) -> Self {
         Self::Source(malformed.into())
-    }
-}
-
-impl From<Stalled> for Stop {
-    fn from(_: Stalled) -> Self {
-        Self::Stalled
     }
 }
 

@@ -57,6 +57,16 @@ impl<T: Contents> ClusterView<T> {
         self.reflector.state(&self.key)
     }
 
+    /// The `epoch` of `state`, which is cheaper to read alone.
+    pub fn epoch(&self) -> u64 {
+        lock(&self.reflector.shared.store).epoch
+    }
+
+    /// Asks a failing reflector to try again soon.
+    pub fn request_retry(&self) {
+        self.reflector.shared.requested.notify_one();
+    }
+
     /// Returns a receiver that is signalled whenever `state` may have changed, other than in its revision.
     pub fn changes(&self) -> watch::Receiver<()> {
         self.changes.clone().expect("set until the part is dropped")

@@ -17,6 +17,13 @@ pub struct State<T> {
     pub failure: Option<(Instant, Error)>,
 }
 
+impl<T> State<T> {
+    /// The contents, if the watch is connected.
+    pub fn live(self) -> Option<T> {
+        self.contents.filter(|_| self.failure.is_none())
+    }
+}
+
 /// The result of a list, by partition key.
 #[derive(Default)]
 pub struct Listing<T> {
@@ -30,9 +37,9 @@ pub struct Store<T> {
     revision: Option<u64>,
     /// The newest revision that the watch or any list has shown.
     pub highest: u64,
-    epoch: u64,
+    pub epoch: u64,
     failure: Option<(Instant, Error)>,
-    parts: HashMap<Box<str>, Partition<T>>,
+    parts: HashMap<Box<str>, Partition<T>, foldhash::fast::RandomState>,
     /// The number of objects in all partitions.
     pub size: usize,
 }

@@ -149,6 +149,8 @@ impl Fake {
     pub async fn scene(limits: Value) -> (Self, Proxy, Client) {
         let fake = Self::start("h2").await;
         let proxy = fake.setup(limits).start().await;
+        // This waits for the first probes, which would otherwise meet the scenario's scripts.
+        proxy.status().await;
         let via = proxy.client().at("root:consumer").user("alice");
         (fake, proxy, via)
     }
@@ -355,6 +357,7 @@ fn by_default(target: &str) -> ScriptedResponse {
         }
         (_, [.., "logicalclusters"]) => list(&[object("", "cluster", 1)], 500),
         (_, ["api", "v1", "namespaces"]) => list(&[object("", "both", 1)], 500),
+        (_, [.., "customresourcedefinitions"]) => return ScriptedResponse::Json(403, status(403)),
         (_, [.., "apibindings"]) => list(&[], 500),
         (_, ["api"]) => json!({"kind": "APIVersions", "versions": []}),
         (_, ["apis"]) => json!({"kind": "APIGroupList", "groups": []}),

@@ -21,8 +21,9 @@ const ALSO_IN_DEFAULT: [&str; 7] = [
 ];
 
 /// Scenarios that wait for minutes, or that keep both cores busy with hundreds of megabytes.
-const FULL_ONLY: [&str; 4] = [
+const FULL_ONLY: [&str; 5] = [
     "clients::chaos::no_client_diverges",
+    "clients::chaos::no_client_diverges_with_a_copy",
     "fake_connections::an_idle_watch_outlives_every_timeout",
     "fake_bodies::a_huge_list_streams_under_the_memory_cap",
     "fake_scale::a_huge_namespace_streams_into_a_watch",

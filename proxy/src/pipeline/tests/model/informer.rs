@@ -22,8 +22,9 @@ use crate::{
 pub type Objects = BTreeMap<String, u64>;
 type EverCreated = BTreeSet<&'static str>;
 
-/// The most requests in one `read`. Nothing changes meanwhile, so an informer that needs more is in a loop.
-const MAX_REQUESTS: usize = 20;
+/// The most requests in one `read`. Each step can still cost a list and a watch, if its event is delayed.
+/// An informer that needs more is in a loop.
+const MAX_REQUESTS: usize = 2 * super::STEPS;
 
 #[derive(Debug, Default)]
 pub struct Informer {

@@ -64,7 +64,7 @@ impl Kcp {
         self.source.write(self.home(), "widgets", at, widget);
     }
 
-    pub fn instance(&self, indexed: bool, has_selector: bool) -> Arc<Pipeline> {
+    pub fn instance(&self, indexed: bool, cached: bool, has_selector: bool) -> Arc<Pipeline> {
         static CONFIGS: std::sync::LazyLock<[config::Config; 3]> = std::sync::LazyLock::new(|| {
             let replica = "name: widgets, group: example.io, resource: widgets, \
                 source: {workspace: 'root:provider'}, consumers: {paths: ['root:consumer']}";
@@ -81,10 +81,12 @@ impl Kcp {
                 },
             )
         });
-        let config = &CONFIGS[if self.kind == Source::Workspace { 1 + usize::from(has_selector) } else { 0 }];
+        let mut config =
+            CONFIGS[if self.kind == Source::Workspace { 1 + usize::from(has_selector) } else { 0 }].clone();
+        config.replicas.iter_mut().for_each(|replica| replica.cache = cached);
         let kcp = self.clone();
         let backends = Backends::in_memory(Arc::new(move |request| kcp.respond(&request, indexed)));
-        Pipeline::new(Generation::new(config.clone(), backends, Authenticator::PassThrough, None).unwrap())
+        Pipeline::new(Generation::new(config, backends, Authenticator::PassThrough, None).unwrap())
     }
 
     fn home(&self) -> &'static str {

@@ -88,8 +88,10 @@ impl Shared {
         let mut end = End(&self, Err(Error::Broken("the watch on the source was dropped".into())));
         let _counted = Counted::new(&METRICS.source_watches);
         end.1 = loop {
+            let started = Instant::now();
             match self.watch(&topic, if is_brief { BRIEF_SECONDS } else { RENEW_SECONDS }).await {
-                Ok(()) if !is_brief => {}
+                // An early end can mean that the type has changed, so the feed and its columns end too.
+                Ok(()) if started.elapsed() + OVERDUE > Duration::from_secs(RENEW_SECONDS) => {}
                 outcome => break outcome,
             }
         };
@@ -123,7 +125,7 @@ impl Shared {
         if event.kind == EventType::Error {
             return Err(Error::refusal(StatusCode::INTERNAL_SERVER_ERROR, event.object));
         }
-        let (change, columns) = Change::parse(event, topic.format.is_table())?;
+        let (change, columns) = Change::parse(event, topic.format.is_table(), &topic.edits)?;
         if let Some(columns) = columns {
             self.columns.get_or_init(|| Bytes::copy_from_slice(columns));
         }

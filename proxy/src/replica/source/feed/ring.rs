@@ -2,28 +2,27 @@
 
 use std::{collections::VecDeque, sync::Arc};
 
-use bytes::Bytes;
-
-use crate::rewrite::{Event, EventType, Item, Malformed, Table};
+use crate::{
+    replica::source::{CommonEdits, SourceObject},
+    rewrite::{Event, EventType, Item, Malformed, Table},
+};
 
 /// The size at which one read stops, and how far a feed may run ahead of its fastest reader.
 pub const STEP_BYTES: u64 = 64 << 10;
 
 /// A watch event, parsed once for all readers.
+#[derive(Clone)]
 pub struct Change {
     pub kind: EventType,
     pub revision: u64,
-    pub namespace: Option<Box<str>>,
-    /// Empty in a bookmark.
-    pub name: Box<str>,
-    /// The object, or its Table row.
-    pub item: Bytes,
+    /// `None` in a bookmark.
+    pub object: Option<Arc<SourceObject>>,
 }
 
 /// The ring buffer. A `place` is an offset, in bytes pushed since the ring was created.
 pub struct Ring {
     /// Each event, with the offset of its end.
-    changes: VecDeque<(u64, Arc<Change>)>,
+    changes: VecDeque<(u64, Change)>,
     start: u64,
     /// Every event after this revision is in the ring, or still to come.
     floor: u64,
@@ -33,22 +32,21 @@ pub struct Ring {
 
 impl Change {
     /// Parses an event. Also returns a Table's columns, which only a watch's first event has.
-    pub fn parse(
-        Event { kind, object }: Event<'_>,
+    pub fn parse<'a>(
+        Event { kind, object }: Event<'a>,
         is_table: bool,
-    ) -> Result<(Self, Option<&[u8]>), Malformed> {
+        edits: &CommonEdits,
+    ) -> Result<(Self, Option<&'a [u8]>), Malformed> {
         let table = is_table.then(|| Table::parse(object)).transpose()?;
         let raw = table.as_ref().map_or(object, Table::row);
         let item = Item::parse(raw, is_table)?;
-        let change = Self {
-            kind,
-            revision: item.revision()?,
-            namespace: item.namespace()?.map(Into::into),
-            name: if kind == EventType::Bookmark { "".into() } else { item.name()?.into() },
-            // Copied, since a slice would keep the connection's whole buffer alive.
-            item: Bytes::copy_from_slice(raw),
-        };
+        let object = (kind != EventType::Bookmark).then(|| edits.object(&item).map(Arc::new)).transpose()?;
+        let change = Self { kind, revision: item.revision()?, object };
         Ok((change, table.and_then(|table| table.columns)))
+    }
+
+    pub fn size(&self) -> usize {
+        self.object.as_ref().map_or(0, |object| object.template.len())
     }
 }
 
@@ -67,8 +65,8 @@ impl Ring {
         if change.kind == EventType::Bookmark {
             change.revision = change.revision.max(self.head());
         }
-        let end = self.end() + (change.item.len() + 2 * size_of::<Change>()) as u64;
-        self.changes.push_back((end, Arc::new(change)));
+        let end = self.end() + (change.size() + 2 * size_of::<SourceObject>()) as u64;
+        self.changes.push_back((end, change));
         while end - self.start > capacity
             && let Some((after, oldest)) = self.changes.pop_front_if(|(after, _)| *after <= self.taken)
         {
@@ -83,7 +81,7 @@ impl Ring {
     }
 
     /// Returns the next events and advances `place`. `None` if the events at `place` have been evicted.
-    pub fn read(&mut self, place: &mut u64) -> Option<Vec<Arc<Change>>> {
+    pub fn read(&mut self, place: &mut u64) -> Option<Vec<Change>> {
         let (from, mut changes) = (Some(*place).filter(|place| *place >= self.start)?, Vec::new());
         for (after, change) in self.changes.range(self.changes.partition_point(|(after, _)| *after <= from)..)
         {
@@ -112,6 +110,17 @@ mod tests {
 
     use super::*;
 
+    /// Objects of 0 to 39 KB.
+    static OBJECTS: std::sync::LazyLock<Vec<Arc<SourceObject>>> = std::sync::LazyLock::new(|| {
+        let type_meta = crate::rewrite::TypeMeta { api_version: "v1".into(), kind: "Thing".into() };
+        let edits = CommonEdits { type_meta, keep_bookkeeping: true, is_rerouted: true };
+        let object = |kilobytes: usize| {
+            let object = serde_json::json!({"metadata": {"name": "a", "resourceVersion": "1"}, "data": "x".repeat(kilobytes << 10)});
+            Arc::new(edits.object(&Item::parse(object.to_string().as_bytes(), false).unwrap()).unwrap())
+        };
+        (0..40).map(object).collect()
+    });
+
     proptest! {
         #![proptest_config(crate::seeded(256))]
 
@@ -125,8 +134,7 @@ mod tests {
             for (who, kilobytes) in steps {
                 let Some((place, had)) = readers.get_mut(who) else {
                     if ring.has_room() {
-                        let (revision, item) = (ring.head() + 1, vec![0; kilobytes << 10].into());
-                        ring.push(Change { kind: EventType::Added, revision, namespace: None, name: "".into(), item }, CAPACITY);
+                        ring.push(Change { kind: EventType::Added, revision: ring.head() + 1, object: Some(OBJECTS[kilobytes].clone()) }, CAPACITY);
                     }
                     prop_assert!(ring.end() - ring.start <= CAPACITY.max(STEP_BYTES + (41 << 10)));
                     continue;

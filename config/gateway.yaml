@@ -14,6 +14,7 @@ replicas:
     group: cloud.example.com
     resource: instancetypes
     source: {workspace: "root:provider"}
+    cache: true
     consumers:
       paths: ["root:tenants:*"]
       except: ["root:tenants:staff"]
@@ -23,6 +24,7 @@ replicas:
     group: ""
     resource: configmaps
     source: {workspace: "root:provider"}
+    cache: true
     labelSelector: shared=true
     namespaces: [platform-trust]
     consumers:
@@ -33,5 +35,6 @@ replicas:
     group: cloud.example.com
     resource: images
     source: {workspace: "root:provider"}
+    cache: true
     consumers:
       boundTo: {workspace: "root:provider", export: catalog}

@@ -13,5 +13,6 @@ replicas:
     group: cloud.example.com
     resource: instancetypes
     source: {workspace: "root:provider"}
+    cache: true
     consumers:
       paths: ["root:consumer"]

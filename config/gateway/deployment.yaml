@@ -43,8 +43,10 @@ spec:
             # The Service stops sending new connections before the port closes.
             preStop:
               sleep: {seconds: 5}
+          # Room for the default limits.cacheMegabytes and some 20,000 watches. docs/deployment.md has the sums.
           resources:
             requests: {cpu: 250m, memory: 256Mi}
+            limits: {memory: 1Gi}
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true

@@ -8,6 +8,7 @@ replicas:
     group: ""
     resource: configmaps
     source: {workspace: "root:provider"}
+    cache: true
     labelSelector: shared=true
     namespaces: [platform-trust]
     consumers: {paths: ["root:tenants:**"]}

@@ -8,6 +8,7 @@ replicas:
     group: cloud.example.com
     resource: instancetypes
     source: {workspace: "root:provider"}
+    cache: true
     labelSelector: published=true
     consumers: {paths: ["root:tenants:*"]}
 log: {access: replicas}

@@ -12,4 +12,5 @@ replicas:
     group: cloud.example.com
     resource: instancetypes
     source: {workspace: "root:provider"}
+    cache: true
     consumers: {paths: ["root:consumer"]}

@@ -18,8 +18,10 @@ spec:
             periodSeconds: 1
             timeoutSeconds: 45
             failureThreshold: 60
+          # Room for the default limits.cacheMegabytes. docs/deployment.md has the sums.
           resources:
             requests: {cpu: 10m, memory: 32Mi}
+            limits: {memory: 768Mi}
           securityContext:
             runAsNonRoot: true
             allowPrivilegeEscalation: false

@@ -1,4 +1,4 @@
-# The driver gives the addresses and the kubeconfig as flags.
+# The driver gives the addresses and the kubeconfig as flags, and fills in the word between @ signs.
 listen:
   tls: {certFile: tls.crt, keyFile: tls.key, caFile: ca.crt}
 replicas:
@@ -7,6 +7,7 @@ replicas:
     resource: widgets
     source: {workspace: "root:provider"}
     consumers: {paths: ["root:*"]}
+    # @CACHE@
 # The limits are raised instead of switched off, so that the figures include the cost of the limiter.
 limits:
   perCaller: {requestsPerSecond: 1000000}

@@ -131,8 +131,12 @@ impl Aim {
             }
             (None, token) => token.as_ref().map(|token| token.expose_secret().to_owned()),
         };
-        let server =
-            Server { name: name.to_owned().try_into()?, tls: config.rustls_client_config()?, authority };
+        let server = Server {
+            name: name.to_owned().try_into()?,
+            tls: config.rustls_client_config()?,
+            authority,
+            max_segment: None,
+        };
         Ok((server, url.path().trim_end_matches('/').to_owned(), token))
     }
 }

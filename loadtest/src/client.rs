@@ -1,6 +1,6 @@
 //! An HTTP client for one connection, with the same headers and flow-control windows as client-go.
 
-use std::{sync::Arc, time::Duration};
+use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, bail};
 use bytes::Bytes;
@@ -17,7 +17,11 @@ use rustls::{
     pki_types::{CertificateDer, ServerName, pem::PemObject},
 };
 use serde_json::Value;
-use tokio::{net::TcpStream, time::timeout};
+use socket2::SockRef;
+use tokio::{
+    net::{TcpSocket, TcpStream},
+    time::timeout,
+};
 use tokio_rustls::TlsConnector;
 
 /// The timeout for any single step of a run, such as connecting or starting a proxy.
@@ -35,6 +39,8 @@ pub struct Server {
     pub authority: Authority,
     pub name: ServerName<'static>,
     pub tls: ClientConfig,
+    /// A `TCP_MAXSEG` for new connections. With loopback's own, the kernel buffers megabytes for each.
+    pub max_segment: Option<u32>,
 }
 
 /// The path, query and headers of a request. The method and body are given when it is sent.
@@ -75,13 +81,22 @@ impl Server {
             authority: format!("127.0.0.1:{port}").parse()?,
             name: "localhost".try_into()?,
             tls: tls.with_root_certificates(roots).with_no_client_auth(),
+            max_segment: None,
         })
     }
 
     pub async fn connect(&self, protocol: Protocol) -> Result<Connection> {
         let connect = async {
             let host = self.authority.host().trim_matches(['[', ']']);
-            let tcp = TcpStream::connect((host, self.authority.port_u16().unwrap_or(443))).await?;
+            let port = self.authority.port_u16().unwrap_or(443);
+            let tcp = match self.max_segment {
+                None => TcpStream::connect((host, port)).await?,
+                Some(bytes) => {
+                    let socket = TcpSocket::new_v4()?;
+                    SockRef::from(&socket).set_tcp_mss(bytes)?;
+                    socket.connect(SocketAddr::new(host.parse()?, port)).await?
+                }
+            };
             tcp.set_nodelay(true)?;
             let mut tls = self.tls.clone();
             tls.alpn_protocols = vec![if protocol == Protocol::Http1 { "http/1.1" } else { "h2" }.into()];

@@ -53,7 +53,7 @@ impl Expect {
                     shown += memmem::find_iter(&window, SHOWN_MARK).count();
                 }
                 ensure!(shown == *expected, "the list has {shown} objects, not {expected}");
-                ensure!(window.ends_with(b"}}\n"), "the list is cut");
+                ensure!(window.ends_with(b"}}\n") || window.ends_with(b"]}\n"), "the list is cut");
             }
             Self::Kind(expected) => {
                 let collected =
@@ -76,15 +76,24 @@ pub fn is_replica_of(got: &[u8], sent: &[u8], cluster: &str) -> Result<()> {
             .map(std::mem::take)
             .unwrap_or_else(|| vec![value]))
     };
-    let (got, mut sent) = (objects(got)?, objects(sent)?);
+    let (mut got, mut sent) = (objects(got)?, objects(sent)?);
+    // The fake kcp's lists are not sorted, and a copy's are.
+    for list in [&mut got, &mut sent] {
+        list.sort_by_cached_key(|object| object["metadata"]["uid"].to_string());
+    }
     sent.retain(|object| {
         object["metadata"]["namespace"].as_str().is_some_and(|name| name.starts_with("shown"))
     });
     ensure!(got.len() == sent.len(), "the replica has {} objects, not {}", got.len(), sent.len());
     for (got, mut sent) in got.into_iter().zip(sent) {
         let metadata = &mut sent["metadata"];
+        // A real kcp makes up its logical cluster names.
+        let is_fake = metadata["annotations"]["kcp.io/cluster"] == "provider";
+        let cluster =
+            if is_fake { cluster.into() } else { got["metadata"]["annotations"]["kcp.io/cluster"].clone() };
+        ensure!(cluster != metadata["annotations"]["kcp.io/cluster"], "the replica names the provider");
         metadata["resourceVersion"] = got["metadata"]["resourceVersion"].clone();
-        metadata["annotations"]["kcp.io/cluster"] = cluster.into();
+        metadata["annotations"]["kcp.io/cluster"] = cluster;
         metadata["annotations"]["vwproxy/replica"] = "widgets".into();
         ensure!(got == sent, "the replica has {got} in place of {sent}");
     }

@@ -1,4 +1,4 @@
-//! Starts a real kcp, and creates the workspaces and the widget that the fake kcp also serves.
+//! Starts a real kcp, and creates the workspaces and the widgets that the fake kcp also serves.
 
 use std::time::Duration;
 
@@ -14,6 +14,8 @@ use crate::{
 };
 
 const STARTUP_TIMEOUT: Duration = Duration::from_secs(300);
+/// The widgets in the provider.
+pub const LISTED: usize = 300;
 
 pub struct Kcp {
     pub port: u16,
@@ -75,9 +77,11 @@ impl Kcp {
         let definition = json!({"metadata": {"name": "widgets.example.io"}, "spec": spec});
         kcp.create(env, "root:provider/apis/apiextensions.k8s.io/v1/customresourcedefinitions", definition)
             .await?;
-        let mut widget = objects::widget("shown-0", 0);
-        widget["metadata"] = json!({"name": "one"});
-        kcp.create(env, "root:provider/apis/example.io/v1/namespaces/shown-0/widgets", widget).await?;
+        for index in 0..LISTED {
+            let mut widget = objects::widget("shown-0", index);
+            widget["metadata"] = json!({"name": if index == 0 { "one".into() } else { format!("w{index}") }});
+            kcp.create(env, "root:provider/apis/example.io/v1/namespaces/shown-0/widgets", widget).await?;
+        }
         let config_map = json!({"metadata": {"name": "one"}, "data": {"text": "x".repeat(950)}});
         kcp.create(env, "root:w0/api/v1/namespaces/shown-0/configmaps", config_map).await?;
 

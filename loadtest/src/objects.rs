@@ -10,10 +10,15 @@ pub const SHOWN_MARK: &str = "\"namespace\":\"shown-";
 pub const HIDDEN_MARK: &str = "\"namespace\":\"hidden";
 // `Expect::Shown` keeps the same number of bytes between frames for both marks.
 const _: () = assert!(SHOWN_MARK.len() == HIDDEN_MARK.len());
+/// The revision of every list of the fake kcp.
+pub const FIRST_REVISION: u64 = 1_000_000;
 /// The number of shown namespaces, and also of hidden ones.
 const NAMESPACES: usize = 10;
 /// The most distinct objects in a list. A longer list repeats them.
 const DISTINCT: usize = 10_000;
+
+/// The objects in each namespace of a `catalog`.
+pub const PER_NAMESPACE: usize = 100;
 
 pub fn shown_namespaces() -> Vec<String> {
     (0..NAMESPACES).map(|index| format!("shown-{index}")).collect()
@@ -76,10 +81,21 @@ pub fn list(count: usize, revision: u64) -> Vec<Bytes> {
         format!(",{}", widget(&format!("{}-{}", ["shown", "hidden"][run % 2], run / 2), index))
     };
     let items = Bytes::from((0..distinct).map(item).collect::<String>());
+    enclose((0..count / distinct.max(1)).map(|round| items.slice(usize::from(round == 0)..)), revision)
+}
+
+/// Returns the chunks of a list of `count` distinct objects. Only the first namespace is shown.
+pub fn catalog(count: usize) -> Vec<Bytes> {
+    let item = |index: usize| match index / PER_NAMESPACE {
+        0 => format!(",{}", widget("shown-0", index)),
+        namespace => format!(",{}", widget(&format!("hidden-{namespace}"), index)),
+    };
+    enclose([Bytes::from((0..count).map(item).collect::<String>()).slice(1..)], FIRST_REVISION)
+}
+
+fn enclose(items: impl IntoIterator<Item = Bytes>, revision: u64) -> Vec<Bytes> {
+    let start = Bytes::from(r#"{"apiVersion":"example.io/v1","items":["#);
     let end =
         format!(r#"],"kind":"WidgetList","metadata":{{"continue":"","resourceVersion":"{revision}"}}}}"#);
-    let mut pieces = vec![Bytes::from(r#"{"apiVersion":"example.io/v1","items":["#)];
-    pieces.extend((0..count / distinct.max(1)).map(|round| items.slice(usize::from(round == 0)..)));
-    pieces.push((end + "\n").into());
-    pieces
+    [start].into_iter().chain(items).chain([(end + "\n").into()]).collect()
 }

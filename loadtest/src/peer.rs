@@ -7,11 +7,15 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use rcgen::{BasicConstraints, CertificateParams, DnType, IsCa, Issuer, KeyPair};
 use serde_json::json;
 use tempfile::TempDir;
-use tokio::time::{sleep, timeout};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::TcpStream,
+    time::{sleep, timeout},
+};
 
 use crate::{
     client::{RequestSpec, STEP_TIMEOUT, Server},
@@ -25,8 +29,13 @@ pub enum Peer {
     Haproxy,
     HaproxyHttp1,
     Nginx,
+    NginxCache,
     FrontProxy,
     Vwproxy,
+    /// vwproxy with `cache: true` on its replica.
+    Cached,
+    /// vwproxy on all cores, with a worker for each, as it runs by default.
+    AllCores,
     /// The build of vwproxy that `--baseline` names. Only the `baseline` scenario starts it.
     Baseline,
 }
@@ -73,6 +82,9 @@ impl Peer {
             Self::Haproxy => "HAProxy",
             Self::HaproxyHttp1 => "HAProxy, HTTP/1.1 upstream",
             Self::Nginx => "nginx",
+            Self::NginxCache => "nginx, cache",
+            Self::Cached => "vwproxy, cache",
+            Self::AllCores => "vwproxy, all cores",
             Self::FrontProxy => "kcp-front-proxy",
             Self::Vwproxy => "vwproxy",
             Self::Baseline => "baseline",
@@ -153,6 +165,7 @@ impl TestEnv {
                 template.replace("@PORT@", &port.to_string()).replace("@ORIGIN@", &upstream.to_string());
             self.write(name, &text.replace("@ALPN@", alpn))
         };
+        let admin = free_port()?;
         let mut command;
         match peer {
             Peer::Direct => return Ok(Running { peer, server: self.server(port)?, process: None }),
@@ -162,8 +175,12 @@ impl TestEnv {
                 command = self.command("haproxy");
                 command.args(["-db", "-f", "haproxy.cfg"]);
             }
-            Peer::Nginx => {
-                configure("nginx.conf", include_str!("../peers/nginx.conf"), "")?;
+            Peer::Nginx | Peer::NginxCache => {
+                let cache =
+                    if peer == Peer::NginxCache { include_str!("../peers/nginx-cache.conf") } else { "" };
+                // Each nginx gets an empty cache.
+                let cache = cache.replace("_path cache ", &format!("_path cache-{port} "));
+                configure("nginx.conf", &include_str!("../peers/nginx.conf").replace("@CACHE@", &cache), "")?;
                 command = self.command("nginx");
                 command.args(["-e", "stderr", "-c", "nginx.conf", "-p"]).arg(self.dir.path());
             }
@@ -184,15 +201,21 @@ impl TestEnv {
                 command.args(["--root-kubeconfig", &root, "--shards-kubeconfig", &root]);
                 command.arg(format!("--secure-port={port}"));
             }
-            Peer::Vwproxy | Peer::Baseline => {
-                command = self.vwproxy(peer, port, upstream, "gateway", free_port()?)?
+            Peer::Vwproxy | Peer::Cached | Peer::AllCores | Peer::Baseline => {
+                command = self.vwproxy(peer, port, upstream, "gateway", admin)?
             }
         }
-        let mut process = Process::spawn(&mut command, Cores::Proxy, self.path(&format!("{port}.log")))?;
+        let cores = if peer == Peer::AllCores { Cores::All } else { Cores::Proxy };
+        let mut process = Process::spawn(&mut command, cores, self.path(&format!("{port}.log")))?;
         let (server, request) = (self.server(port)?, self.request("/clusters/root/api")?);
         retry(&mut process, STEP_TIMEOUT, async || server.get_json(&request).await)
             .await
             .with_context(|| format!("{} did not start", peer.name()))?;
+        if peer == Peer::Cached {
+            retry(&mut process, STEP_TIMEOUT, async || has_copy(admin).await)
+                .await
+                .context("no copy was loaded")?;
+        }
         Ok(Running { peer, server, process: Some(process) })
     }
 
@@ -204,16 +227,19 @@ impl TestEnv {
         Ok(all)
     }
 
-    /// Returns the command that starts `build`, which is `Peer::Vwproxy` or `Peer::Baseline`. Under
-    /// `--check` without `--baseline`, both are the same binary.
+    /// Returns the command that starts `build`, which is one of the peers that are vwproxy. Under
+    /// `--check` without `--baseline`, all are the same binary.
     pub fn vwproxy(&self, build: Peer, port: u16, upstream: u16, mode: &str, admin: u16) -> Result<Command> {
-        self.write("vwproxy.yaml", include_str!("../peers/vwproxy.yaml"))?;
+        // Each process has a file of its own, since it would reload one that is written again.
+        let (config, cache) =
+            (format!("{port}.yaml"), if build == Peer::Cached { "cache: true" } else { "" });
+        self.write(&config, &include_str!("../peers/vwproxy.yaml").replace("# @CACHE@", cache))?;
         let baseline = self.binaries.baseline.as_ref().filter(|_| build == Peer::Baseline);
         let mut command = self.command(baseline.unwrap_or(&self.binaries.vwproxy));
         command.args([
             "serve",
             "--config",
-            "vwproxy.yaml",
+            &config,
             "--mode",
             mode,
             "--kubeconfig",
@@ -234,6 +260,15 @@ impl Running {
     pub fn proxy(&self) -> Result<&Process> {
         self.process().context("there is no proxy")
     }
+}
+
+/// Fails unless the vwproxy with this admin port serves its replica from memory.
+async fn has_copy(admin: u16) -> Result<()> {
+    let (mut tcp, mut metrics) = (TcpStream::connect(("127.0.0.1", admin)).await?, String::new());
+    tcp.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").await?;
+    tcp.read_to_string(&mut metrics).await?;
+    ensure!(metrics.contains(r#"vwproxy_replica_cached{replica="widgets"} 1"#), "it is not cached yet");
+    Ok(())
 }
 
 /// Repeats `attempt` until it succeeds. Fails when `process` exits or `limit` has passed.

@@ -1,7 +1,9 @@
 //! The `compare` command: its options, the sizes of a run, and the code that its scenarios share.
 
 mod baseline;
+mod cache;
 mod gets;
+mod idle;
 mod index;
 mod lists;
 mod real;
@@ -27,6 +29,9 @@ use crate::{
 
 const PASSED: &str = "/clusters/root:w0/api/v1/namespaces/shown-0/configmaps/one";
 const REPLICA: &str = "vwproxy, replica";
+const CACHED: &str = "vwproxy, cache";
+/// The objects over which GETs of a replica are spread, so that no two in flight can share a request.
+const NAMES: usize = 256;
 const CPU: &str = "CPU µs/request";
 const PEAK: &str = "peak RSS MB";
 /// The turns that one round's time is split into. A machine's speed drifts, and short turns spread the drift
@@ -36,7 +41,7 @@ const TURNS: u32 = 5;
 #[derive(clap::Args)]
 #[command(override_usage = "loadtest/run.sh [OPTIONS]")]
 pub struct Compare {
-    /// Smaller sizes, and no real kcp unless --only names it: under a minute, once all is built
+    /// Smaller sizes, and neither kcp nor idle unless --only names them: under a minute, once all is built
     #[arg(long, conflicts_with = "check")]
     quick: bool,
     /// Tiny sizes and a debug build, to check that all responses are correct. Prints no figures
@@ -60,10 +65,12 @@ pub struct Compare {
 enum Scenario {
     Gets,
     Lists,
+    Cache,
     Rewriter,
     Watches,
     Events,
     Index,
+    Idle,
     Sidecar,
     Kcp,
     Baseline,
@@ -151,7 +158,7 @@ impl Compare {
             Run { env: TestEnv::new(self.binaries)?, sizes, report: Report::default(), plots: Vec::new() };
         for scenario in Scenario::value_variants() {
             let by_default = match scenario {
-                Scenario::Kcp => !self.quick,
+                Scenario::Kcp | Scenario::Idle => !self.quick,
                 Scenario::Baseline => has_baseline,
                 _ => true,
             };
@@ -186,6 +193,8 @@ impl Scenario {
         match self {
             Self::Gets => gets::run(run).await,
             Self::Lists => lists::run(run).await,
+            Self::Cache => cache::run(run).await,
+            Self::Idle => idle::run(run).await,
             Self::Rewriter => rewriter::run(run),
             Self::Watches => watches::idle(run).await,
             Self::Events => watches::events(run).await,
@@ -250,14 +259,19 @@ fn passed_get(env: &TestEnv, origin: &Origin, path: &str) -> Result<(RequestSpec
     Ok((env.request(path)?, Expect::Bytes(origin.kcp.object.clone())))
 }
 
-/// Prepares a GET of one object of the replica.
-async fn replica_get(
+/// Prepares GETs of the replica's objects, under at least `NAMES` names in all, from this many workspaces.
+async fn replica_gets(
     env: &TestEnv,
     running: &Running,
     origin: &Origin,
-    workspace: usize,
-) -> Result<(RequestSpec, Expect)> {
-    replica_request(env, running, workspace, "namespaces/shown-0/widgets/one", &origin.kcp.object).await
+    workspaces: usize,
+) -> Result<Vec<(RequestSpec, Expect)>> {
+    let mut requests = Vec::new();
+    for index in 0..workspaces.max(NAMES) {
+        let rest = format!("namespaces/shown-0/widgets/one{}", index % NAMES);
+        requests.push(replica_request(env, running, index % workspaces, &rest, &origin.kcp.object).await?);
+    }
+    Ok(requests)
 }
 
 /// Prepares a list of the replica. The origin sends `count` objects, and the proxy filters out half of them.

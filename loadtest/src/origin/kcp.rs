@@ -19,9 +19,8 @@ use hyper::body::Incoming;
 use serde_json::{Value, json};
 use tokio::sync::broadcast;
 
-use crate::objects;
+use crate::objects::{self, FIRST_REVISION};
 
-const FIRST_REVISION: u64 = 1_000_000;
 /// A watch that falls more than this many events behind is ended.
 const EVENT_BUFFER: usize = 65_536;
 
@@ -34,6 +33,9 @@ pub struct FakeKcp {
     revision: AtomicU64,
     events: broadcast::Sender<Bytes>,
     lists: Mutex<HashMap<usize, Vec<Bytes>>>,
+    /// The list without a selector, from which a copy is loaded.
+    stored: Mutex<Vec<Bytes>>,
+    requests: AtomicU64,
 }
 
 impl FakeKcp {
@@ -44,6 +46,8 @@ impl FakeKcp {
             revision: AtomicU64::new(FIRST_REVISION),
             events: broadcast::Sender::new(EVENT_BUFFER),
             lists: Mutex::default(),
+            stored: Mutex::new(objects::list(0, FIRST_REVISION)),
+            requests: AtomicU64::new(0),
         }
     }
 
@@ -53,6 +57,14 @@ impl FakeKcp {
         lists.entry(count).or_insert_with(|| objects::list(count, FIRST_REVISION)).clone()
     }
 
+    pub fn store(&self, list: Vec<Bytes>) {
+        *self.stored.lock().expect("no holder panics") = list;
+    }
+
+    pub fn requests(&self) -> u64 {
+        self.requests.load(Relaxed)
+    }
+
     /// Returns the number of open watches on widgets and ConfigMaps.
     pub fn open_watches(&self) -> usize {
         self.events.receiver_count()
@@ -60,13 +72,24 @@ impl FakeKcp {
 
     /// Sends a MODIFIED event with this `spec.mark` to every watch on widgets and ConfigMaps.
     pub fn modify(&self, mark: &Value) {
+        self.send(objects::widget("shown-0", 0), mark);
+    }
+
+    /// Like `modify`, with an object of about `bytes`.
+    pub fn modify_large(&self, mark: &Value, bytes: usize) {
         let mut object = objects::widget("shown-0", 0);
+        object["spec"]["description"] = "x".repeat(bytes).into();
+        self.send(object, mark);
+    }
+
+    fn send(&self, mut object: Value, mark: &Value) {
         object["metadata"]["resourceVersion"] = (self.revision.fetch_add(1, Relaxed) + 1).to_string().into();
         object["spec"]["mark"] = mark.clone();
         drop(self.events.send(format!("{}\n", json!({"type": "MODIFIED", "object": object})).into()));
     }
 
     pub(super) async fn respond(&self, request: Request<Incoming>) -> Response<Body> {
+        self.requests.fetch_add(1, Relaxed);
         let (head, request_body) = request.into_parts();
         drop(request_body.collect().await);
         let rest = head.uri.path().strip_prefix("/clusters/").and_then(|rest| rest.split_once('/'));
@@ -84,16 +107,22 @@ impl FakeKcp {
     }
 
     fn body(&self, cluster: &str, path: &str, query: &str) -> Option<Body> {
-        if path.ends_with("/one") {
+        let (is_watch, last) = (query.contains("watch="), path.rsplit('/').next()?);
+        if last.starts_with("one") {
             return Some(Full::new(self.object.clone()).boxed_unsync());
         }
-        let (is_watch, last) = (query.contains("watch="), path.rsplit('/').next()?);
         let list = |items: Vec<Value>| json!({"items": items, "metadata": {"resourceVersion": FIRST_REVISION.to_string()}});
         Some(json_body(&match last {
             "widgets" | "configmaps" if is_watch => {
                 let next =
                     async |mut events: broadcast::Receiver<Bytes>| Some((events.recv().await.ok()?, events));
                 return Some(streamed(stream::unfold(self.events.subscribe(), next)));
+            }
+            "widgets" if query.is_empty() => {
+                return Some(streamed(stream::iter(self.stored.lock().expect("no holder panics").clone())));
+            }
+            "widgets" if query.contains("limit=1") => {
+                json!({"items": [], "metadata": {"resourceVersion": self.revision.load(Relaxed).to_string()}})
             }
             "widgets" | "configmaps" => {
                 let count = query.strip_prefix("labelSelector=count").and_then(|count| count.parse().ok());
@@ -114,7 +143,7 @@ impl FakeKcp {
             "cluster" => object(cluster, "cluster"),
             "logicalclusters" => list(self.objects_named(cluster, query, &["cluster".into()])),
             "namespaces" => list(self.objects_named(cluster, query, &objects::shown_namespaces())),
-            "apibindings" | "shards" => list(Vec::new()),
+            "apibindings" | "customresourcedefinitions" | "shards" => list(Vec::new()),
             "api" => json!({"kind": "APIVersions", "versions": ["v1"]}),
             "example.io" if cluster == "provider" => json!({"versions": [{"version": "v1"}]}),
             "v1" if cluster == "provider" => {

@@ -5,15 +5,19 @@
 
 use anyhow::{Context, Result};
 
-use super::{PASSED, Run, Subject, gets::CLIENTS, passed_get, replica_get, replica_list, sidecar, watches};
+use super::{PASSED, Run, Subject, gets::CLIENTS, passed_get, replica_gets, replica_list, sidecar, watches};
 use crate::{
     client::Protocol::{self, Http1, Http2},
     load::Plan,
     origin::Origin,
     peer::{Peer, Running},
+    report::Bound::AtMost,
 };
 
 const TABLE: &str = "Against the baseline";
+const RATIO: &str = "vwproxy ÷ baseline";
+/// At the first rate, each event is sent alone. At the second, a proxy that falls behind sends several at once.
+const EVENT_RATES: [u32; 2] = [20, 160];
 
 #[derive(Clone, Copy)]
 enum Read {
@@ -50,9 +54,16 @@ pub async fn run(run: &mut Run) -> Result<()> {
     }
     for round in 0..run.sizes.memory_rounds() {
         for (row, of_replica) in [("KB/idle passed watch", false), ("KB/idle replica watch", true)] {
-            let measure = async |build| Ok(watches::measure_idle(run, build, of_replica).await?.kb_each);
+            let measure = async |build| {
+                Ok(watches::measure_idle(run, build, of_replica, run.sizes.watches).await?.kb_each)
+            };
             let kb_each = for_both(round, measure).await.context(row)?;
             record(run, round, row, kb_each);
+        }
+        for per_second in EVENT_RATES {
+            let measure = async |build| watches::cpu_per_delivery(run, build, per_second).await;
+            let cpu = for_both(round, measure).await?;
+            record(run, round, &delivery_row(per_second), cpu);
         }
         let idle = for_both(round, async |build| sidecar::measure(run, build, &origin).await).await?;
         record(run, round, "Idle sidecar, RSS MB", idle.each_ref().map(|sample| sample.rss_mb));
@@ -63,7 +74,15 @@ pub async fn run(run: &mut Run) -> Result<()> {
             idle.map(|sample| sample.anonymous_rss_mb),
         );
     }
+    for row in EVENT_RATES.map(delivery_row) {
+        let ratio = run.report.median(TABLE, &row, RATIO)?;
+        run.report.target(format!("{row} ÷ the baseline's"), ratio, AtMost(0.5));
+    }
     Ok(())
+}
+
+fn delivery_row(per_second: u32) -> String {
+    format!("CPU µs/delivery, {per_second} events a second")
 }
 
 /// Sends the same load to both proxies in turns, and returns the mean CPU microseconds per request of each.
@@ -77,13 +96,15 @@ async fn cpu_per_request(
 ) -> Result<[f64; 2]> {
     let mut subjects = Vec::new();
     for running in proxies {
-        let (clients, request) = match read {
-            Read::PassedGet => (CLIENTS, passed_get(&run.env, origin, PASSED)),
-            Read::ReplicaGet => (CLIENTS, replica_get(&run.env, running, origin, 0).await),
-            Read::FilteredList => (1, replica_list(&run.env, running, origin, run.sizes.objects).await),
+        let (clients, requests) = match read {
+            Read::PassedGet => (CLIENTS, passed_get(&run.env, origin, PASSED).map(|it| vec![it])),
+            Read::ReplicaGet => (CLIENTS, replica_gets(&run.env, running, origin, 1).await),
+            Read::FilteredList => {
+                (1, replica_list(&run.env, running, origin, run.sizes.objects).await.map(|it| vec![it]))
+            }
         };
         let name = running.peer.name();
-        subjects.push(Subject::new(name, running, protocol, clients, vec![request.context(name)?]).await?);
+        subjects.push(Subject::new(name, running, protocol, clients, requests.context(name)?).await?);
     }
     let per_second = (rate == Rate::Fixed).then_some(run.sizes.per_second);
     let plan = Plan { per_second, ..Plan::timed(run.sizes.time / 20) };
@@ -115,5 +136,5 @@ fn record(run: &mut Run, round: usize, row: &str, [first, second]: [f64; 2]) {
         if builds(round)[0] == Peer::Baseline { (first, second) } else { (second, first) };
     run.report.add(TABLE, row, "baseline", baseline);
     run.report.add(TABLE, row, "vwproxy", current);
-    run.report.add(TABLE, row, "vwproxy ÷ baseline", current / baseline);
+    run.report.add(TABLE, row, RATIO, current / baseline);
 }

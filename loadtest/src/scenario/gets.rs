@@ -2,10 +2,13 @@
 
 use anyhow::Result;
 
-use super::{CPU, PASSED, PEAK, REPLICA, Run, Subject, TURNS, passed_get, replica_get};
+use super::{
+    CACHED, CPU, PASSED, PEAK, REPLICA, Run, Subject, TURNS, passed_get, replica_gets, replica_request,
+};
 use crate::{
     client::Protocol,
     load::{Latency, Plan},
+    objects,
     origin::Origin,
     peer::Peer,
     plot::Plot,
@@ -13,34 +16,45 @@ use crate::{
 };
 
 pub const CLIENTS: usize = 64;
+const PACED_CPU: &str = "CPU µs at the fixed rate";
 /// An object of a custom type. kcp could serve such a type as a virtual resource, so vwproxy has to check
 /// that it does not.
 const CUSTOM: &str = "/clusters/root:w0/apis/other.io/v1/namespaces/shown-0/things/one";
 
 pub async fn run(run: &mut Run) -> Result<()> {
     let origin = Origin::start(&run.env, 10)?;
-    for (protocol, bound) in [(Protocol::Http1, 1.0), (Protocol::Http2, 1.25)] {
+    origin.kcp.store(origin.kcp.list(run.sizes.objects));
+    let stored =
+        objects::widget("shown-0", 0)["metadata"]["name"].as_str().map(str::to_owned).unwrap_or_default();
+    for protocol in [Protocol::Http1, Protocol::Http2] {
         let table = &format!("GET, {}", protocol.name());
-        let (all, mut subjects) = (run.env.start_all(&origin).await?, Vec::new());
-        let passed = |path| passed_get(&run.env, &origin, path);
+        let (mut all, mut subjects) = (run.env.start_all(&origin).await?, Vec::new());
+        for peer in [Peer::NginxCache, Peer::Cached] {
+            all.push(run.env.start(peer, &origin).await?);
+        }
+        let passed = |path| passed_get(&run.env, &origin, path).map(|request| vec![request]);
         for running in &all {
-            let mut rows = vec![(running.peer.name(), passed(PASSED)?)];
-            if running.peer == Peer::Vwproxy {
-                rows.push((REPLICA, replica_get(&run.env, running, &origin, 0).await?));
-                rows.push(("vwproxy, custom type", passed(CUSTOM)?));
-            }
-            for (name, request) in rows {
-                subjects.push(Subject::new(name, running, protocol, CLIENTS, vec![request]).await?);
+            let rows = match running.peer {
+                Peer::Vwproxy => vec![
+                    ("vwproxy", passed(PASSED)?),
+                    (REPLICA, replica_gets(&run.env, running, &origin, 1).await?),
+                    ("vwproxy, custom type", passed(CUSTOM)?),
+                ],
+                Peer::Cached => {
+                    let rest = format!("namespaces/shown-0/widgets/{stored}");
+                    vec![(
+                        CACHED,
+                        vec![replica_request(&run.env, running, 0, &rest, &origin.kcp.object).await?],
+                    )]
+                }
+                peer => vec![(peer.name(), passed(PASSED)?)],
+            };
+            for (name, requests) in rows {
+                subjects.push(Subject::new(name, running, protocol, CLIENTS, requests).await?);
             }
         }
         let latencies = measure(run, table, &mut subjects, run.sizes.per_second).await?;
-
-        let [own, replica] = ["vwproxy", REPLICA].map(|name| run.report.median(table, name, CPU));
-        let (own, best) = (own?, run.best(table, CPU, &[Peer::Haproxy, Peer::HaproxyHttp1, Peer::Nginx])?);
-        let front = run.best(table, CPU, &[Peer::FrontProxy])?;
-        run.report.target(format!("{table}: CPU ÷ the best of HAProxy and nginx"), own / best, AtMost(bound));
-        run.report.target(format!("{table}: CPU ÷ kcp-front-proxy"), own / front, AtMost(1.0 / 3.0));
-        run.report.target(format!("{table}: a replica's CPU ÷ pass-through"), replica? / own, AtMost(1.25));
+        set_targets(run, table)?;
         if protocol == Protocol::Http2 {
             let curve = |latency: &Latency| {
                 (0..=30)
@@ -58,6 +72,24 @@ pub async fn run(run: &mut Run) -> Result<()> {
                 lines: names.zip(latencies.iter().map(curve)).take(7).collect(),
             });
         }
+    }
+    Ok(())
+}
+
+fn set_targets(run: &mut Run, table: &str) -> Result<()> {
+    let peers = [Peer::Haproxy, Peer::HaproxyHttp1, Peer::Nginx];
+    let cpu = |name| run.report.median(table, name, CPU);
+    let (own, cached, best) = (cpu("vwproxy")?, cpu(CACHED)?, run.best(table, CPU, &peers)?);
+    let paced = run.report.median(table, "vwproxy", PACED_CPU)? / run.best(table, PACED_CPU, &peers)?;
+    for (name, ratio, bound) in [
+        ("CPU ÷ the best of HAProxy and nginx", own / best, 1.0),
+        ("the same at the fixed rate", paced, 1.2),
+        ("CPU ÷ kcp-front-proxy", own / cpu(Peer::FrontProxy.name())?, 1.0 / 3.0),
+        ("an uncached replica's CPU ÷ pass-through", cpu(REPLICA)? / own, 1.25),
+        ("a cached replica's CPU ÷ the best peer's to pass", cached / best, 0.7),
+        ("a cached replica's CPU ÷ nginx's cache", cached / cpu(Peer::NginxCache.name())?, 1.25),
+    ] {
+        run.report.target(format!("{table}: {name}"), ratio, AtMost(bound));
     }
     Ok(())
 }
@@ -85,7 +117,7 @@ pub async fn measure(
             let mut add = |measure, value| run.report.add(table, subject.name, measure, value);
             add("p50 ms", paced.latency.ms(0.5));
             add("p99 ms", paced.latency.ms(0.99));
-            cpu.inspect(|cpu| add("CPU µs at the fixed rate", cpu * 1e6));
+            cpu.inspect(|cpu| add(PACED_CPU, cpu * 1e6));
             latency.merge(&paced.latency);
         }
     }

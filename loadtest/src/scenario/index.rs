@@ -3,7 +3,7 @@
 
 use anyhow::Result;
 
-use super::{CPU, PEAK, REPLICA, Run, Subject, TURNS, replica_get};
+use super::{CPU, PEAK, REPLICA, Run, Subject, TURNS, replica_gets};
 use crate::{client::Protocol, load::Plan, origin::Origin, peer::Peer, report::Bound::AtMost};
 
 const TABLE: &str = "GET of a replica, HTTP/2";
@@ -18,10 +18,7 @@ pub async fn run(run: &mut Run) -> Result<()> {
         servers.push((run.env.start(Peer::Vwproxy, &origin).await?, origin));
     }
     for ((running, origin), (indexed, used)) in servers.iter().zip(shapes) {
-        let mut requests = Vec::new();
-        for workspace in 0..used {
-            requests.push(replica_get(&run.env, running, origin, workspace).await?);
-        }
+        let requests = replica_gets(&run.env, running, origin, used).await?;
         let subject = Subject::new(REPLICA, running, Protocol::Http2, 64, requests).await?;
         subjects.push((format!("{indexed} workspaces, {used} in use"), subject));
     }

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::{PEAK, REPLICA, Run, Subject, replica_list, replica_path};
+use super::{CACHED, PEAK, REPLICA, Run, Subject, replica_list, replica_path, replica_request};
 use crate::{
     client::Protocol, expect::Expect, load::Plan, origin::Origin, peer::Peer, plot::Plot,
     report::Bound::AtMost,
@@ -24,7 +24,9 @@ async fn compare(run: &mut Run, origin: &Origin, protocol: Protocol) -> Result<(
     let (sent, query) =
         (bytes::Bytes::from(origin.kcp.list(count).concat()), format!("?labelSelector=count{count}"));
     let table = &format!("List of {:.0} MB, {}", sent.len() as f64 / 1e6, protocol.name());
-    let (all, mut subjects) = (run.env.start_all(origin).await?, Vec::new());
+    origin.kcp.store(origin.kcp.list(count));
+    let (all, cached) = (run.env.start_all(origin).await?, run.env.start(Peer::Cached, origin).await?);
+    let mut subjects = Vec::new();
     for running in &all {
         let request = run.env.request(&format!("/clusters/root:w0/api/v1/configmaps{query}"))?;
         subjects.push(
@@ -42,6 +44,8 @@ async fn compare(run: &mut Run, origin: &Origin, protocol: Protocol) -> Result<(
             subjects.push(Subject::new(REPLICA, running, protocol, 1, vec![request]).await?);
         }
     }
+    let request = replica_request(&run.env, &cached, 0, "widgets", &sent).await?;
+    subjects.push(Subject::new(CACHED, &cached, protocol, 1, vec![request]).await?);
     for _ in 0..run.sizes.rounds {
         for subject in &mut subjects {
             let (outcome, cpu) = subject.sample(Plan::timed(run.sizes.time / 2)).await?;
@@ -52,6 +56,8 @@ async fn compare(run: &mut Run, origin: &Origin, protocol: Protocol) -> Result<(
     let best = run.best(table, CPU, &[Peer::Haproxy, Peer::HaproxyHttp1, Peer::Nginx, Peer::FrontProxy])?;
     let ratio = run.report.median(table, REPLICA, CPU)? / best;
     run.report.target(format!("{table}: CPU to filter ÷ the best peer's to pass"), ratio, AtMost(1.25));
+    let ratio = run.report.median(table, CACHED, CPU)? / best;
+    run.report.target(format!("{table}: CPU from a copy ÷ the best peer's to pass"), ratio, AtMost(0.5));
     Ok(())
 }
 

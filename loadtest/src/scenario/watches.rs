@@ -7,9 +7,9 @@ use anyhow::{Context, Result};
 use http::Method;
 use serde_json::Value;
 
-use super::{REPLICA, Run, replica_path};
+use super::{CACHED, REPLICA, Run, replica_path};
 use crate::{
-    client::{Protocol, RequestSpec},
+    client::{Protocol, RequestSpec, Server},
     load::Latency,
     origin::Origin,
     peer::{Peer, Running},
@@ -18,8 +18,9 @@ use crate::{
     watchers::Watchers,
 };
 
-const PER_CONNECTION: usize = 10;
+pub const PER_CONNECTION: usize = 10;
 const EACH: &str = "KB each";
+const GROWTH: &str = "MB more at the peak";
 const UPSTREAM: &str = "watches upstream";
 /// How many connections are opened at once, in the scenarios that do not measure the time to connect.
 const CONCURRENT_CONNECTS: usize = 8;
@@ -36,13 +37,20 @@ pub struct IdleSample {
     groups: Vec<Vec<RequestSpec>>,
 }
 
+/// Watchers of the replica, and the servers behind them.
+struct Fanout {
+    origin: Origin,
+    running: Running,
+    watchers: Watchers,
+}
+
 pub async fn idle(run: &mut Run) -> Result<()> {
     let (count, mut lines) = (run.sizes.watches, Vec::new());
     let table = &format!("{count} idle watches");
     let subjects = [Peer::Haproxy, Peer::FrontProxy, Peer::Vwproxy].map(|peer| (peer.name(), peer));
     for round in 0..run.sizes.memory_rounds() {
         for (name, peer) in subjects.into_iter().chain([(REPLICA, Peer::Vwproxy)]) {
-            let sample = measure_idle(run, peer, name == REPLICA).await.context(name)?;
+            let sample = measure_idle(run, peer, name == REPLICA, count).await.context(name)?;
             run.report.add(table, name, EACH, sample.kb_each);
             run.report.add(table, name, UPSTREAM, sample.upstream_watches as f64);
             lines.extend((round == 0).then(|| (name.to_owned(), sample.points)));
@@ -51,11 +59,19 @@ pub async fn idle(run: &mut Run) -> Result<()> {
             }
         }
     }
-    let median = |name, measure| run.report.median(table, name, measure);
-    let (upstream, each) = (median(REPLICA, UPSTREAM)?, median(REPLICA, EACH)?);
-    let ratio = median("vwproxy", EACH)? / median(Peer::FrontProxy.name(), EACH)?;
-    run.report.target(format!("{table} of a replica: watches on the provider"), upstream, AtMost(1.0));
-    run.report.target(format!("{table} of a replica: {EACH}"), each, AtMost(32.0));
+    let many = &format!("{} idle watches", 10 * count);
+    let IdleSample { kb_each, upstream_watches, .. } =
+        measure_idle(run, Peer::Cached, true, 10 * count).await?;
+    run.report.add(many, CACHED, EACH, kb_each);
+    run.report.add(many, CACHED, UPSTREAM, upstream_watches as f64);
+    run.report.target(
+        format!("{many} of a replica: watches on the provider"),
+        upstream_watches as f64,
+        AtMost(1.0),
+    );
+    run.report.target(format!("{many} of a replica: {EACH}"), kb_each, AtMost(12.0));
+    let ratio = run.report.median(table, "vwproxy", EACH)?
+        / run.report.median(table, Peer::FrontProxy.name(), EACH)?;
     run.report.target(format!("{table} that pass: memory ÷ kcp-front-proxy"), ratio, AtMost(0.5));
     run.plots.push(Plot {
         file: "watches.svg",
@@ -69,8 +85,7 @@ pub async fn idle(run: &mut Run) -> Result<()> {
 }
 
 /// Starts `peer`, opens idle watches through it, measures how much its RSS grew, and stops it.
-pub async fn measure_idle(run: &Run, peer: Peer, of_replica: bool) -> Result<IdleSample> {
-    let count = run.sizes.watches;
+pub async fn measure_idle(run: &Run, peer: Peer, of_replica: bool, count: usize) -> Result<IdleSample> {
     let origin = Origin::start(&run.env, count / PER_CONNECTION)?;
     let running = run.env.start(peer, &origin).await?;
     let before = running.proxy()?.rss_mb()?;
@@ -114,31 +129,76 @@ async fn reconnect(run: &mut Run, origin: &Origin, groups: &[Vec<RequestSpec>]) 
 
 /// Doubles the rate of events until the watchers fall behind.
 pub async fn events(run: &mut Run) -> Result<()> {
-    let event_watchers = run.sizes.event_watchers;
-    let origin = Origin::start(&run.env, event_watchers)?;
-    let running = run.env.start(Peer::Vwproxy, &origin).await?;
-    let mut watchers =
-        Watchers::open(&running.server, &groups(&running, event_watchers, true).await?, CONCURRENT_CONNECTS)
-            .await?;
-    let table = &format!("Events to {event_watchers} watchers of a replica");
+    let mut fanout = Fanout::open(run, Peer::Vwproxy).await?;
+    let table = &format!("Events to {} watchers of a replica", run.sizes.event_watchers);
     for per_second in (0..10).map(|doublings| 10 << doublings) {
-        let count = (4.0 * run.sizes.time.as_secs_f64() * f64::from(per_second)).ceil() as u32;
-        let before = running.proxy()?.cpu()?;
-        let delay = send_events(&mut watchers, &origin, count, per_second).await?;
-        let cpu = (running.proxy()?.cpu()? - before).as_secs_f64() / delay.count() as f64;
+        let (delay, cpu) = fanout.measure(4 * run.sizes.time, per_second).await?;
         let mut add =
             |measure, value| run.report.add(table, &format!("{per_second} a second"), measure, value);
-        add("CPU µs/delivery", cpu * 1e6);
+        add("CPU µs/delivery", cpu);
         add("p50 ms", delay.ms(0.5));
         add("p99 ms", delay.ms(0.99));
         if delay.ms(0.99) > SATURATED_MS {
             break;
         }
     }
+    large_event(run).await
+}
+
+/// The CPU microseconds that `peer` takes to deliver one event to one watcher.
+pub async fn cpu_per_delivery(run: &Run, peer: Peer, per_second: u32) -> Result<f64> {
+    Ok(Fanout::open(run, peer).await?.measure(2 * run.sizes.time, per_second).await?.1)
+}
+
+impl Fanout {
+    async fn open(run: &Run, peer: Peer) -> Result<Self> {
+        let origin = Origin::start(&run.env, run.sizes.event_watchers)?;
+        let running = run.env.start(peer, &origin).await?;
+        let groups = groups(&running, run.sizes.event_watchers, true).await?;
+        let watchers = Watchers::open(&running.server, &groups, CONCURRENT_CONNECTS).await?;
+        Ok(Self { origin, running, watchers })
+    }
+
+    /// Returns the delays, and the proxy's CPU microseconds for each delivery.
+    async fn measure(&mut self, time: Duration, per_second: u32) -> Result<(Latency, f64)> {
+        let (count, before) =
+            ((time.as_secs_f64() * f64::from(per_second)).ceil() as u32, self.running.proxy()?.cpu()?);
+        let delay = send_events(&mut self.watchers, &self.origin, count, per_second).await?;
+        let cpu = (self.running.proxy()?.cpu()? - before).as_secs_f64() * 1e6 / delay.count() as f64;
+        Ok((delay, cpu))
+    }
+}
+
+/// Sends one event of 1 MB to watchers that each have a connection with an Ethernet's segment size.
+async fn large_event(run: &mut Run) -> Result<()> {
+    let count = run.sizes.event_watchers * 3 / 10;
+    let table = &format!("An event of 1 MB to {count} watchers");
+    let builds =
+        [Peer::Vwproxy].into_iter().chain(run.env.binaries.baseline.is_some().then_some(Peer::Baseline));
+    for peer in builds {
+        let origin = Origin::start(&run.env, count)?;
+        let running = run.env.start(peer, &origin).await?;
+        let mut groups = groups(&running, count * PER_CONNECTION, true).await?;
+        groups.iter_mut().for_each(|group| group.truncate(1));
+        let server = Server { max_segment: Some(1460), ..running.server.clone() };
+        let mut watchers = Watchers::open(&server, &groups, CONCURRENT_CONNECTS).await?;
+        let before = running.proxy()?.rss_mb()?;
+        let write = async |mark: Value| {
+            origin.kcp.modify_large(&mark, 1_000_000);
+            Ok(())
+        };
+        watchers.measure_delivery(1, 1, write).await?;
+        run.report.add(table, peer.name(), GROWTH, running.proxy()?.peak_rss_mb()? - before);
+    }
+    run.report.target(
+        format!("{table}: {GROWTH}"),
+        run.report.median(table, "vwproxy", GROWTH)?,
+        AtMost(40.0),
+    );
     Ok(())
 }
 
-async fn send_events(
+pub async fn send_events(
     watchers: &mut Watchers,
     origin: &Origin,
     count: u32,
@@ -154,7 +214,7 @@ async fn send_events(
 
 /// Prepares `count` watch requests, in groups of ten. Each group has its own workspace and token, and half of
 /// its watches are limited to one namespace.
-async fn groups(running: &Running, count: usize, of_replica: bool) -> Result<Vec<Vec<RequestSpec>>> {
+pub async fn groups(running: &Running, count: usize, of_replica: bool) -> Result<Vec<Vec<RequestSpec>>> {
     let (mut connection, mut groups) = (running.server.connect(Protocol::Http2).await?, Vec::new());
     for workspace in 0..count / PER_CONNECTION {
         let token = format!("{workspace:064}");

@@ -21,7 +21,7 @@ use crate::{
         request::{RequestInfo, Resource, Verb},
         trace::Trace,
     },
-    auth::{AccessReview, Attributes, Authorizer, Identity},
+    auth::{AccessReview, Attributes, Authorizer, Credential, Identity},
     config::{Config, LiveLimits},
     upstream::Chunks,
     workspace::{Backend, Backends, Destination, Via, Workspaces, no_workspace},
@@ -225,6 +225,21 @@ impl Exchange {
         self
     }
 
+    /// Asks for a plain response in place of an upgrade. If the caller has asked to watch over a WebSocket,
+    /// the pipeline sends a `Rewritten` response over one.
+    pub fn without_upgrade(mut self: Box<Self>) -> Box<Self> {
+        let headers = &mut self.head.headers;
+        if headers.remove(header::UPGRADE).is_some() {
+            for name in [header::CONNECTION, header::SEC_WEBSOCKET_PROTOCOL] {
+                headers.remove(name);
+            }
+            if let Credential::Token(token) = &self.identity.credential {
+                headers.insert(header::AUTHORIZATION, token.clone());
+            }
+        }
+        self
+    }
+
     pub fn accepting_json(self: Box<Self>) -> Box<Self> {
         self.accepting(HeaderValue::from_static("application/json"))
     }
@@ -250,19 +265,10 @@ impl Exchange {
         Ok(response)
     }
 
-    /// Forwards a request whose response the caller of this function rewrites. `what` names the rewritten part.
-    pub async fn forward_for_rewriting(
-        self: Box<Self>,
-        verb: Verb,
-        what: &str,
-    ) -> Result<Reply<Rewritable>, Status> {
-        if self.is_upgrade() {
-            let message =
-                format!("vwproxy cannot rewrite {what} on an upgraded connection; use a plain request");
-            return Err(Status::bad_request(message));
-        }
+    /// Forwards a request whose response the caller of this function rewrites.
+    pub async fn forward_for_rewriting(self: Box<Self>, verb: Verb) -> Result<Reply<Rewritable>, Status> {
         let format = Format::negotiate(&self.head.headers, verb)?;
-        let response = self.accepting(format.accept(verb)).forward().await?;
+        let response = self.without_upgrade().accepting(format.accept(verb)).forward().await?;
         if !matches!(response.status(), StatusCode::OK | StatusCode::CREATED | StatusCode::ACCEPTED) {
             return Ok(Reply::Other(response));
         }

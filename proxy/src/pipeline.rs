@@ -12,6 +12,7 @@ mod rule_set;
 #[cfg(test)]
 mod tests;
 pub mod unread;
+mod websocket;
 
 use std::{
     net::IpAddr,

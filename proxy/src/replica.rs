@@ -43,7 +43,7 @@ use virtuals::Virtuals;
 pub use crate::workspace::Freshness;
 use crate::{
     api::{
-        Response, Status,
+        Response, Rewritten, Status, accept,
         ending::{Ending, end_on},
         request::{Resource, Target, Verb},
         trace::Trace,
@@ -119,9 +119,8 @@ impl Replicas {
         };
         let replica = matched.replica.clone();
         let about = || format!("{} is the read-only replica {:?}", replica.resource(), replica.spec.name);
-        let is_upgrade = exchange.is_upgrade();
         let Target::Resource(resource) = exchange.info.target else { return Err(Status::no_such_resource()) };
-        refuse_all_but_reads(about, &resource, is_upgrade)?;
+        refuse_all_but_reads(about, &resource)?;
 
         let options = Options::parse(&resource, &exchange.info.query, &exchange.head.headers)?;
         let verb = resource.verb;
@@ -153,17 +152,24 @@ impl Replicas {
     /// to a replica, so that its client lists the replica.
     async fn forward_until_bound(
         self: &Arc<Self>,
-        exchange: Box<Exchange>,
+        mut exchange: Box<Exchange>,
         not_bound: Vec<(Arc<Replica>, Box<BindingWatch>)>,
     ) -> Result<Response, Status> {
-        let is_watch = exchange.info.verb() == Some(Verb::Watch);
-        let response = match exchange.to.is_kcp && exchange.resource()?.may_be_virtual() {
+        let awaits_binding = exchange.info.verb() == Some(Verb::Watch) && !not_bound.is_empty();
+        // No event can be added to a tunnel, so the proxy serves this WebSocket itself.
+        let is_websocket = awaits_binding && exchange.is_upgrade();
+        if is_websocket {
+            let accept = accept::json_only(&exchange.head.headers)?;
+            exchange = exchange.without_upgrade().accepting(accept);
+        }
+        let mut response = match exchange.to.is_kcp && exchange.resource()?.may_be_virtual() {
             true => self.serve_in_place(exchange).await?,
             false => exchange.forward().await?,
         };
-        if !is_watch || not_bound.is_empty() || response.status() != StatusCode::OK {
+        if !awaits_binding || response.status() != StatusCode::OK {
             return Ok(response);
         }
+        is_websocket.then(|| response.extensions_mut().insert(Rewritten));
         let bound =
             select_all(not_bound.into_iter().map(|(replica, it)| Box::pin(consumers::bound(replica, it))));
         Ok(end_on(response, async {
@@ -203,11 +209,7 @@ impl Replicas {
 }
 
 /// `about` says what the type is, for the error message.
-pub fn refuse_all_but_reads(
-    about: impl Fn() -> String,
-    resource: &Resource,
-    is_upgrade: bool,
-) -> Result<(), Status> {
+pub fn refuse_all_but_reads(about: impl Fn() -> String, resource: &Resource) -> Result<(), Status> {
     let refusal = if resource.ambiguous {
         Status::bad_request("the path has an empty, . or .. segment")
     } else if !resource.verb.is_read() {
@@ -225,11 +227,6 @@ pub fn refuse_all_but_reads(
         // As a server answers for a subresource that a type lacks.
         let name = resource.name.as_deref().unwrap_or_default();
         return Err(Status::object_not_found(&resource.group, &resource.resource, name));
-    } else if is_upgrade {
-        Status::bad_request(format!(
-            "{}, which cannot be read over an upgraded connection; use a plain GET",
-            about()
-        ))
     } else {
         return Ok(());
     };

@@ -27,11 +27,10 @@ use crate::{
 pub async fn serve(workspaces: &Arc<Workspaces>, exchange: Box<Exchange>) -> Result<Response, Status> {
     let (resource, workspace) = (exchange.resource()?.clone(), exchange.to.workspace().map(str::to_owned));
     let bookmarks = exchange.info.query.flag("allowWatchBookmarks") == Some(true);
-    let Rewritable { head, chunks, format } =
-        match exchange.forward_for_rewriting(resource.verb, "APIBindings").await? {
-            Reply::Success(rewritable) => rewritable,
-            Reply::Other(response) => return Ok(response),
-        };
+    let Rewritable { head, chunks, format } = match exchange.forward_for_rewriting(resource.verb).await? {
+        Reply::Success(rewritable) => rewritable,
+        Reply::Other(response) => return Ok(response),
+    };
     if let Some(workspace) = workspace.as_ref().filter(|_| !resource.verb.is_read()) {
         workspaces.note_write(workspace, Tracked::Bindings).await;
     }

@@ -12,7 +12,7 @@ use super::{
     identity::{TOKEN_PROTOCOL, websocket_protocols},
 };
 use crate::{
-    api::{Status, bearer_token},
+    api::{Status, token_in},
     digest::{self, Digest},
     workspace::Backend,
 };
@@ -34,10 +34,12 @@ impl Authenticator {
     /// In a sidecar, refuses a request without the sidecar's token. Removes the token, which upstream does not know.
     pub fn take_sidecar_token(&self, headers: &mut HeaderMap) -> Result<(), Status> {
         let Self::Sidecar(expected) = self else { return Ok(()) };
-        if bearer_token(headers).is_none_or(|token| digest::of([token]) != *expected) {
+        let is_expected =
+            |value: &HeaderValue| token_in(value).is_some_and(|token| digest::of([token]) == *expected);
+        if !matches!(Credential::from_headers(headers), Credential::Token(value) if is_expected(&value)) {
             return Err(unauthorized("use the kubeconfig in this vwproxy sidecar's stateDir"));
         }
-        headers.remove(AUTHORIZATION);
+        remove_tokens(headers);
         Ok(())
     }
 

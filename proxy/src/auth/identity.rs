@@ -12,7 +12,7 @@ use crate::{
 };
 
 /// Browsers cannot set headers on a WebSocket, so they send the token as a protocol with this prefix.
-pub(super) const TOKEN_PROTOCOL: &str = "base64url.bearer.authorization.k8s.io.";
+pub const TOKEN_PROTOCOL: &str = "base64url.bearer.authorization.k8s.io.";
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub enum Credential {
@@ -37,7 +37,7 @@ impl Credential {
     /// Finds a token where the API server looks for one.
     pub(super) fn from_headers(headers: &HeaderMap) -> Self {
         let from_websocket = || {
-            headers.get(header::UPGRADE).filter(|to| to.as_bytes().eq_ignore_ascii_case(b"websocket"))?;
+            is_websocket(headers).then_some(())?;
             let encoded = websocket_protocols(headers).find_map(|it| it.strip_prefix(TOKEN_PROTOCOL))?;
             let token = URL_SAFE_NO_PAD.decode(encoded).ok()?;
             let mut value = HeaderValue::from_bytes(&[b"Bearer ", &token[..]].concat()).ok()?;
@@ -108,7 +108,11 @@ fn is_impersonation(name: &HeaderName) -> bool {
     name.as_str().starts_with("impersonate-")
 }
 
-pub(super) fn websocket_protocols(headers: &HeaderMap) -> impl Iterator<Item = &str> {
+pub fn is_websocket(headers: &HeaderMap) -> bool {
+    headers.get(header::UPGRADE).is_some_and(|to| to.as_bytes().eq_ignore_ascii_case(b"websocket"))
+}
+
+pub fn websocket_protocols(headers: &HeaderMap) -> impl Iterator<Item = &str> {
     let values =
         headers.get_all(header::SEC_WEBSOCKET_PROTOCOL).into_iter().filter_map(|it| it.to_str().ok());
     values.flat_map(|value| value.split(',').map(str::trim))

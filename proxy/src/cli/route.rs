@@ -119,7 +119,7 @@ async fn explain(
                 lines.push(("Rule", rule(replica)));
                 lines.push(("If", conditions(replica, named)));
                 let about = || format!("it is the read-only replica {:?}", replica.name);
-                match refuse_all_but_reads(about, resource, false) {
+                match refuse_all_but_reads(about, resource) {
                     Ok(()) => {
                         let source = server(config, Some(replica.source.path())).await?;
                         lines.push((

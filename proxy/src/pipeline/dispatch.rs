@@ -98,7 +98,7 @@ async fn authenticate(services: &Services, exchange: &Exchange) -> Result<Reply<
     }
     // A read is harmless to send. It gets the refusal in the server's own words, and shows
     // whether an anonymous caller, who may not create reviews, is allowed to read.
-    match exchange.without_body().forward().await? {
+    match exchange.without_body().without_upgrade().forward().await? {
         response if response.status().is_success() => Ok(Reply::Success(())),
         response if response.status() == refusal.code => Ok(Reply::Other(response)),
         _ => Err(refusal),

@@ -1,4 +1,4 @@
-//! Sends a response on its way: as a tunnel, as a watch, or as an ordinary body.
+//! Sends a response on its way: as a tunnel, as a watch, over a WebSocket, or as an ordinary body.
 
 use std::{sync::Arc, time::Duration};
 
@@ -12,6 +12,7 @@ use super::{
     limiter::Permit,
     open_watch::OpenWatch,
     unread::{self, BudgetShare},
+    websocket::{self, Handshake},
 };
 use crate::{
     api::{
@@ -43,11 +44,14 @@ pub struct Responder {
     accept_encoding: Option<HeaderValue>,
     upgrade: Option<OnUpgrade>,
     watch: Option<Box<OpenWatch>>,
+    /// Set for a watch over a WebSocket.
+    websocket: Option<Box<Handshake>>,
 }
 
 impl Responder {
     pub fn new(generation: &Arc<Generation>, exchange: &mut Exchange, plan: &Plan, peer: &Peer) -> Self {
         let (config, is_long_running) = (&generation.config, exchange.info.is_long_running());
+        let is_watch = exchange.info.verb() == Some(Verb::Watch);
         let may_gzip = config.listen.gzip && !is_long_running && exchange.head.method != Method::HEAD;
         Self {
             route: plan.handler.route(),
@@ -60,13 +64,13 @@ impl Responder {
                 .then(|| exchange.head.headers.get(header::ACCEPT_ENCODING).cloned())
                 .flatten(),
             upgrade: exchange.head.extensions.remove::<OnUpgrade>().filter(|_| exchange.is_upgrade()),
-            watch: (exchange.info.verb() == Some(Verb::Watch))
-                .then(|| OpenWatch::new(generation, exchange, peer)),
+            watch: is_watch.then(|| OpenWatch::new(generation, exchange, peer)),
+            websocket: is_watch.then(|| Handshake::of(&exchange.head)).flatten(),
         }
     }
 
     pub async fn respond(
-        self,
+        mut self,
         pipeline: &Arc<Pipeline>,
         permit: Permit<'_>,
         outcome: Result<Response, Status>,
@@ -80,7 +84,7 @@ impl Responder {
         };
         let mut response = outcome?;
 
-        if let Some(downstream) = self.upgrade.filter(|_| code == StatusCode::SWITCHING_PROTOCOLS) {
+        if let Some(downstream) = self.upgrade.take_if(|_| code == StatusCode::SWITCHING_PROTOCOLS) {
             let ending = self.watch.map(|watch| watch.ending(pipeline.clone()));
             pipeline.tasks.spawn(tunnel(downstream, hyper::upgrade::on(&mut response), ending, guard));
             return Ok(response);
@@ -94,8 +98,19 @@ impl Responder {
                 backlog: response.extensions_mut().remove().unwrap_or_else(Backlog::new),
                 buffered: if self.is_http2 { 0 } else { HTTP1_BUFFER },
             };
-            let response = end_on(response, watch.ending(pipeline.clone()));
-            return Ok(response.map(|events| unread::track(body::guarded(events, guard), Some(share))));
+            let (mut head, events) = end_on(response, watch.ending(pipeline.clone())).into_parts();
+            let events = body::guarded(events, guard);
+            let websocket = self.websocket.zip(self.upgrade);
+            let Some((handshake, upgrade)) =
+                websocket.filter(|_| head.extensions.get::<Rewritten>().is_some())
+            else {
+                return Ok(Response::from_parts(head, unread::track(events, Some(share))));
+            };
+            handshake.accept(&mut head.status, &mut head.headers)?;
+            let limit = Duration::from_secs(pipeline.current().config.timeouts.unread_seconds);
+            let sending = async { websocket::serve(upgrade, unread::track(events, Some(share))).await };
+            pipeline.tasks.spawn(unread::with_timeout(limit, Box::pin(sending)));
+            return Ok(Response::from_parts(head, body::empty()));
         }
         if let Some(limit) = self.idle_timeout {
             response =

@@ -83,7 +83,7 @@ impl Replicas {
         let (found, resource) = (found?, exchange.resource()?.clone());
         let about =
             || format!("{} is a virtual resource", qualified_resource(&resource.group, &resource.resource));
-        refuse_all_but_reads(about, &resource, exchange.is_upgrade())?;
+        refuse_all_but_reads(about, &resource)?;
         let options = Options::parse(&resource, &exchange.info.query, &exchange.head.headers)?;
         let verb = resource.verb;
         let read = Read::in_place(&self.virtuals, *found, review.identity.clone(), resource, options).await;

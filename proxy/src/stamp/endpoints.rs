@@ -22,7 +22,7 @@ pub async fn serve(workspaces: &Workspaces, exchange: Box<Exchange>) -> Result<R
     let Some(shards) = workspaces.shards.clone() else { return exchange.forward().await };
     let host = exchange.host.clone().ok_or_else(|| Status::bad_request("the request needs a Host header"))?;
     let (rewriter, verb) = (Rewriter { shards, host }, exchange.resource()?.verb);
-    let Rewritable { head, chunks, .. } = match exchange.forward_for_rewriting(verb, "endpoint URLs").await? {
+    let Rewritable { head, chunks, .. } = match exchange.forward_for_rewriting(verb).await? {
         Reply::Success(rewritable) => rewritable,
         Reply::Other(response) => return Ok(response),
     };

@@ -7,6 +7,7 @@ use crate::{
     harness::{
         scene::{READ, unique},
         space::{CRDS, EXPORTS, LOGICAL_CLUSTER, Space, WORKSPACES},
+        websocket::*,
         *,
     },
 };
@@ -35,6 +36,8 @@ pub async fn a_binding_gives_and_takes_the_replica(mut s: Scene) {
     let own_version = version(&s.via.read(&own_maps).await);
     let own_maps = format!("{own_maps}?watch=1&resourceVersion={own_version}");
     let mut own_watch = s.via.watch(&own_maps).await;
+    let browser = like_a_browser(&s.proxy.client().at(&s.consumer.path), "admin-token");
+    let mut own_websocket = WebSocketWatch::open(&browser, &own_maps).await;
     let binary =
         s.via.accept("application/vnd.kubernetes.protobuf").open("GET", &own_maps, Vec::new()).await.unwrap();
 
@@ -57,6 +60,7 @@ pub async fn a_binding_gives_and_takes_the_replica(mut s: Scene) {
     }
     // The watches on the consumer's own ConfigMaps ended when the replica took them over.
     own_watch.expect_error(410).await;
+    assert_eq!(own_websocket.expect("ERROR -").await["code"], 410);
     in_time("the end", binary.into_body().collect()).await.unwrap();
 
     // An export of the same name in another workspace is another export.

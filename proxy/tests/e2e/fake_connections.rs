@@ -86,7 +86,7 @@ pub async fn watches_do_not_block_requests() {
     via.read(WIDGETS).await;
 }
 
-pub async fn upgrades_pass_or_are_refused() {
+pub async fn upgrades_pass() {
     let mut fake = Fake::start("h2").await;
     fake.serve_as(&Ca::new("named"), "kcp.internal");
     let setup = fake.setup(json!({}));
@@ -104,9 +104,6 @@ pub async fn upgrades_pass_or_are_refused() {
         }
         let upgrading = via.http1().with("connection", "Upgrade").with("upgrade", protocol);
         assert_eq!(upgrading.get("/refused").await.status(403), "scripted failure");
-        for path in [WIDGETS, BINDINGS, SLICES] {
-            assert_has(&upgrading.get(&format!("{path}?watch=1")).await.status(400), "upgraded connection");
-        }
     }
     assert!(fake.seen("/").iter().all(|seen| seen.connection.server_name.as_deref() == Some("kcp.internal")));
     eventually!(proxy.metric("open_tunnels").await == 0.0);

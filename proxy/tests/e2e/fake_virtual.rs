@@ -8,6 +8,7 @@ use crate::{
     harness::{
         fake::{Fake, ScriptedResponse, WIDGETS, list, object, status},
         replication::{Release, Replication},
+        websocket::WebSocketWatch,
         *,
     },
     watching::WATCH_LIST,
@@ -57,8 +58,7 @@ pub async fn the_first_request_after_a_binding_is_filtered() {
             assert_hidden_looks_missing(&via).await;
             let listed = via.read(&format!("{WIDGETS}?limit=1")).await;
             assert_eq!(listed["items"][0]["metadata"]["annotations"], json!({"kcp.io/cluster": "consumer"}));
-            let upgrade = via.http1().with("connection", "upgrade").with("upgrade", "websocket");
-            upgrade.get(&format!("{WIDGETS}?watch=1")).await.status(400);
+            WebSocketWatch::open(&via, &format!("{WIDGETS}?watch=1")).await.expect("ADDED shown").await;
 
             let reads = kcp.fake.seen("widgets");
             assert!(

@@ -16,6 +16,7 @@ pub mod space;
 #[path = "../support/store.rs"]
 pub mod store;
 pub mod tiers;
+pub mod websocket;
 
 use std::time::Duration;
 

@@ -8,6 +8,7 @@ use crate::{
         fake::Fake,
         proxy::Kubectl,
         scene::{READ, unique},
+        websocket::*,
         *,
     },
 };
@@ -147,6 +148,12 @@ pub async fn a_sidecar_runs_as_its_user(mut s: Scene) {
     for stranger in [s.proxy.client().at(&s.consumer.path), s.via.clone(), s.via.user("alice")] {
         stranger.get("/api").await.status(401);
     }
+
+    let stranger = s.proxy.client().at(&s.consumer.path);
+    let browser = like_a_browser(&stranger, &s.proxy.setup.read(".vwproxy/token"));
+    let watch = format!("{}?watch=1", s.within(&s.both));
+    WebSocketWatch::open(&browser, &watch).await.expect("ADDED shown").await;
+    WebSocketWatch::upgrading(&like_a_browser(&stranger, "alice-token")).get(&watch).await.status(401);
 
     // The application keeps the kubeconfig that it read at its start.
     let first = s.proxy.setup.read(".vwproxy/kubeconfig");

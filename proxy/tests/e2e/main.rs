@@ -41,6 +41,7 @@ mod shipping;
 mod stamping;
 mod system_bindings;
 mod watching;
+mod websockets;
 
 use std::{
     process::ExitCode,
@@ -157,6 +158,8 @@ fn main() -> ExitCode {
         initial_events_end_once,
         tables_stay_tables,
     );
+    staged!(everywhere, websockets: a_replica_is_watched_over_a_websocket);
+    staged!([Kcp, Routed], websockets: kcps_own_types_are_rewritten_over_a_websocket);
     staged!(everywhere, routing:
         selectors_only_narrow,
         core_types_share_named_namespaces_or_shadow,
@@ -215,7 +218,7 @@ fn main() -> ExitCode {
     alone!(fake_connections:
         watches_leave_nothing_behind,
         watches_do_not_block_requests,
-        upgrades_pass_or_are_refused,
+        upgrades_pass,
         credentials_go_only_where_they_belong,
         writes_survive_goaway,
         a_bad_token_never_shares_a_connection_with_a_working_one,

@@ -4,7 +4,7 @@ use futures_util::future::join_all;
 
 use crate::{
     eventually,
-    harness::{fake::BINDINGS, policies::causes, scene::unique, space::*, *},
+    harness::{fake::BINDINGS, policies::causes, scene::unique, space::*, websocket::*, *},
 };
 
 struct Offered {
@@ -90,6 +90,8 @@ pub async fn the_first_create_binds_and_open_watches_see_it(scene: Scene) {
         "true"
     );
     let following = kubectl.spawn("get databases --watch");
+    let browser = like_a_browser(&scene.proxy.client().at(&scene.consumer.path), "admin-token");
+    let mut websocket = WebSocketWatch::open(&browser, &resumed).await;
 
     // None of these is an authorized create.
     let file = scene.manifest(it.database("first"));
@@ -117,6 +119,7 @@ pub async fn the_first_create_binds_and_open_watches_see_it(scene: Scene) {
     assert!(alice.names(url).await.is_empty() && it.bindings().await.is_empty());
 
     assert_has(&kubectl.ok(&format!("apply {file}")).await, "first created");
+    websocket.expect("ADDED first").await;
     let [binding] = &it.bindings().await[..] else { panic!("not one binding") };
     assert_eq!(
         (&binding["status"]["phase"], &binding["spec"]["permissionClaims"]),

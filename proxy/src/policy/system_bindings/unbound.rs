@@ -90,12 +90,8 @@ pub fn watch(
     mut bindings: Follower<Bindings>,
     next: Next,
 ) -> Result<Response, Status> {
+    let exchange = exchange.without_upgrade();
     let resource = exchange.resource()?;
-    if exchange.is_upgrade() {
-        return Err(Status::bad_request(
-            "a type that is not bound yet cannot be watched over an upgraded connection; use a plain GET",
-        ));
-    }
     let (query, format) =
         (exchange.info.query.clone(), Format::negotiate(&exchange.head.headers, Verb::Watch)?);
     let mut first = Vec::new();

@@ -3,6 +3,7 @@
 use bytes::Bytes;
 use http::StatusCode;
 use serde_json::{Value, json};
+use serde_saphyr::DuplicateKeyPolicy;
 
 use super::{Status, protobuf};
 
@@ -114,14 +115,35 @@ impl Payload {
 
 pub fn read_object(media_type: &str, body: &[u8]) -> Result<Value, Status> {
     let read = match serde_json::from_slice(body) {
-        // Kubernetes reads YAML 1.1.
-        Err(_) if media_type.ends_with("yaml") => {
-            let options = serde_saphyr::options! { legacy_octal_numbers: true, with_snippet: false };
-            serde_saphyr::from_slice_with_options(body, options).map_err(|error| unreadable(&error))
-        }
+        Err(_) if media_type.ends_with("yaml") => read_yaml(body, DuplicateKeyPolicy::LastWins),
         read => read.map_err(|error| unreadable(&error)),
     };
     Some(read?).filter(Value::is_object).ok_or_else(|| unreadable(&"it is not an object"))
+}
+
+/// Kubernetes reads YAML 1.1.
+fn read_yaml(body: &[u8], duplicate_keys: DuplicateKeyPolicy) -> Result<Value, Status> {
+    let options = serde_saphyr::options! { legacy_octal_numbers: true, with_snippet: false, duplicate_keys: duplicate_keys };
+    serde_saphyr::from_slice_with_options(body, options).map_err(|error| unreadable(&error))
+}
+
+/// Whether the body repeats a key, which its `Payload` no longer shows.
+pub fn may_repeat_a_key(media_type: &str, body: &[u8]) -> bool {
+    match serde_json::from_slice::<Value>(body) {
+        Ok(value) => count_keys(body) != count_keys(value.to_string().as_bytes()),
+        Err(_) => media_type.ends_with("yaml") && read_yaml(body, DuplicateKeyPolicy::Error).is_err(),
+    }
+}
+
+/// In valid JSON, each colon outside a string follows a key.
+fn count_keys(json: &[u8]) -> usize {
+    let (mut in_string, mut is_escaped) = (false, false);
+    let follows_key = |byte: &&u8| {
+        in_string ^= **byte == b'"' && !is_escaped;
+        is_escaped = **byte == b'\\' && !is_escaped;
+        **byte == b':' && !in_string
+    };
+    json.iter().filter(follows_key).count()
 }
 
 /// Sets the field at `path`. A parent that is missing or is not an object is replaced with an object.

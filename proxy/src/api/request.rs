@@ -283,6 +283,11 @@ impl Resource {
         collection_path(&self.group, &self.version, namespace, &self.resource)
     }
 
+    /// The namespace for authorization and logs. To a server, a Namespace is in itself.
+    pub fn authorized_namespace(&self) -> Option<&str> {
+        self.namespace.as_deref().or(self.name.as_deref().filter(|_| self.resource == "namespaces"))
+    }
+
     /// The object name for authorization: from the path, or from the field selector of a list or watch.
     pub fn authorized_name<'a>(&'a self, query: &'a Query) -> Option<&'a str> {
         match (&self.name, self.verb) {

@@ -7,7 +7,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
-use super::Identity;
+use super::{Credential, Identity};
 use crate::{
     api::{
         Status, collection_path, qualified_resource,
@@ -121,10 +121,12 @@ impl AccessReview {
             attributes.review(identity.client(backend), backend, workspace, identity.headers()).await;
         // Constrained impersonation is granted for certain verbs and resources, and the server has checked
         // it only against creating the review. The read itself makes the server check the right thing.
-        let may_be_allowed =
-            allowed.as_ref().map_or_else(|error| error.code() == Some(403), |allowed| *allowed);
-        if may_be_allowed
-            && (identity.impersonates() || identity.client(backend).impersonates())
+        let is_review_refused = allowed.as_ref().is_err_and(|error| error.code() == Some(403));
+        let impersonates = identity.impersonates() || identity.client(backend).impersonates();
+        // An anonymous caller may not create reviews, whatever else RBAC allows it.
+        let is_anonymous = matches!(identity.credential, Credential::None);
+        if (impersonates && matches!(allowed, Ok(true))
+            || (impersonates || is_anonymous) && is_review_refused)
             && let Some(target) = attributes.read_target()
         {
             allowed = self.try_read(&backend.url(workspace, &target), allowed.is_ok()).await;
@@ -183,7 +185,7 @@ impl Attributes {
             version: resource.version.clone(),
             resource: resource.resource.clone(),
             subresource: resource.subresource.clone().unwrap_or_default(),
-            namespace: resource.namespace.clone().unwrap_or_default(),
+            namespace: resource.authorized_namespace().unwrap_or_default().to_owned(),
             name: resource.authorized_name(query).unwrap_or_default().to_owned(),
         }
     }
@@ -211,15 +213,17 @@ impl Attributes {
     }
 
     /// The path and query of the cheapest request with these attributes, if they describe a plain read.
+    /// Discovery stands in for `workspace_access`.
     fn read_target(&self) -> Option<String> {
         let Self { verb, group, version, resource, subresource, namespace, name } = self;
-        let namespace = Some(namespace.as_str()).filter(|namespace| !namespace.is_empty());
+        let namespace = Some(namespace.as_str()).filter(|it| !it.is_empty() && resource != "namespaces");
         let collection = collection_path(group, version, namespace, resource);
         let query = match (*verb, subresource.as_str()) {
             ("get", "") => return Some(format!("{collection}/{}", escape(name))),
             ("get", "status") => return Some(format!("{collection}/{}/status", escape(name))),
             ("list", "") => Query::default().with("limit", 1),
             ("watch", "") => Query::default().with("watch", true).with("timeoutSeconds", 1),
+            _ if resource == "selfsubjectaccessreviews" => return Some("/apis".into()),
             _ => return None,
         };
         let query = if name.is_empty() { query } else { query.with("fieldSelector", name_selector(name)) };

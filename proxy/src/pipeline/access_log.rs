@@ -117,7 +117,7 @@ impl Line {
             workspace = workspace.as_deref().map(truncate),
             replica,
             verb = resource.map(|resource| resource.verb.as_str()),
-            namespace = resource.and_then(|resource| resource.namespace.as_deref().map(truncate)),
+            namespace = resource.and_then(|resource| resource.authorized_namespace().map(truncate)),
             name = resource.and_then(|resource| resource.name.as_deref().map(truncate)),
             method = truncate(method.as_str()),
             path,

@@ -22,7 +22,7 @@ use crate::{
     exchange::{Exchange, Next, Reply, RequestBody, Services},
     replica::{Candidates, Cursor},
     stamp::{self, endpoints},
-    workspace::Tracked,
+    workspace::{Scope, Tracked, Via},
 };
 
 pub async fn dispatch(
@@ -122,6 +122,7 @@ async fn run_handler(
 
     // The other handlers are boxed, so that a forwarded request does not carry their large futures.
     let outcome = match handler {
+        Handler::Forward if may_be_for_the_server(&exchange) => Box::pin(forward_to_server(exchange)).await,
         Handler::Forward => exchange.forward().await,
         Handler::NamespaceWrite => Box::pin(write_namespace(services, exchange)).await,
         Handler::Replica(candidates) => Box::pin(replicas.serve(exchange, candidates)).await,
@@ -155,6 +156,23 @@ async fn run_handler(
         }
         Some(Verb::List) => Err(expired),
         _ => Ok(response),
+    }
+}
+
+fn may_be_for_the_server(Exchange { info, to, head, .. }: &Exchange) -> bool {
+    to.via == Via::Implied
+        && to.workspace().is_some()
+        && info.target == Target::Other
+        && head.method == Method::GET
+}
+
+/// kcp 0.32 sends 501 for a path of the whole server, such as `/metrics`, once the proxy has added a workspace to it.
+async fn forward_to_server(exchange: Box<Exchange>) -> Result<Response, Status> {
+    let mut as_sent = exchange.without_body();
+    as_sent.to.scope = Scope::None;
+    match exchange.forward().await? {
+        response if response.status() == StatusCode::NOT_IMPLEMENTED => as_sent.forward().await,
+        response => Ok(response),
     }
 }
 

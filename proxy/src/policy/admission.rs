@@ -2,6 +2,7 @@
 
 mod chain;
 mod classes;
+mod duplicates;
 mod inline;
 pub mod offline;
 mod presets;

@@ -9,7 +9,7 @@ use bytes::Bytes;
 use http::{HeaderValue, Method, StatusCode, header};
 use serde_json::{Value, json};
 
-use super::{chain::AdmissionChain, classes::Choices, request::AdmissionRequest};
+use super::{chain::AdmissionChain, classes::Choices, duplicates, request::AdmissionRequest};
 use crate::{
     api::{
         Response, Status, body,
@@ -20,7 +20,7 @@ use crate::{
     },
     auth::user_info,
     config::Operation,
-    exchange::{Exchange, Next, Services, open},
+    exchange::{Exchange, Next, Reply, Services, open},
     rewrite::Malformed,
     upstream::Error,
     workspace::Via,
@@ -70,6 +70,14 @@ pub async fn admit(
         return Err(Status::new(StatusCode::METHOD_NOT_ALLOWED, message));
     }
     let body = exchange.buffer_body(services).await?;
+    let mut warnings = Vec::new();
+    // A server would ignore `?dryRun` beside DeleteOptions.
+    if resource.verb != Verb::Delete {
+        warnings = match duplicates::validate(&exchange, next).await? {
+            Reply::Success(warnings) => warnings,
+            Reply::Other(refusal) => return Ok(refusal),
+        };
+    }
     let write = InlineWrite { services, chain, choices, exchange: &exchange, resource, next };
     for attempt in 0..ATTEMPTS {
         let outcome = match resource.verb {
@@ -77,7 +85,7 @@ pub async fn admit(
             _ => write.store(body.clone()).await,
         };
         match outcome {
-            Ok(response) => return Ok(response),
+            Ok(response) => return Ok(duplicates::add_warnings(response, warnings)),
             Err(WriteError::Refused(response)) => return Ok(*response),
             Err(WriteError::Failed(status)) => return Err(status),
             Err(WriteError::Changed) => {

@@ -1,14 +1,16 @@
-//! Adds types to a workspace's discovery and OpenAPI v3 documents, for replicas and for system bindings.
+//! Adds types to a workspace's discovery and OpenAPI documents, for replicas and for system bindings.
 
 mod documents;
 mod fetched;
 mod openapi;
+mod openapi_v2;
 
 use std::sync::Arc;
 
 pub use documents::merge;
 pub use fetched::Fetched;
 pub use openapi::{extract as extract_openapi, merge as merge_openapi, references};
+pub use openapi_v2::{OpenApiV2Cache, merge as merge_openapi_v2};
 use serde_json::Value;
 
 use crate::workspace::ResourceType;

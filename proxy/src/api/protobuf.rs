@@ -42,15 +42,27 @@ pub fn all(message: &[u8], number: u64) -> Option<Vec<&[u8]>> {
 
 /// Encodes a string or a message as field `number`.
 pub fn field(number: u64, content: &[u8]) -> Vec<u8> {
+    [&varints([number << 3 | 2, content.len() as u64]), content].concat()
+}
+
+/// Encodes an integer or a boolean as field `number`.
+pub fn integer_field(number: u64, value: i64) -> Vec<u8> {
+    varints([number << 3, value as u64])
+}
+
+pub fn double_field(number: u64, value: f64) -> Vec<u8> {
+    [&varints([number << 3 | 1]), &value.to_le_bytes()[..]].concat()
+}
+
+fn varints(values: impl IntoIterator<Item = u64>) -> Vec<u8> {
     let mut out = Vec::new();
-    for mut value in [number << 3 | 2, content.len() as u64] {
+    for mut value in values {
         while value >= 0x80 {
             out.push(value as u8 | 0x80);
             value >>= 7;
         }
         out.push(value as u8);
     }
-    out.extend_from_slice(content);
     out
 }
 

@@ -62,8 +62,7 @@ impl Fetched {
             return Response::from_parts(head, body::full(own));
         }
         let text = document.to_string() + "\n";
-        let etag =
-            HeaderValue::try_from(format!("\"{:016x}\"", digest::short([&text]))).expect("hex is ASCII");
+        let etag = etag_of(text.as_bytes());
         let mut response = json_response(body::full(text));
         if known_etag.as_ref() == Some(&etag) {
             (*response.status_mut(), *response.body_mut()) = (StatusCode::NOT_MODIFIED, body::empty());
@@ -78,4 +77,8 @@ impl Fetched {
         *response.headers_mut() = head.headers;
         response
     }
+}
+
+pub(super) fn etag_of(body: &[u8]) -> HeaderValue {
+    HeaderValue::try_from(format!("\"{:016x}\"", digest::short([body]))).expect("hex is ASCII")
 }

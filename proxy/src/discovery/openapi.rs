@@ -55,23 +55,32 @@ pub fn merge(own: &mut Value, extract: &Value, added: &AddedType<'_>, version: &
         *own = extract.clone();
         return;
     }
-    let paths = object_at(own, "paths");
-    let is_same = |path: &String| below_resource(path, added.group, version, added.resource).is_some();
-    if !added.replaces && paths.keys().any(is_same) {
-        return;
+    if merge_paths(own, &extract["paths"], added, version) {
+        object_at(own, "components");
+        for (section, components) in extract["components"].as_object().into_iter().flatten() {
+            merge_components(object_at(&mut own["components"], section), components, added);
+        }
     }
-    paths.retain(|path, _| !is_same(path));
-    paths.extend(extract["paths"].as_object().cloned().unwrap_or_default());
+}
 
-    object_at(own, "components");
-    for (section, components) in extract["components"].as_object().into_iter().flatten() {
-        let own = object_at(&mut own["components"], section);
-        for (name, component) in components.as_object().into_iter().flatten() {
-            // Keep the consumer's version of shared components, such as ObjectMeta.
-            let is_resource = component["x-kubernetes-group-version-kind"][0]["group"] == added.group;
-            if is_resource || !own.contains_key(name) {
-                own.insert(name.clone(), component.clone());
-            }
+/// Returns false if the document keeps a type of its own of that name.
+pub(super) fn merge_paths(own: &mut Value, paths: &Value, added: &AddedType<'_>, version: &str) -> bool {
+    let own = object_at(own, "paths");
+    let is_same = |path: &String| below_resource(path, added.group, version, added.resource).is_some();
+    if !added.replaces && own.keys().any(is_same) {
+        return false;
+    }
+    own.retain(|path, _| !is_same(path));
+    own.extend(paths.as_object().cloned().unwrap_or_default());
+    true
+}
+
+pub(super) fn merge_components(own: &mut Map<String, Value>, components: &Value, added: &AddedType<'_>) {
+    for (name, component) in components.as_object().into_iter().flatten() {
+        // Keep the consumer's version of shared components, such as ObjectMeta.
+        let is_resource = component["x-kubernetes-group-version-kind"][0]["group"] == added.group;
+        if is_resource || !own.contains_key(name) {
+            own.insert(name.clone(), component.clone());
         }
     }
 }

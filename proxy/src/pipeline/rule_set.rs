@@ -51,7 +51,7 @@ impl RuleSet {
     pub fn compile(config: &Config, previous: Option<&Self>) -> anyhow::Result<Self> {
         let replicas =
             ReplicaSet::compile(&config.replicas, previous.map_or(&ReplicaSet::default(), |it| &it.replicas));
-        let api_sets = Arc::new(ApiSets(config.api_policies.clone()));
+        let api_sets = Arc::new(ApiSets::new(config.api_policies.clone()));
         let system_bindings =
             SystemBindings::new(config.system_bindings.clone(), previous.map(|it| &*it.system_bindings));
         let admission =

@@ -6,25 +6,29 @@ mod openapi;
 use std::collections::HashSet;
 
 use futures_util::future::{BoxFuture, LocalBoxFuture, join_all};
-use http::{HeaderValue, Method, StatusCode, header};
+use http::{Method, StatusCode};
 use serde_json::Value;
 
 use crate::{
     api::{
-        Response, Status, accept, body, group_version_path,
+        Response, Status, group_version_path,
         query::{escape, unescape},
         request::{Document, RequestInfo, Resource, Target},
     },
     checker::Checker,
     config::{ApiPolicy, ValidationAction},
-    discovery::Fetched,
+    digest,
+    discovery::{Fetched, OpenApiV2Cache},
     exchange::{Exchange, Next, Policy, PolicyRule, Refusal, Reply, Responding, Services, open},
     rewrite::Malformed,
     upstream::Error,
     workspace::Destination,
 };
 
-pub struct ApiSets(pub Vec<ApiPolicy>);
+pub struct ApiSets {
+    rules: Vec<ApiPolicy>,
+    openapi_v2: OpenApiV2Cache,
+}
 
 /// The rules that apply in one workspace, each with its index. An API is hidden if any of them hides it.
 struct ApiSet<'a>(Vec<(usize, &'a ApiPolicy)>);
@@ -35,21 +39,27 @@ impl Policy for ApiSets {
     }
 
     fn may_apply(&self, info: &RequestInfo, to: &Destination) -> bool {
-        self.0.iter().any(|rule| may_hide(rule, info, to))
+        self.rules.iter().any(|rule| may_hide(rule, info, to))
     }
 
     fn serve<'a>(&'a self, services: &'a Services, exchange: Box<Exchange>, next: Next) -> Responding<'a> {
         Box::pin(async move {
             let set = self.select(services, &exchange.info, &exchange.to).await?;
             match (&exchange.info.target, set.0.first()) {
+                (Target::Discovery(Document::OpenApiV2), Some(_)) => {
+                    let edits = digest::of(set.0.iter().map(|(index, _)| index.to_be_bytes()));
+                    self.openapi_v2
+                        .serve(&exchange, |it| next.run(it), edits, |it| openapi::prune(it, &set))
+                        .await
+                }
                 (Target::Discovery(document), Some(_)) => {
                     set.serve_document(&exchange, document, &next).await
                 }
-                (Target::Resource(Resource { resource, namespace, name, .. }), Some((index, _))) => {
+                (Target::Resource(it @ Resource { resource, name, .. }), Some((index, _))) => {
                     // A server sends 404 for a resource that it lacks only once the caller is authorized for it.
                     exchange.authorize(services, exchange.attributes()?).await?;
                     let (rule, to, action) = (&key(*index), &exchange.to, ValidationAction::Deny);
-                    let (namespace, name) = (namespace.as_deref(), name.as_deref());
+                    let (namespace, name) = (it.authorized_namespace(), name.as_deref());
                     Refusal { policy: "apiPolicies", rule, action, to, resource, namespace, name }.record();
                     Err(Status::no_such_resource())
                 }
@@ -69,7 +79,7 @@ impl Policy for ApiSets {
 
     fn explain(&self, request: Option<(&RequestInfo, &Destination)>) -> Vec<PolicyRule<'_>> {
         let rules = self
-            .0
+            .rules
             .iter()
             .enumerate()
             .filter(|(_, it)| request.is_none_or(|(info, to)| may_hide(it, info, to)));
@@ -91,7 +101,7 @@ impl Policy for ApiSets {
 
     fn check<'a>(&'a self, checker: &'a mut Checker) -> LocalBoxFuture<'a, ()> {
         Box::pin(async move {
-            for (index, rule) in self.0.iter().enumerate() {
+            for (index, rule) in self.rules.iter().enumerate() {
                 let (key, field) = (key(index), if rule.hide.is_some() { "hide" } else { "only" });
                 let paths = checker.selected(Some(&rule.workspaces), &key).await;
                 for (index, apis) in rule.hide.iter().chain(&rule.only).flatten().enumerate() {
@@ -107,6 +117,10 @@ impl Policy for ApiSets {
 }
 
 impl ApiSets {
+    pub fn new(rules: Vec<ApiPolicy>) -> Self {
+        Self { rules, openapi_v2: OpenApiV2Cache::default() }
+    }
+
     async fn select(
         &self,
         services: &Services,
@@ -114,7 +128,7 @@ impl ApiSets {
         to: &Destination,
     ) -> Result<ApiSet<'_>, Status> {
         let mut rules = Vec::new();
-        for (index, rule) in self.0.iter().enumerate() {
+        for (index, rule) in self.rules.iter().enumerate() {
             if may_hide(rule, info, to) && rule.workspaces.restricts(to, &services.workspaces).await? {
                 rules.push((index, rule));
             }
@@ -157,12 +171,6 @@ impl ApiSet<'_> {
         document: &Document,
         next: &Next,
     ) -> Result<Response, Status> {
-        let (headers, protobuf) = (&exchange.head.headers, b"application/com.github.proto-openapi");
-        let wants_protobuf =
-            headers.get(header::ACCEPT).is_some_and(|it| it.as_bytes().starts_with(protobuf));
-        if *document == Document::OpenApiV2 && (wants_protobuf || accept::json_only(headers).is_err()) {
-            return self.serve_protobuf(exchange, next).await;
-        }
         let mut fetched = match Fetched::with(exchange.without_body(), document, |it| next.run(it)).await? {
             Reply::Success(fetched) => fetched,
             Reply::Other(response) => return Ok(response),
@@ -197,27 +205,6 @@ impl ApiSet<'_> {
             is_gone.then_some((group, version))
         });
         join_all(emptied.collect::<Vec<_>>()).await.into_iter().flatten().collect()
-    }
-
-    /// kubectl reads OpenAPI v2 as protobuf only. The JSON form is pruned first, and shows what to remove from it.
-    async fn serve_protobuf(&self, exchange: &Exchange, next: &Next) -> Result<Response, Status> {
-        let mut json = match get_json(exchange.without_body(), next).await? {
-            Reply::Success(json) => json,
-            Reply::Other(response) => return Ok(response),
-        };
-        let accept =
-            exchange.head.headers.get(header::ACCEPT).cloned().unwrap_or(HeaderValue::from_static("*/*"));
-        let response = next.run(exchange.without_body().accepting(accept)).await?;
-        if response.status() != StatusCode::OK {
-            return Ok(response);
-        }
-        let (head, chunks) = open(response);
-        openapi::prune(&mut json, self);
-        let pruned = openapi::prune_protobuf(&chunks.collect().await?, &json);
-        Ok(Response::from_parts(
-            head,
-            body::full(pruned.ok_or(Error::from(Malformed::Field("OpenAPI's protobuf")))?),
-        ))
     }
 }
 

@@ -1,17 +1,18 @@
-//! Adds a workspace's replicas to its discovery and OpenAPI v3 documents.
+//! Adds a workspace's replicas to its discovery and OpenAPI documents.
 
 use std::{sync::Arc, time::Duration};
 
 use futures_util::future::join_all;
+use http::StatusCode;
 use serde_json::Value;
 
 use super::{Candidates, Freshness, Replica, Replicas, SourceError, consumers::Matches, copy::Phase};
 use crate::{
-    api::{Response, Status, group_version_path, request::Document},
-    auth::Attributes,
+    api::{Response, Status, group_version_path, request::Document, warn},
+    auth::{AccessReview, Attributes},
     cache::Cache,
-    digest::Digest,
-    discovery::{self, AddedType, Fetched, Verbs},
+    digest::{self, Digest},
+    discovery::{self, AddedType, Fetched, OpenApiV2Cache, Verbs},
     exchange::{Exchange, Reply},
     sync::lock,
     workspace::{DISCOVERY_TTL, ResourceType},
@@ -24,18 +25,24 @@ const MAX_OPENAPI_EXTRACTS: u64 = 256;
 const OPENAPI_DOCUMENT_TTL: Duration = Duration::from_secs(1);
 const MAX_OPENAPI_DOCUMENTS: u64 = 4;
 
-type OpenApi = Result<Arc<Value>, SourceError>;
+/// The part of a source's OpenAPI v3 that describes one replica in one version.
+struct Extract {
+    document: Value,
+    digest: Digest,
+}
 
 pub struct OpenApiCache {
     /// A source's document for one group version, by its workspace and path.
-    documents: Cache<(String, String), OpenApi>,
-    /// The part of that which describes one replica, by `source_key` and version.
-    extracts: Cache<(Digest, String), OpenApi>,
+    documents: Cache<(String, String), Result<Arc<Value>, SourceError>>,
+    /// By `source_key` and version.
+    extracts: Cache<(Digest, String), Result<Arc<Extract>, SourceError>>,
+    v2: OpenApiV2Cache,
 }
 
 impl Default for OpenApiCache {
     fn default() -> Self {
-        Self { documents: Cache::new(MAX_OPENAPI_DOCUMENTS), extracts: Cache::new(MAX_OPENAPI_EXTRACTS) }
+        let (documents, extracts) = (Cache::new(MAX_OPENAPI_DOCUMENTS), Cache::new(MAX_OPENAPI_EXTRACTS));
+        Self { documents, extracts, v2: OpenApiV2Cache::default() }
     }
 }
 
@@ -53,6 +60,9 @@ impl Replicas {
         let Some(found) = found.filter(|found| !found.as_ref().is_ok_and(Matches::is_empty)) else {
             return exchange.forward().await;
         };
+        if document == Document::OpenApiV2 {
+            return self.serve_openapi_v2(exchange, found, &review).await;
+        }
         let mut fetched = match Fetched::with(exchange, &document, Exchange::forward).await? {
             Reply::Success(fetched) => fetched,
             Reply::Other(response) => return Ok(response),
@@ -61,16 +71,65 @@ impl Replicas {
         Ok(fetched.into_response(&outages))
     }
 
-    /// Merges into `own`, which is null if the consumer has no such document. Returns the outages to warn about.
-    async fn merge(
+    async fn serve_openapi_v2(
         self: &Arc<Self>,
-        own: &mut Value,
-        document: &Document,
-        matches: Matches,
-    ) -> Result<Vec<Status>, Status> {
-        let replicas: Vec<Arc<Replica>> =
-            matches.replicas.into_iter().map(|matched| matched.replica).collect();
-        let (mut added, mut outages) = (Vec::new(), matches.errors);
+        exchange: Box<Exchange>,
+        found: Result<Matches, Status>,
+        review: &AccessReview,
+    ) -> Result<Response, Status> {
+        // Only a caller who may enter the workspace gets an error of the proxy's, or causes a read of a source.
+        match self.services.authorizer.authorize(review).await {
+            Err(refusal) if matches!(refusal.code.as_u16(), 401 | 403) => return exchange.forward().await,
+            outcome => outcome?,
+        }
+        let Matches { replicas, errors: mut outages, .. } = found?;
+        let replicas: Vec<Arc<Replica>> = replicas.into_iter().map(|matched| matched.replica).collect();
+        let added = self.added_types(&replicas, &mut outages).await;
+        let mut versions = Vec::new();
+        for (replica, it) in added.iter().filter(|(_, it)| it.is_available) {
+            versions.extend(it.served.versions.iter().map(|version| (*replica, it, &version.name)));
+        }
+        let reading: Vec<_> = versions
+            .iter()
+            .map(|(replica, _, version)| {
+                with_timeout(self.clone().openapi(Arc::clone(replica), (*version).clone()))
+            })
+            .collect();
+        let (mut extracts, mut edits) = (Vec::new(), Vec::new());
+        for (extract, (replica, it, version)) in join_all(reading).await.into_iter().zip(versions) {
+            match extract {
+                Ok(extract) => {
+                    edits.push([&extract.digest[..], &[it.replaces.into()]].concat());
+                    extracts.push((extract, it, version));
+                }
+                Err(error) => outages.push(error.to_status(replica)),
+            }
+        }
+        let merge = |own: &mut Value| {
+            for (extract, it, version) in &extracts {
+                discovery::merge_openapi_v2(own, &extract.document, it, version);
+            }
+        };
+        let mut response =
+            match self.openapi.v2.serve(&exchange, Exchange::forward, digest::of(edits), merge).await {
+                // The document is too large to edit, and the consumer's own APIs have to keep working.
+                Err(unreadable) if unreadable.code == StatusCode::BAD_GATEWAY => {
+                    outages.push(Status::unavailable(format!("OpenAPI v2 lacks the replicas: {unreadable}")));
+                    exchange.forward().await?
+                }
+                outcome => outcome?,
+            };
+        outages.iter().for_each(|outage| warn(response.headers_mut(), &outage.message));
+        Ok(response)
+    }
+
+    /// Each replica's type, as its source describes it or last described it.
+    async fn added_types<'r>(
+        self: &Arc<Self>,
+        replicas: &'r [Arc<Replica>],
+        outages: &mut Vec<Status>,
+    ) -> Vec<(&'r Arc<Replica>, AddedType<'r>)> {
+        let mut added = Vec::new();
         let source = |replica: &Arc<Replica>| {
             let (replicas, replica) = (self.clone(), replica.clone());
             with_timeout(async move { replicas.sources.info(&replica, Freshness::Cached).await })
@@ -90,7 +149,18 @@ impl Replicas {
                 Err(_not_served) => {}
             }
         }
+        added
+    }
 
+    /// Merges into `own`, which is null if the consumer has no such document. Returns the outages to warn about.
+    async fn merge(
+        self: &Arc<Self>,
+        own: &mut Value,
+        document: &Document,
+        Matches { replicas, errors: mut outages, .. }: Matches,
+    ) -> Result<Vec<Status>, Status> {
+        let replicas: Vec<Arc<Replica>> = replicas.into_iter().map(|matched| matched.replica).collect();
+        let added = self.added_types(&replicas, &mut outages).await;
         let serves =
             |it: &AddedType<'_>, version: &str| it.is_available && it.served.version(version).is_some();
         let has_resources = match document {
@@ -100,7 +170,7 @@ impl Replicas {
                         continue;
                     }
                     match with_timeout(self.clone().openapi(Arc::clone(replica), version.clone())).await {
-                        Ok(extract) => discovery::merge_openapi(own, &extract, it, version),
+                        Ok(extract) => discovery::merge_openapi(own, &extract.document, it, version),
                         Err(error) => outages.push(error.to_status(replica)),
                     }
                 }
@@ -125,7 +195,7 @@ impl Replicas {
         self: Arc<Self>,
         replica: Arc<Replica>,
         version: String,
-    ) -> Result<Arc<Value>, SourceError> {
+    ) -> Result<Arc<Extract>, SourceError> {
         let (spec, source) = (&replica.spec, self.sources.info(&replica, Freshness::Cached).await?);
         let (workspace, path) =
             (&source.workspace, format!("/openapi/v3{}", group_version_path(&spec.group, &version)));
@@ -138,7 +208,9 @@ impl Replicas {
         let extract = || async {
             match self.openapi.documents.get_or_load((workspace.name.clone(), path.clone()), read).await {
                 Ok(whole) => {
-                    (Ok(Arc::new(discovery::extract_openapi(&whole, spec, &version))), DISCOVERY_TTL)
+                    let document = discovery::extract_openapi(&whole, spec, &version);
+                    let digest = digest::of([document.to_string()]);
+                    (Ok(Arc::new(Extract { document, digest })), DISCOVERY_TTL)
                 }
                 Err(error) => (Err(error), Duration::ZERO),
             }

@@ -76,7 +76,7 @@ impl ReplicaSet {
     pub fn for_document(&self, document: &Document, to: &Destination) -> Candidates {
         let is_described = |group: &str| match document {
             Document::Groups => !group.is_empty(),
-            Document::OpenApiV2 | Document::OpenApiGroup { .. } => false,
+            Document::OpenApiGroup { .. } => false,
             _ => document.group().is_none_or(|described| described == group),
         };
         self.all.iter().filter(|it| is_described(&it.spec.group) && it.may_serve(to)).cloned().collect()

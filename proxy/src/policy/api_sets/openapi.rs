@@ -5,10 +5,7 @@ use serde_json::Value;
 
 use super::ApiSet;
 use crate::{
-    api::{
-        protobuf,
-        request::{RequestInfo, Target},
-    },
+    api::request::{RequestInfo, Target},
     discovery::references,
 };
 
@@ -52,30 +49,4 @@ pub(super) fn prune(document: &mut Value, set: &ApiSet<'_>) {
             !removable.contains(&pointer) || used.contains(&pointer)
         });
     }
-}
-
-/// Filters a protobuf v2 document to the paths and definitions in the JSON `pruned`. `None` if it is malformed.
-pub fn prune_protobuf(document: &[u8], pruned: &Value) -> Option<Vec<u8>> {
-    let mut out = Vec::new();
-    for field in protobuf::fields(document)? {
-        // Field numbers in gnostic's Document: `paths` is 8 with entries in 2, `definitions` is 9 with entries in 1.
-        let (kept, entries) = match field.number {
-            8 => (&pruned["paths"], 2),
-            9 => (&pruned["definitions"], 1),
-            _ => {
-                out.extend_from_slice(field.raw);
-                continue;
-            }
-        };
-        let mut content = Vec::new();
-        for entry in protobuf::fields(field.content)? {
-            if entry.number != entries
-                || kept.get(str::from_utf8(protobuf::all(entry.content, 1)?.last()?).ok()?).is_some()
-            {
-                content.extend_from_slice(entry.raw);
-            }
-        }
-        out.extend(protobuf::field(field.number, &content));
-    }
-    Some(out)
 }

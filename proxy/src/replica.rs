@@ -8,6 +8,7 @@ mod in_place;
 mod merge;
 mod observed;
 mod options;
+mod page;
 mod present;
 mod probe;
 mod read;
@@ -27,7 +28,7 @@ use copy::Copies;
 pub use copy::IDLE_PERIOD;
 pub use cursor::Cursor;
 use futures_util::future::select_all;
-use http::StatusCode;
+use http::{StatusCode, header};
 use options::Options;
 #[cfg(any(test, feature = "fuzz"))]
 pub use present::filter_list;
@@ -45,12 +46,14 @@ use crate::{
     api::{
         Response, Rewritten, Status, accept,
         ending::{Ending, end_on},
+        labels::as_if_absent,
         request::{Resource, Target, Verb},
         trace::Trace,
         warn,
     },
     auth::AccessReview,
     exchange::{Exchange, Services},
+    rewrite::is_tracking_label,
     workspace::BindingWatch,
 };
 
@@ -122,7 +125,11 @@ impl Replicas {
         let Target::Resource(resource) = exchange.info.target else { return Err(Status::no_such_resource()) };
         refuse_all_but_reads(about, &resource)?;
 
-        let options = Options::parse(&resource, &exchange.info.query, &exchange.head.headers)?;
+        let mut options = Options::parse(&resource, &exchange.info.query, &exchange.head.headers)?;
+        if !replica.spec.keep_bookkeeping {
+            options.label_selector =
+                options.label_selector.and_then(|it| as_if_absent(it, is_tracking_label));
+        }
         let verb = resource.verb;
         let read = Read::of_replica(&self.sources, &self.copies, matched, consumer, resource, options).await;
         let is_hit = read.as_ref().is_ok_and(|read| read.copy().is_some());
@@ -186,6 +193,8 @@ impl Replicas {
         review: Box<AccessReview>,
         trace: Arc<Trace>,
     ) -> Result<Response, Status> {
+        let source =
+            read.as_ref().ok().map(|read| (read.origin.history.clone(), read.resource.version.clone()));
         let responding = async {
             let mut read = read?;
             read.origin.trace = Some(trace);
@@ -198,13 +207,19 @@ impl Replicas {
                 _ => read.get().await,
             }
         };
-        match responding.await {
+        let outcome = match responding.await {
             Err(status) if verb == Verb::Watch && status.code == StatusCode::GONE => {
                 Box::pin(self.relists.wait()).await;
                 Ok(status.into_watch_response())
             }
+            Err(status) if status.code == StatusCode::NOT_FOUND => Ok(status.into_response()),
             outcome => outcome,
+        };
+        let mut response = outcome?;
+        for warning in source.iter().flat_map(|(history, version)| history.warnings.of(version)) {
+            response.headers_mut().append(header::WARNING, warning);
         }
+        Ok(response)
     }
 }
 

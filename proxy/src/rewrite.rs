@@ -4,6 +4,7 @@
 //! bytes are copied.
 
 mod ages;
+mod bookkeeping;
 mod endpoints;
 mod event;
 mod fields;
@@ -15,6 +16,7 @@ mod split;
 mod write;
 
 pub use ages::AgeColumns;
+pub use bookkeeping::is_tracking_label;
 pub use endpoints::Endpoints;
 pub use event::{Event, EventType, EventWriter, Table};
 pub use fields::Fields;

@@ -46,14 +46,32 @@ impl FromStr for Selector {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let mut in_set = false;
-        let terms = text.split(|c| {
-            in_set = (in_set || c == '(') && c != ')';
-            c == ',' && !in_set
-        });
-        let requirements = terms.map(|term| requirement(term.trim_ascii())).collect::<Result<_, _>>()?;
+        let requirements = terms(text).map(requirement).collect::<Result<_, _>>()?;
         Ok(Self { text: text.trim_ascii().to_owned(), requirements })
     }
+}
+
+/// Rewrites a selector so that it matches as if no object had a label that `is_absent`. `None` matches everything.
+pub fn as_if_absent(selector: String, is_absent: impl Fn(&str) -> bool) -> Option<String> {
+    let on_absent = |term: &str| requirement(term).ok().filter(|(key, _)| is_absent(key));
+    if !terms(&selector).any(|term| on_absent(term).is_some()) {
+        return Some(selector);
+    }
+    let rewritten = terms(&selector).filter_map(|term| match on_absent(term) {
+        None => Some(term.to_owned()),
+        Some((_, Operator::DoesNotExist | Operator::NotIn(_))) => None,
+        Some((key, _)) => Some(format!("{key},!{key}")),
+    });
+    Some(rewritten.collect::<Vec<_>>().join(",")).filter(|rewritten| !rewritten.is_empty())
+}
+
+fn terms(selector: &str) -> impl Iterator<Item = &str> {
+    let mut in_set = false;
+    let terms = selector.split(move |c| {
+        in_set = (in_set || c == '(') && c != ')';
+        c == ',' && !in_set
+    });
+    terms.map(str::trim_ascii)
 }
 
 fn requirement(term: &str) -> Result<(String, Operator), String> {
@@ -106,6 +124,24 @@ mod tests {
         }
         for text in ["x", "x=", "!tier", "tier==gold,x", "tier notin (gold)", "example.io/size<4", "tier>1"] {
             assert!(!matches(text), "{text}");
+        }
+    }
+
+    #[test]
+    fn terms_on_an_absent_label_do_not_depend_on_its_value() {
+        let stored =
+            |key: &str| [("tier", "gold"), ("gone", "1")].iter().find(|it| it.0 == key).map(|it| it.1);
+        for term in ["gone", "!gone", "gone=1", "gone!=1", "gone in (1,2)", "gone notin (1,2)", "gone>0"] {
+            for text in [term.to_owned(), format!("tier in (a,gold), {term}"), format!("{term},tier=tin")] {
+                let expected =
+                    text.parse::<Selector>().unwrap().matches(|key| stored(key).filter(|_| key != "gone"));
+                let rewritten = as_if_absent(text.clone(), |key| key == "gone");
+                assert_eq!(
+                    rewritten.is_none_or(|it| it.parse::<Selector>().unwrap().matches(stored)),
+                    expected,
+                    "{text}"
+                );
+            }
         }
     }
 

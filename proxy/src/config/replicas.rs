@@ -36,7 +36,7 @@ pub struct ReplicaSpec {
     /// Serve the replica even where the consumer has the type itself, which hides the consumer's objects.
     #[serde(default)]
     pub shadow: bool,
-    /// Keep ownerReferences and kubectl's, Helm's and Argo CD's annotations.
+    /// Keep ownerReferences, and the labels and annotations of kubectl, Helm, Flux and Argo CD.
     #[serde(default)]
     pub keep_bookkeeping: bool,
     /// Keep a copy of the objects in memory, and answer reads from it.

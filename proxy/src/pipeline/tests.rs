@@ -5,6 +5,7 @@ mod callers;
 mod copies;
 mod load;
 mod model;
+mod pages;
 mod planning;
 mod reloads;
 mod selectors;
@@ -180,10 +181,9 @@ impl Kcp {
             return Reply::Json(200, json!({"metadata": {"annotations": annotations}}));
         }
         let is_review = path.ends_with("reviews");
-        let is_the_proxy = head.headers.contains_key("user-agent") && !is_review;
         match head.headers.get("authorization") {
             Some(token) if !token.as_bytes().starts_with(b"Bearer good") => return refusal(401),
-            None if !is_the_proxy => return refusal(403),
+            None => return refusal(403),
             _ => {}
         }
         let serves_widgets = lock(&self.serving).contains(&cluster);

@@ -3,6 +3,7 @@
 //! A copy holds what one shared watch delivers. So another API version, and the rows of Tables, whose cells
 //! only the server can compute, get a copy of their own while they are in use.
 
+mod changes;
 mod lease;
 mod list;
 mod memory;
@@ -93,7 +94,7 @@ impl Copies {
         copy.was_used.store(true, Relaxed);
         let (loaded, age) = copy.shared.readable().await?;
         let filter = Filter::new(resource, options, loaded.source.served.namespaced)?;
-        Lease::new(loaded, age, filter, options)
+        Lease::new(loaded, age, filter, resource.verb, options)
     }
 
     /// Loads the replica's main copy ahead of the first read, once its source has the type.

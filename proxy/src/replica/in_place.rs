@@ -69,11 +69,10 @@ impl Replicas {
         serving: Result<Serving, Status>,
         unfiltered: Option<Response>,
     ) -> Result<Response, Status> {
-        let found = match (serving, unfiltered) {
-            (Ok(Serving::Unfiltered), Some(response)) => return Ok(response),
-            (Ok(Serving::Unfiltered), None) => return exchange.forward().await,
-            (Ok(Serving::Virtual(found)), _) => Ok(found),
-            (Err(status), _) => Err(status),
+        let found = match serving {
+            Ok(Serving::Unfiltered) => return pass(exchange, unfiltered).await,
+            Ok(Serving::Virtual(found)) => Ok(found),
+            Err(status) => Err(status),
         };
         let mut review = exchange.review(exchange.attributes()?)?;
         if let Ok(found) = &found {
@@ -81,6 +80,24 @@ impl Replicas {
         }
         self.services.authorizer.authorize(&review).await?;
         let (found, resource) = (found?, exchange.resource()?.clone());
+        // A subresource such as `scale` has a type and a format of its own, so it passes whole or not at all.
+        if resource.verb == Verb::Get
+            && !resource.ambiguous
+            && resource.subresource.as_deref().is_some_and(|name| name != "status")
+            && let Some(namespace) = &resource.namespace
+            && self
+                .services
+                .workspaces
+                .trackers
+                .follow(&found.consumer, true)
+                .await?
+                .current()?
+                .contains(namespace)
+        {
+            return pass(exchange, unfiltered).await;
+        }
+        // Frees its stream, which may be a watch.
+        drop(unfiltered);
         let about =
             || format!("{} is a virtual resource", qualified_resource(&resource.group, &resource.resource));
         refuse_all_but_reads(about, &resource)?;
@@ -88,5 +105,12 @@ impl Replicas {
         let verb = resource.verb;
         let read = Read::in_place(&self.virtuals, *found, review.identity.clone(), resource, options).await;
         self.respond(verb, read, review, exchange.trace).await
+    }
+}
+
+async fn pass(exchange: Box<Exchange>, response: Option<Response>) -> Result<Response, Status> {
+    match response {
+        Some(response) => Ok(response),
+        None => exchange.forward().await,
     }
 }

@@ -2,9 +2,12 @@
 
 use std::time::Duration;
 
-use http::HeaderMap;
+use http::{HeaderMap, StatusCode};
 
-use super::Cursor;
+use super::{
+    Cursor,
+    page::{Page, Token, server_token},
+};
 use crate::api::{
     Status,
     accept::Format,
@@ -18,6 +21,8 @@ pub struct Options {
     pub label_selector: Option<String>,
     pub field_selector: Option<String>,
     pub start: Start,
+    /// Set for a list with `limit` or `continue`.
+    pub page: Option<Box<Page>>,
     /// The query parameters that `start` was parsed from. They are forwarded to a source whose
     /// resourceVersions the proxy does not rewrite.
     pub versions: Query,
@@ -50,20 +55,17 @@ pub enum Start {
     WatchList,
     /// A watch with no initial events.
     Now,
-    /// This resourceVersion, for a resumed watch or a list with `resourceVersionMatch=Exact`.
+    /// This resourceVersion, for a resumed watch, a later page, or a list with `resourceVersionMatch=Exact`.
     At(String),
 }
 
 impl Options {
     pub fn parse(resource: &Resource, query: &Query, headers: &HeaderMap) -> Result<Self, Status> {
         let format = Format::negotiate(headers, resource.verb)?;
-        // A replica has no continue tokens. On a 410, client-go's pager falls back to one full list.
-        if resource.verb == Verb::List && query.get("continue").is_some() {
-            return Err(Status::expired(
-                "a replica's list comes in one piece and has no continue tokens; list again",
-            ));
-        }
         Self::validate(resource, query, format).or_else(|status| {
+            if status.code == StatusCode::GONE {
+                return Err(status);
+            }
             let mut suspect = query.only(&[
                 "includeObject",
                 "limit",
@@ -74,6 +76,10 @@ impl Options {
             if let Some(version) = query.get("resourceVersion") {
                 suspect = suspect
                     .with("resourceVersion", if Cursor::parse(version).is_some() { "1" } else { version });
+            }
+            if let Some(token) = query.get("continue") {
+                let own = Token::parse(token).ok().map(|_| server_token(1, "any"));
+                suspect = suspect.with("continue", own.as_deref().unwrap_or(token));
             }
             let invalid = Some(Box::new(InvalidOptions {
                 status,
@@ -104,13 +110,12 @@ impl Options {
             .into_iter()
             .chain(selector("fieldSelector"))
             .collect();
-        let start = match resource.verb {
-            Verb::Watch => watch_start(query)?,
-            Verb::List => list_start(query)?,
-            _ => Start::Current,
+        let limit = number(query, "limit")?;
+        let (start, page) = match resource.verb {
+            Verb::Watch => (watch_start(query)?, None),
+            Verb::List => list_page(query, limit)?,
+            _ => (Start::Current, None),
         };
-        // A filtered list ignores `limit`, but an invalid value is still an error.
-        number(query, "limit")?;
         let seconds = number(query, "timeoutSeconds")?.and_then(|seconds| u32::try_from(seconds).ok());
         Ok(Self {
             format,
@@ -119,6 +124,7 @@ impl Options {
             label_selector: selector("labelSelector"),
             field_selector: (!fields.is_empty()).then(|| fields.join(",")),
             start,
+            page: page.map(Box::new),
             versions: query.only(&["resourceVersion", "resourceVersionMatch", "sendInitialEvents"]),
             bookmarks: query.flag("allowWatchBookmarks") == Some(true),
             timeout: seconds
@@ -149,6 +155,27 @@ fn watch_start(query: &Query) -> Result<Start, Status> {
             "on a watch, sendInitialEvents and resourceVersionMatch=NotOlderThan go together",
         )),
     }
+}
+
+fn list_page(query: &Query, limit: Option<i64>) -> Result<(Start, Option<Page>), Status> {
+    let (start, has_match) = (list_start(query)?, query.get("resourceVersionMatch").is_some());
+    let limit = limit.and_then(|limit| usize::try_from(limit).ok()).filter(|limit| *limit > 0);
+    if let Some(token) = query.get("continue") {
+        let Token { cursor, after, .. } = Token::parse(token)?;
+        if has_match || resource_version(query).is_some() {
+            return Err(Status::bad_request("continue takes no resourceVersion and no resourceVersionMatch"));
+        }
+        return Ok((
+            Start::At(cursor),
+            Some(Page { limit: limit.unwrap_or(usize::MAX), after: Some(after) }),
+        ));
+    }
+    // A server ignores `limit` beside resourceVersion=0, and takes any other version beside it as Exact.
+    let Some(limit) = limit.filter(|_| query.get("resourceVersion") != Some("0")) else {
+        return Ok((start, None));
+    };
+    let exact = resource_version(query).filter(|version| !has_match && Cursor::parse(version).is_some());
+    Ok((exact.map_or(start, |version| Start::At(version.to_owned())), Some(Page { limit, after: None })))
 }
 
 fn list_start(query: &Query) -> Result<Start, Status> {

@@ -14,24 +14,38 @@ use crate::{
     rewrite::{Edit, Fields, Item, ListMeta, ListPart, ListWriter, Malformed, Template},
 };
 
+/// The top-level fields of a list that are passed on. Counts, continue tokens and unknown fields could reveal
+/// hidden objects.
+pub const LIST_FIELDS: [&str; 3] = ["kind", "apiVersion", "columnDefinitions"];
+
 /// The kind of resourceVersion that the client gets.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Versions {
     /// Cursors that combine the source's revision with that of the consumer's namespaces.
     Merged,
+    /// Like `Merged` for lists and bookmarks. Objects keep the source's resourceVersions, since clients send
+    /// them back in updates.
+    Writable,
     /// Cursors that are a digest of the client's objects, for a source that keeps no history.
     Digested,
-    /// The source's own resourceVersions, for a type that the proxy only guesses to be virtual.
+    /// The source's own resourceVersions, for a type that the proxy only guesses to be virtual, and for a
+    /// writable one that keeps no history.
     Untouched,
 }
 
 impl Versions {
+    pub fn is_merged(self) -> bool {
+        matches!(self, Self::Merged | Self::Writable)
+    }
+
     /// Sets `version` to the resourceVersion of an object from a get or a list. `cursor` is the view's
     /// `object_cursor` for the object's namespace.
     pub fn write(self, item: &Item<'_>, cursor: Cursor, version: &mut String) -> Result<(), Malformed> {
         version.clear();
         match self {
-            Self::Untouched => version.push_str(&item.resource_version()?.unwrap_or_default()),
+            Self::Untouched | Self::Writable => {
+                version.push_str(&item.resource_version()?.unwrap_or_default())
+            }
             _ => Cursor { source: item.revision()?, ..cursor }.write(version),
         }
         Ok(())
@@ -173,11 +187,9 @@ impl ListFilter {
         self.presenter.write(item, &self.version, Edit::default(), self.writer.entry())
     }
 
-    /// Writes a top-level field of the list, if it is known to be safe. Counts, continue tokens and unknown
-    /// fields are dropped, since they could reveal hidden objects.
     fn field(&mut self, key: &str, raw: &[u8]) -> Result<(), Malformed> {
         match key {
-            "kind" | "apiVersion" | "columnDefinitions" => self.writer.field(key, raw),
+            _ if LIST_FIELDS.contains(&key) => self.writer.field(key, raw),
             "metadata" => {
                 self.has_metadata = true;
                 let version = match self.versions {
@@ -192,12 +204,14 @@ impl ListFilter {
                     Versions::Digested => {
                         return ListMeta::complete_revision(Some(ListMeta::parse(raw)?)).map(drop);
                     }
-                    Versions::Merged => match ListMeta::complete_revision(Some(ListMeta::parse(raw)?))? {
-                        revision if self.exact.is_none_or(|exact| exact == revision) => {
-                            self.view.cursor(revision).to_string()
+                    Versions::Merged | Versions::Writable => {
+                        match ListMeta::complete_revision(Some(ListMeta::parse(raw)?))? {
+                            revision if self.exact.is_none_or(|exact| exact == revision) => {
+                                self.view.cursor(revision).to_string()
+                            }
+                            _ => return Err(Malformed::Field("the resourceVersion of an Exact list")),
                         }
-                        _ => return Err(Malformed::Field("the resourceVersion of an Exact list")),
-                    },
+                    }
                 };
                 self.write_metadata(&version);
             }

@@ -1,6 +1,7 @@
-//! One authorized read of a replica or a virtual resource, and the responses to gets and lists.
+//! One authorized read of a replica or a virtual resource, and the response to a get.
 
 mod events;
+mod list;
 mod open;
 mod source;
 
@@ -12,14 +13,14 @@ use super::{
     Cursor, Replica,
     copy::Lease,
     merge::View,
-    options::{Options, Start},
-    present::{ListFilter, Presenter, Versions},
+    options::Options,
+    present::{Presenter, Versions},
     source::{Origin, SourceInfo},
 };
 use crate::{
     api::{
         Response, Status,
-        body::{self, BoxError, Pieces},
+        body::{self, Pieces},
         json_response,
         labels::Selector,
         request::Resource,
@@ -116,33 +117,6 @@ impl Read {
         self.events.end_table(&mut out);
         out.push(b'\n');
         Ok(Some(out))
-    }
-
-    pub async fn list(mut self: Box<Self>) -> Result<Response, Status> {
-        if let Some(copy) = self.copy() {
-            let list =
-                copy.list(self.view.clone(), self.options.format, self.form(), self.presenter.annotations());
-            return list.map(json_response).map_err(|malformed| self.status(malformed.into()));
-        }
-        let (view, exact) = match (&self.options.start, self.versions) {
-            (Start::At(version), Versions::Merged) => {
-                let (view, cursor) = self.view_at(&version.clone()).await?;
-                (view, Some(cursor.source))
-            }
-            (Start::At(_), Versions::Digested) => return Err(cannot_resume("the source keeps no history")),
-            _ => (self.view.clone(), None),
-        };
-        let reader = self.list_source(&view, exact).await;
-        let mut reader = reader.map_err(|error| self.status(error))?;
-        let mut filter = ListFilter::new(self.presenter.clone(), view, self.versions, exact);
-        Ok(json_response(body::streamed(async move |writer| {
-            while let Some(parts) = reader.next().await? {
-                writer.send(filter.push(parts)?).await;
-            }
-            self.source_exists()?;
-            writer.send(filter.finish()?).await;
-            Ok::<_, BoxError>(())
-        })))
     }
 
     /// Reconstructs the view that the client had at `resource_version`. Fails with 410 if that is not possible.

@@ -7,6 +7,7 @@ mod origin;
 mod replication;
 mod shared_reads;
 mod small_lists;
+mod warnings;
 
 use std::{
     sync::{Arc, Mutex},

@@ -15,9 +15,7 @@ use stop::Stop;
 use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::sync::CancellationToken;
 
-use super::{
-    Freshness, Replica, ReplicaMatch, Replicas, SourceError, copy::Lease, present::Versions, read::Read,
-};
+use super::{Freshness, Replica, ReplicaMatch, Replicas, SourceError, copy::Lease, read::Read};
 use crate::{
     api::{
         Response, Status,
@@ -46,13 +44,13 @@ pub async fn serve(
     review: Box<AccessReview>,
 ) -> Result<Response, Status> {
     // Open the source before sending the 200, so that a bad selector gives an HTTP error.
-    let opening = match read.versions {
-        Versions::Merged => Opening::Merged(Box::new(start::open(&replicas, &mut read).await?)),
-        _ => Opening::Relayed(Box::new(relay::open(&mut read).await?)),
+    let opening = match read.versions.is_merged() {
+        true => Opening::Merged(Box::new(start::open(&replicas, &mut read).await?)),
+        false => Opening::Relayed(Box::new(relay::open(&mut read).await?)),
     };
     // What only the request needed would otherwise stay in memory for as long as the watch.
     read.origin.trace = None;
-    if read.versions == Versions::Merged {
+    if read.versions.is_merged() {
         read.options.versions = Query::default();
     }
     let backlog = Backlog::new();

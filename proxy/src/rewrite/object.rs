@@ -9,15 +9,12 @@ pub use template::{Form, Gaps, Template};
 
 use super::{
     Malformed,
+    bookkeeping::{ARGO_CD_OPTIONS, INSTANCE_LABEL, is_dropped_annotation, is_tracking_label},
     fields::{Fields, KnownOutline, utf8},
     scan::Outline,
     write::ObjectWriter,
 };
 use crate::api::accept::Format;
-
-/// Annotations by which a provider's deployment tools recognize their own objects.
-const BOOKKEEPING_PREFIXES: [&str; 4] =
-    ["kubectl.kubernetes.io/", "meta.helm.sh/", "helm.sh/", "argocd.argoproj.io/"];
 
 #[derive(Clone, Debug)]
 pub struct TypeMeta {
@@ -43,7 +40,7 @@ pub struct Edit<'a> {
     pub resource_version: Option<&'a str>,
     /// The annotations to set. A value of `None` removes the annotation.
     pub annotations: &'a [(&'a str, Option<&'a str>)],
-    /// Remove `ownerReferences`, and the annotations that match `BOOKKEEPING_PREFIXES`.
+    /// Remove `ownerReferences`, and the labels and annotations of deployment tools.
     pub drop_bookkeeping: bool,
     /// Drop the object's own fields, except for its type, name, namespace and UID.
     pub tombstone: bool,
@@ -189,12 +186,18 @@ impl<'a> Item<'a> {
 
     fn write_metadata(&self, edit: &Edit<'_>, out: &mut Vec<u8>) -> Result<(), Malformed> {
         let mut metadata = ObjectWriter::new(out);
+        let mut has_instance_label = false;
         for member in self.metadata.members() {
             let keep = match member.key {
                 "name" | "namespace" | "uid" => true,
                 "annotations" => false,
                 "resourceVersion" => edit.resource_version.is_none(),
                 "ownerReferences" if edit.drop_bookkeeping => false,
+                // Every label of a deployment tool has a prefix, so labels without a slash need no parsing.
+                "labels" if edit.drop_bookkeeping && !edit.tombstone && member.raw.contains('/') => {
+                    has_instance_label = self.write_ordinary_labels(&mut metadata)?;
+                    false
+                }
                 _ => !edit.tombstone,
             };
             if keep {
@@ -208,11 +211,12 @@ impl<'a> Item<'a> {
         let stored = self.metadata.object("annotations")?.filter(|_| !edit.tombstone);
         let is_dropped = |key: &str| {
             edit.annotations.iter().any(|(edited, _)| *edited == key)
-                || edit.drop_bookkeeping && BOOKKEEPING_PREFIXES.iter().any(|prefix| key.starts_with(prefix))
+                || edit.drop_bookkeeping && is_dropped_annotation(key, has_instance_label)
         };
         let mut kept =
             stored.iter().flat_map(Fields::members).filter(|member| !is_dropped(member.key)).peekable();
-        let mut set = edit.annotations.iter().filter_map(|(key, value)| Some((*key, (*value)?))).peekable();
+        let edited = edit.annotations.iter().filter_map(|(key, value)| Some((*key, (*value)?)));
+        let mut set = ARGO_CD_OPTIONS.into_iter().filter(|_| has_instance_label).chain(edited).peekable();
         if kept.peek().is_some() || set.peek().is_some() {
             let mut annotations = ObjectWriter::new(metadata.key("annotations"));
             kept.for_each(|member| annotations.member(member.raw));
@@ -221,6 +225,23 @@ impl<'a> Item<'a> {
         }
         metadata.end();
         Ok(())
+    }
+
+    /// Leaves out the tracking labels. Returns whether `INSTANCE_LABEL` is among the others.
+    fn write_ordinary_labels(&self, metadata: &mut ObjectWriter<'_>) -> Result<bool, Malformed> {
+        let stored = self.metadata.object("labels")?;
+        let mut kept =
+            stored.iter().flat_map(Fields::members).filter(|it| !is_tracking_label(it.key)).peekable();
+        let mut has_instance_label = false;
+        if kept.peek().is_some() {
+            let mut labels = ObjectWriter::new(metadata.key("labels"));
+            for member in kept {
+                has_instance_label |= member.key == INSTANCE_LABEL;
+                labels.member(member.raw);
+            }
+            labels.end();
+        }
+        Ok(has_instance_label)
     }
 }
 

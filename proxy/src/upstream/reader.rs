@@ -5,7 +5,10 @@ use std::{io::Write, time::Duration};
 use bytes::Bytes;
 use flate2::write::MultiGzDecoder;
 use futures_util::FutureExt;
-use http::{HeaderMap, header::CONTENT_ENCODING};
+use http::{
+    HeaderMap, HeaderValue,
+    header::{CONTENT_ENCODING, WARNING},
+};
 use http_body::Body as _;
 use http_body_util::BodyExt;
 
@@ -30,11 +33,13 @@ pub struct Chunks {
     compressed: Bytes,
     /// Decoded bytes that come before the rest of `body`.
     buffered: Bytes,
+    /// The response's `Warning` headers.
+    pub warnings: Box<[HeaderValue]>,
 }
 
 impl From<Bytes> for Chunks {
     fn from(buffered: Bytes) -> Self {
-        Self { body: body::empty(), gzip: None, compressed: Bytes::new(), buffered }
+        Self { body: body::empty(), gzip: None, compressed: Bytes::new(), buffered, warnings: Box::default() }
     }
 }
 
@@ -46,6 +51,7 @@ impl Chunks {
             gzip: gzipped.then(|| Box::new(MultiGzDecoder::new(Vec::new()))),
             compressed: Bytes::new(),
             buffered: Bytes::new(),
+            warnings: headers.get_all(WARNING).iter().cloned().collect(),
         }
     }
 

@@ -68,8 +68,14 @@ impl Backends {
             let login = futures_util::FutureExt::now_or_never(Login::new(&config, &[])).unwrap().unwrap();
             Client::new(&config.cluster_url, "", login, Role::Own).unwrap()
         });
-        let client = Arc::new(TEMPLATE.in_memory(server));
-        let kcp = Backend { cluster: None, own: client.clone(), callers: client.clone(), relay: client };
+        let callers = Arc::new(TEMPLATE.in_memory(server.clone()));
+        let own = Arc::new(TEMPLATE.in_memory(Arc::new(move |mut request| {
+            request
+                .headers_mut()
+                .insert("authorization", http::HeaderValue::from_static("Bearer good-vwproxy"));
+            server(request)
+        })));
+        let kcp = Backend { cluster: None, own, callers: callers.clone(), relay: callers };
         Self { kcp: Some(Arc::new(kcp)), ..Self::default() }
     }
 }

@@ -96,6 +96,12 @@ impl ResourceType {
 }
 
 impl Version {
+    /// `patch` does not count, since kcp 0.29 lists it for its read-only replicas.
+    pub fn is_writable(&self) -> bool {
+        let mut verbs = self.resource["verbs"].as_array().into_iter().flatten();
+        verbs.any(|verb| matches!(verb.as_str(), Some("create" | "update" | "delete")))
+    }
+
     pub fn kind(&self) -> &str {
         self.resource["kind"].as_str().unwrap_or_default()
     }

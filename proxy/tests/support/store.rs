@@ -7,6 +7,7 @@ use std::{
     time::Duration,
 };
 
+use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
 use futures_util::{StreamExt, stream::BoxStream};
 use serde_json::{Value, json};
 use tokio::{
@@ -36,6 +37,8 @@ pub struct State {
     pub lag: Duration,
     /// Behaves like the replication virtual workspace of kcp 0.29 to 0.31.
     pub has_no_history: bool,
+    /// What continue tokens have before a key. A real server's have nothing.
+    pub token_prefix: &'static str,
     log: Vec<Change>,
     /// Each type's bookmark revision. As on kcp 0.32, only that type's writes and lists advance it.
     bookmarks: HashMap<String, u64>,
@@ -119,28 +122,31 @@ impl Store {
         if request.query.contains_key("watch") {
             return Reply::Events(self.watch(request, now, &state));
         }
-        let list = |items, version: String| {
-            Reply::Json(
-                200,
-                json!({"items": items, "kind": "List", "metadata": {"resourceVersion": version}}),
-            )
-        };
         if state.has_no_history {
             let largest = now.iter().map(version).max().unwrap_or("0").to_owned();
-            return list(now.into_iter().rev().collect::<Vec<_>>(), largest);
+            return list(now.into_iter().rev().collect(), json!({"resourceVersion": largest}));
         }
-        match request.query.get("resourceVersionMatch").and(request.query.get("resourceVersion")) {
+        let token = request.query.get("continue").map(|token| {
+            serde_json::from_slice::<Value>(&URL_SAFE_NO_PAD.decode(token).unwrap_or_default())
+                .unwrap_or_default()
+        });
+        let exact = match &token {
+            Some(token) => Some(token["rv"].to_string()),
+            None => {
+                request.query.get("resourceVersionMatch").and(request.query.get("resourceVersion")).cloned()
+            }
+        };
+        let start = token.as_ref().and_then(|token| token["start"].as_str()).unwrap_or_default();
+        match exact.map(|exact| exact.parse()) {
             None => {
                 let revision = state.revision;
                 state.bookmarks.insert(request.key[0].clone(), revision);
-                list(now, revision.to_string())
+                state.page(&request, now, revision, start)
             }
-            Some(exact) => match exact.parse() {
-                Err(_) => failure(400, "invalid resource version"),
-                Ok(exact) if exact < state.compacted => failure(410, "compacted"),
-                Ok(exact) if exact > state.revision => failure(504, "too large resource version"),
-                Ok(exact) => list(state.objects(&request, exact), exact.to_string()),
-            },
+            Some(Err(_)) => failure(400, "invalid resource version"),
+            Some(Ok(exact)) if exact < state.compacted => failure(410, "compacted"),
+            Some(Ok(exact)) if exact > state.revision => failure(504, "too large resource version"),
+            Some(Ok(exact)) => state.page(&request, state.objects(&request, exact), exact, start),
         }
     }
 
@@ -167,6 +173,31 @@ impl Store {
 }
 
 impl State {
+    fn page(&self, request: &Request, mut objects: Vec<Value>, revision: u64, start: &str) -> Reply {
+        let key = |object: &Value| {
+            let [namespace, name] = ["namespace", "name"].map(|it| object["metadata"][it].as_str().unwrap());
+            let has_namespace = request.key[2].is_empty() && !namespace.is_empty();
+            [
+                self.token_prefix,
+                if has_namespace { namespace } else { "" },
+                if has_namespace { "/" } else { "" },
+                name,
+            ]
+            .concat()
+        };
+        let limit = request.query.get("limit").and_then(|limit| limit.parse().ok());
+        let mut metadata = json!({"resourceVersion": revision.to_string()});
+        if limit.is_some() {
+            objects.retain(|object| *key(object) >= *start);
+            objects.sort_by_cached_key(key);
+        }
+        if let Some(next) = limit.and_then(|limit: usize| objects.drain(limit.min(objects.len())..).next()) {
+            let token = json!({"v": "meta.k8s.io/v1", "rv": revision, "start": key(&next)});
+            metadata["continue"] = URL_SAFE_NO_PAD.encode(token.to_string()).into();
+        }
+        list(objects, metadata)
+    }
+
     fn objects(&self, request: &Request, revision: u64) -> Vec<Value> {
         let changes =
             self.log.iter().filter(|change| change.revision <= revision && request.covers(&change.key));
@@ -295,6 +326,10 @@ impl Request {
         self.query.get("labelSelector").into_iter().flat_map(|selector| selector.split(',')).all(has_label)
             && name.is_none_or(|name| object["metadata"]["name"] == name)
     }
+}
+
+fn list(items: Vec<Value>, metadata: Value) -> Reply {
+    Reply::Json(200, json!({"items": items, "kind": "List", "metadata": metadata}))
 }
 
 fn version(object: &Value) -> &str {

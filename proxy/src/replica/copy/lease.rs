@@ -11,6 +11,7 @@ use super::{
     state::{Contents, Loaded},
 };
 use crate::{
+    api::request::Verb,
     replica::{
         Cursor,
         merge::{NamespaceScope, View},
@@ -30,20 +31,24 @@ pub struct Lease {
 }
 
 impl Lease {
-    /// `None` if the client has seen a newer state than the copy's, as it may have on another instance.
+    /// `None` if the client has seen a newer state than the copy's, as it may have on another instance, or if it
+    /// lists at a revision that the copy no longer knows.
     pub(super) fn new(
         loaded: Arc<Loaded>,
         age: Option<Duration>,
         filter: Filter,
+        verb: Verb,
         options: &Options,
     ) -> Option<Self> {
-        let not_older_than = options.versions.get("resourceVersion").filter(|version| *version != "0");
-        if let Some(version) = not_older_than.filter(|_| !matches!(options.start, Start::At(_)))
-            && Cursor::parse(version)?.source > lock(&loaded.contents).objects.revision
-        {
-            return None;
-        }
-        Some(Self { loaded, filter, age })
+        let revisions = || lock(&loaded.contents).objects.known_revisions();
+        let can_answer = match (&options.start, options.versions.get("resourceVersion")) {
+            (Start::At(exact), _) => {
+                verb != Verb::List || revisions().contains(&Cursor::parse(exact)?.source)
+            }
+            (_, None | Some("0")) => true,
+            (_, Some(not_older_than)) => Cursor::parse(not_older_than)?.source <= *revisions().end(),
+        };
+        can_answer.then_some(Self { loaded, filter, age })
     }
 
     pub fn source(&self) -> &Arc<SourceInfo> {
@@ -80,15 +85,15 @@ impl Lease {
 
     /// The objects that `view` shows now.
     pub fn select(&self, view: &View) -> Selection {
-        let visible = |objects: &Objects| match &view.scope {
-            NamespaceScope::Namespace(name) => {
-                objects.within(view.shows(Some(name)).then_some(name.as_str()))
-            }
-            NamespaceScope::Cluster => objects.within([""]),
-            _ => objects.visible_to(&view.namespaces),
-        };
         let contents = lock(&self.loaded.contents);
-        self.selection(contents.objects.revision, visible(&contents.objects), &contents)
+        self.selection(contents.objects.revision, shown(view, &contents.objects), &contents)
+    }
+
+    /// The objects that `view` showed at `revision`, if the copy still knows the changes since.
+    pub fn select_past(&self, view: &View, revision: u64) -> Option<Selection> {
+        let contents = lock(&self.loaded.contents);
+        let shown = contents.objects.at(revision, shown(view, &contents.objects), |it| view.shows(it))?;
+        Some(self.selection(revision, shown, &contents))
     }
 
     /// The objects that these namespaces had at `revision`, if they have not changed since.
@@ -101,5 +106,13 @@ impl Lease {
 
     fn selection(&self, revision: u64, namespaces: Vec<Sorted>, contents: &Contents) -> Selection {
         Selection::new(revision, namespaces, self.filter.clone(), contents.ages.clone())
+    }
+}
+
+fn shown(view: &View, objects: &Objects) -> Vec<Sorted> {
+    match &view.scope {
+        NamespaceScope::Namespace(name) => objects.within(view.shows(Some(name)).then_some(name.as_str())),
+        NamespaceScope::Cluster => objects.within([""]),
+        _ => objects.visible_to(&view.namespaces),
     }
 }

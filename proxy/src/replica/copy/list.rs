@@ -7,7 +7,11 @@ use crate::{
         accept::Format,
         body::{self, Pieces},
     },
-    replica::{Cursor, merge::View},
+    replica::{
+        Cursor,
+        merge::View,
+        page::{Page, key, list_metadata},
+    },
     rewrite::{Form, Gaps, ListWriter, Malformed},
 };
 
@@ -18,6 +22,8 @@ struct Parts {
     start: Option<Vec<u8>>,
     /// `None` once the list is closed.
     objects: Option<Selection>,
+    /// How many more objects fit the page.
+    room: usize,
     view: View,
     form: Form,
     annotations: Vec<u8>,
@@ -29,12 +35,16 @@ impl Lease {
     /// `form` is that of a single object, and `annotations` are the consumer's.
     pub fn list(
         &self,
+        mut objects: Selection,
         view: View,
+        page: Option<Page>,
         format: Format,
         form: Form,
         annotations: Vec<u8>,
     ) -> Result<Body, Malformed> {
-        let (objects, mut writer) = (self.select(&view), ListWriter::default());
+        let Page { limit, after } = page.unwrap_or(Page { limit: usize::MAX, after: None });
+        after.inspect(|after| objects.skip_up_to(after));
+        let mut writer = ListWriter::default();
         match format {
             Format::Metadata { version } => {
                 writer.field("kind", br#""PartialObjectMetadataList""#);
@@ -42,19 +52,32 @@ impl Lease {
             }
             _ => self.fields().iter().for_each(|(key, value)| writer.field(key, value)),
         }
-        writer.field(
-            "metadata",
-            format!(r#"{{"resourceVersion":"{}"}}"#, view.cursor(objects.revision)).as_bytes(),
-        );
         writer.open(if format.is_table() { "rows" } else { "items" });
         let form = if format == Format::Object { Form::ListItem } else { form };
-        let mut parts =
-            Parts { start: Some(writer.take()), objects: Some(objects), view, form, annotations, last: None };
+        let mut parts = Parts {
+            start: Some(writer.take()),
+            objects: Some(objects),
+            room: limit,
+            view,
+            form,
+            annotations,
+            last: None,
+        };
         let first = parts.next().transpose()?.unwrap_or_default();
         Ok(match parts.objects {
             None => body::full(first.into_vec()),
             Some(_) => body::on_demand(std::iter::once(Ok(first)).chain(parts)),
         })
+    }
+}
+
+impl Parts {
+    /// `last` is the last object's key, if another page follows.
+    fn close(&self, mut out: Pieces, revision: u64, last: Option<&str>) -> Pieces {
+        out.push(br#"],"metadata":"#);
+        out.push(&list_metadata(self.view.cursor(revision), last));
+        out.push(b"}\n");
+        out
     }
 }
 
@@ -69,10 +92,7 @@ impl Iterator for Parts {
             let object = match objects.next() {
                 Some(Ok(object)) => object,
                 Some(Err(malformed)) => return Some(Err(malformed)),
-                None => {
-                    out.push(b"]}\n");
-                    return Some(Ok(out));
-                }
+                None => return Some(Ok(self.close(out, objects.revision, None))),
             };
             out.push(if self.last.is_some() { b"," } else { b"" });
             let namespace = object.namespace();
@@ -84,6 +104,11 @@ impl Iterator for Parts {
             Cursor { source: object.revision, ..*cursor }.write(&mut version);
             let gaps = Gaps { resource_version: &version, annotations: &self.annotations };
             object.template.write(self.form, gaps, &mut out);
+            self.room -= 1;
+            if self.room == 0 {
+                let last = objects.next().map(|_| key(namespace, object.name()));
+                return Some(Ok(self.close(out, objects.revision, last.as_deref())));
+            }
         }
         self.objects = Some(objects);
         Some(Ok(out))

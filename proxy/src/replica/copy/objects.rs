@@ -1,12 +1,16 @@
 //! The objects of one copy, at one revision. No I/O.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{cmp::Ordering, collections::HashMap, ops::RangeInclusive, sync::Arc};
 
+use super::changes::{Changes, Undo};
 use crate::{
     api::snapshot::Snapshot,
     replica::source::{Change, SourceObject},
     rewrite::EventType,
 };
+
+/// A copy's latest changes take an eighth of its size at most, or else this much.
+const MIN_CHANGES_BYTES: usize = 64 << 10;
 
 /// One namespace's objects, sorted by name. A list keeps the `Arc`, so later events do not change it.
 pub type Sorted = Arc<Vec<Arc<SourceObject>>>;
@@ -22,6 +26,7 @@ pub struct Objects {
     emptied_at: u64,
     pub count: usize,
     pub bytes: usize,
+    changes: Changes,
 }
 
 #[derive(Default)]
@@ -33,42 +38,75 @@ struct Namespace {
 impl Objects {
     /// Records that the objects that were inserted are a complete list at `revision`.
     pub fn finish_list(&mut self, revision: u64) {
-        (self.revision, self.listed_at) = (revision, revision);
+        (self.revision, self.listed_at, self.changes) = (revision, revision, Changes::since(revision));
+    }
+
+    pub fn memory(&self) -> usize {
+        self.bytes + self.changes.bytes
     }
 
     pub fn apply(&mut self, change: &Change) {
         self.revision = self.revision.max(change.revision);
-        match &change.object {
-            Some(object) if change.kind == EventType::Deleted => self.remove(object),
-            Some(object) => self.insert(object.clone()),
-            None => {}
-        }
+        let Some(object) = &change.object else { return };
+        let previous = match change.kind {
+            EventType::Deleted => self.remove(object),
+            _ => self.insert(object.clone()),
+        };
+        let undo = previous.map_or_else(|| Undo::Remove(object.clone()), Undo::Restore);
+        self.changes.push(self.revision, undo, (self.bytes / 8).max(MIN_CHANGES_BYTES));
     }
 
-    pub fn insert(&mut self, object: Arc<SourceObject>) {
+    /// Returns the object that it replaces.
+    pub fn insert(&mut self, object: Arc<SourceObject>) -> Option<Arc<SourceObject>> {
         let namespace = self.namespaces.entry(object.namespace().unwrap_or_default().into()).or_default();
         namespace.changed_at = self.revision;
         self.bytes += object.memory();
-        let objects = Arc::make_mut(&mut namespace.objects);
-        match position(objects, object.name()) {
-            Ok(index) => self.bytes -= std::mem::replace(&mut objects[index], object).memory(),
-            Err(index) => {
-                objects.insert(index, object);
-                self.count += 1;
-            }
+        let previous = put(&mut namespace.objects, object);
+        match &previous {
+            Some(previous) => self.bytes -= previous.memory(),
+            None => self.count += 1,
         }
+        previous
     }
 
-    fn remove(&mut self, object: &SourceObject) {
+    fn remove(&mut self, object: &SourceObject) -> Option<Arc<SourceObject>> {
         let key = object.namespace().unwrap_or_default();
-        let Some(namespace) = self.namespaces.get_mut(key) else { return };
-        let Ok(index) = position(&namespace.objects, object.name()) else { return };
-        self.bytes -= Arc::make_mut(&mut namespace.objects).remove(index).memory();
+        let namespace = self.namespaces.get_mut(key)?;
+        let removed = take(&mut namespace.objects, object.name())?;
+        self.bytes -= removed.memory();
         (self.count, namespace.changed_at) = (self.count - 1, self.revision);
         if namespace.objects.is_empty() {
             self.namespaces.remove(key);
             self.emptied_at = self.revision;
         }
+        Some(removed)
+    }
+
+    /// The revisions that `at` accepts.
+    pub fn known_revisions(&self) -> RangeInclusive<u64> {
+        self.changes.since..=self.revision
+    }
+
+    /// Takes the `present` objects of the namespaces that are `wanted` back to their state at `revision`.
+    pub fn at(
+        &self,
+        revision: u64,
+        present: Vec<Sorted>,
+        wanted: impl Fn(Option<&str>) -> bool,
+    ) -> Option<Vec<Sorted>> {
+        self.known_revisions().contains(&revision).then_some(())?;
+        let mut namespaces: HashMap<_, _> =
+            present.iter().map(|it| (it[0].namespace(), it.clone())).collect();
+        for undo in self.changes.after(revision).filter(|undo| wanted(undo.object().namespace())) {
+            let objects = namespaces.entry(undo.object().namespace()).or_default();
+            match undo {
+                Undo::Restore(object) => put(objects, object.clone()),
+                Undo::Remove(object) => take(objects, object.name()),
+            };
+        }
+        let mut past: Vec<_> = namespaces.into_iter().collect();
+        past.sort_unstable_by(|(a, _), (b, _)| list_order(a.unwrap_or_default(), b.unwrap_or_default()));
+        Some(past.into_iter().map(|(_, objects)| objects).collect())
     }
 
     pub fn get(&self, namespace: &str, name: &str) -> Option<&Arc<SourceObject>> {
@@ -96,8 +134,7 @@ impl Objects {
     pub fn within<'a>(&self, names: impl IntoIterator<Item = &'a str>) -> Vec<Sorted> {
         let mut found: Vec<_> =
             names.into_iter().filter_map(|name| self.namespaces.get_key_value(name)).collect();
-        // A server sorts by `<namespace>/<name>`, so `a-b` comes before `a`.
-        found.sort_unstable_by(|(a, _), (b, _)| a.bytes().chain([b'/']).cmp(b.bytes().chain([b'/'])));
+        found.sort_unstable_by(|(a, _), (b, _)| list_order(a, b));
         found.into_iter().map(|(_, namespace)| namespace.objects.clone()).collect()
     }
 
@@ -110,6 +147,28 @@ impl Objects {
             }
         }
     }
+}
+
+/// Compares namespaces. A server sorts by `<namespace>/<name>`, so `a-b` comes before `a`.
+fn list_order(a: &str, b: &str) -> Ordering {
+    a.bytes().chain([b'/']).cmp(b.bytes().chain([b'/']))
+}
+
+/// Returns the object that it replaces.
+fn put(objects: &mut Sorted, object: Arc<SourceObject>) -> Option<Arc<SourceObject>> {
+    let objects = Arc::make_mut(objects);
+    match position(objects, object.name()) {
+        Ok(index) => Some(std::mem::replace(&mut objects[index], object)),
+        Err(index) => {
+            objects.insert(index, object);
+            None
+        }
+    }
+}
+
+fn take(objects: &mut Sorted, name: &str) -> Option<Arc<SourceObject>> {
+    let index = position(objects, name).ok()?;
+    Some(Arc::make_mut(objects).remove(index))
 }
 
 pub fn position(objects: &[Arc<SourceObject>], name: &str) -> Result<usize, usize> {

@@ -9,7 +9,7 @@ use crate::{
         labels::Selector,
         request::{Resource, Verb},
     },
-    replica::{options::Options, source::SourceObject},
+    replica::{options::Options, page::key, source::SourceObject},
     rewrite::{AgeColumns, Malformed},
 };
 
@@ -67,6 +67,15 @@ impl Filter {
 impl Selection {
     pub(super) fn new(revision: u64, namespaces: Vec<Sorted>, filter: Filter, ages: AgeColumns) -> Self {
         Self { revision, namespaces: namespaces.into_iter(), current: None, filter, ages }
+    }
+
+    /// Skips the objects up to and including the key `last`. Call it before the first object is taken.
+    pub fn skip_up_to(&mut self, last: &str) {
+        let is_skipped = |object: &Arc<SourceObject>| *key(object.namespace(), object.name()) <= *last;
+        if let Some(objects) = self.namespaces.find(|objects| !objects.last().is_none_or(is_skipped)) {
+            let Range { start, end } = self.filter.candidates(&objects);
+            self.current = Some((objects.clone(), start.max(objects.partition_point(is_skipped))..end));
+        }
     }
 }
 

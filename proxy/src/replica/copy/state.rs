@@ -266,7 +266,7 @@ impl Shared {
         let state = self.state.borrow();
         let (objects, bytes) = state.loaded.as_ref().map_or((0, 0), |loaded| {
             let objects = &lock(&loaded.contents).objects;
-            (objects.count, objects.bytes)
+            (objects.count, objects.memory())
         });
         let age = if state.phase == Phase::Stale { state.since.elapsed() } else { Duration::ZERO };
         Summary { phase: state.phase, message: state.message.clone(), objects, bytes, age }

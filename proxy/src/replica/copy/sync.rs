@@ -15,7 +15,10 @@ use super::{
 use crate::{
     api::api_version,
     log::warn_once,
-    replica::source::{CommonEdits, Feeds, SourceObject, Sources, Topic},
+    replica::{
+        present::LIST_FIELDS,
+        source::{CommonEdits, Feeds, SourceObject, Sources, Topic},
+    },
     rewrite::{AgeColumns, Item, ListMeta, ListPart, ListSplitter, Malformed, TypeMeta},
     sync::lock,
     upstream::{Backoff, Error, Reader},
@@ -146,9 +149,7 @@ impl Syncer {
                         contents.objects.insert(reuse_if_unchanged(loaded, object));
                     }
                     ListPart::Field(key, raw) if key == "metadata" => meta = Some(ListMeta::parse(&raw)?),
-                    ListPart::Field(key, raw)
-                        if ["kind", "apiVersion", "columnDefinitions"].contains(&&*key) =>
-                    {
+                    ListPart::Field(key, raw) if LIST_FIELDS.contains(&&*key) => {
                         if key == "columnDefinitions" {
                             contents.ages = AgeColumns::of(&raw).ok_or(Stop::UnknownDates)?;
                         }
@@ -192,7 +193,7 @@ impl Syncer {
                 let bytes = {
                     let objects = &mut lock(&loaded.contents).objects;
                     changes.iter().for_each(|change| objects.apply(change));
-                    objects.bytes
+                    objects.memory()
                 };
                 reservation.resize(bytes)?;
                 self.shared.set_current(loaded);

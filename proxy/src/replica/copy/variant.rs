@@ -3,14 +3,10 @@
 use std::borrow::Cow;
 
 use crate::{
-    api::{
-        accept::Format,
-        names::is_built_in,
-        request::{Resource, Verb},
-    },
+    api::{accept::Format, names::is_built_in, request::Resource},
     replica::{
         Replica,
-        options::{IncludeObject, Options, Start},
+        options::{IncludeObject, Options},
     },
 };
 
@@ -35,7 +31,6 @@ impl<'a> Variant<'a> {
         let is_table = options.format.is_table();
         let needs_source = options.invalid.is_some()
             || resource.subresource.is_some()
-            || resource.verb == Verb::List && matches!(options.start, Start::At(_))
             || is_table && is_built_in(&resource.group) && !WITH_PLAIN_TABLES.contains(&&*resource.resource);
         (replica.spec.cache && !needs_source).then(|| Self {
             version: resource.version.as_str().into(),

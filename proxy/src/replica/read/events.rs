@@ -3,7 +3,12 @@
 use super::Read;
 use crate::{
     api::{accept::Format, api_version, body::Pieces},
-    replica::{options::IncludeObject, source::CommonEdits},
+    replica::{
+        Cursor,
+        options::IncludeObject,
+        present::Versions,
+        source::{CommonEdits, SourceObject},
+    },
     rewrite::{Edit, EventType, Form, Gaps, Item, ListMeta, Malformed, Template, TypeMeta},
 };
 
@@ -44,6 +49,16 @@ impl Read {
             self.annotations = self.presenter.annotations();
         }
         template.write(form, Gaps { resource_version: version, annotations: &self.annotations }, out);
+    }
+
+    /// The resourceVersion of an event that takes the watch to `cursor`.
+    pub fn event_version(&self, object: &SourceObject, cursor: Cursor) -> String {
+        if self.versions == Versions::Writable {
+            return object.revision.to_string();
+        }
+        let mut version = String::with_capacity(64);
+        cursor.write(&mut version);
+        version
     }
 
     pub fn write_event(&mut self, kind: EventType, template: &Template, version: &str, out: &mut Pieces) {

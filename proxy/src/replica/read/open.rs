@@ -22,7 +22,7 @@ use crate::{
         virtuals::{VirtualResource, Virtuals},
     },
     rewrite::{EventWriter, TypeMeta},
-    workspace::{BindingWatch, Freshness, Workspace},
+    workspace::{BindingWatch, Freshness, Version, Workspace},
 };
 
 impl Read {
@@ -126,19 +126,22 @@ impl Read {
             consumer_state,
             binding,
         });
-        read.versions = match &confirmed {
-            None => Versions::Untouched,
-            // A single object's cursor is the same with or without history, so skip the probe.
-            Some(_) if read.resource.verb == Verb::Get => Versions::Merged,
-            Some(confirmed) => {
-                let fields = read.options.field_selector.as_deref();
-                match virtuals.keeps_history(confirmed, &read.origin, &read.resource, fields).await {
-                    Ok(true) => Versions::Merged,
-                    Ok(false) => Versions::Digested,
-                    Err(error) => return Err(read.status(error)),
-                }
-            }
-        };
+        if let Some(confirmed) = &confirmed {
+            let fields = read.options.field_selector.as_deref();
+            // A single object's version is the same with or without history, so a get skips the probe.
+            let keeps_history = read.resource.verb == Verb::Get || {
+                let probed = virtuals.keeps_history(confirmed, &read.origin, &read.resource, fields).await;
+                probed.map_err(|error| read.status(error))?
+            };
+            let is_writable =
+                confirmed.served.version(&read.resource.version).is_some_and(Version::is_writable);
+            read.versions = match (keeps_history, is_writable) {
+                (true, false) => Versions::Merged,
+                (true, true) => Versions::Writable,
+                (false, false) => Versions::Digested,
+                (false, true) => Versions::Untouched,
+            };
+        }
         let holds_cursor = read.options.versions.get("resourceVersion").and_then(Cursor::parse).is_some();
         if read.versions == Versions::Untouched && holds_cursor {
             if matches!(read.options.start, Start::At(_)) {

@@ -45,6 +45,14 @@ impl Read {
         if self.versions == Versions::Untouched {
             params.options = params.options.and(&self.options.versions);
         }
+        self.send_list(view, params).await
+    }
+
+    pub(super) async fn send_list(
+        &self,
+        view: &View,
+        mut params: ListParams<'_>,
+    ) -> Result<Reader<ListSplitter>, Error> {
         if params.namespace.is_some() && !view.shows(params.namespace) {
             params = params.without_objects();
         }

@@ -35,6 +35,7 @@ const MAX_BACKOFF: Duration = Duration::from_secs(4);
 /// The parameters of a watch on a source. Watches with the same topic can share a feed.
 pub struct Topic {
     origin: Origin,
+    version: String,
     collection: String,
     query: Query,
     format: Format,
@@ -44,7 +45,15 @@ pub struct Topic {
 impl Topic {
     pub fn new(origin: Origin, params: ListParams<'_>, edits: CommonEdits) -> Self {
         let params = params.with("watch", true).with("allowWatchBookmarks", true);
-        Self { origin, collection: params.collection(), query: params.query(), format: params.format, edits }
+        let version = params.resource.version.clone();
+        Self {
+            origin,
+            version,
+            collection: params.collection(),
+            query: params.query(),
+            format: params.format,
+            edits,
+        }
     }
 }
 

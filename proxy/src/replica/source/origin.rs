@@ -14,7 +14,7 @@ use http::{HeaderMap, HeaderValue, StatusCode};
 use serde_json::Value;
 use tokio::time::Instant;
 
-use super::SharedReads;
+use super::{SharedReads, warnings::Warnings};
 use crate::{
     api::{
         accept::Format,
@@ -61,9 +61,10 @@ pub struct ListParams<'a> {
     pub options: Query,
 }
 
-/// What all reads of one source have learned about its revisions.
+/// What all reads of one source have learned about it.
 #[derive(Default)]
 pub struct History {
+    pub warnings: Warnings,
     degraded: AtomicBool,
     /// By server and version, since each has a watch cache of its own.
     advanced_at: Mutex<HashMap<(String, String), Instant>>,
@@ -131,7 +132,7 @@ impl Origin {
         let mut target = params.collection() + "/";
         let subresource = if subresource.is_some() { "/status" } else { "" };
         target.extend(escape(name.as_deref().unwrap_or_default()).chain([subresource, query]));
-        let request = || self.send(&target, params.format.accept(Verb::Get));
+        let request = || self.send(&params.resource.version, &target, params.format.accept(Verb::Get));
         match self.share(shared, &target, params.format, request).await {
             Ok(body) => body.collect().await.map(Some),
             Err(Error::Refused { code: StatusCode::NOT_FOUND, .. }) => Ok(None),
@@ -141,23 +142,26 @@ impl Origin {
         }
     }
 
-    /// Lists in one piece: a continue token would name hidden objects, and the body streams anyway.
     pub async fn list(&self, params: &ListParams<'_>) -> Result<Chunks, Error> {
-        Box::pin(self.send(&params.target(), params.format.accept(Verb::List))).await
+        Box::pin(self.send(&params.resource.version, &params.target(), params.format.accept(Verb::List)))
+            .await
     }
 
     pub async fn watch(&self, params: ListParams<'_>) -> Result<Reader<WatchSplitter>, Error> {
         let params = params.with("watch", true);
-        self.send(&params.target(), params.format.accept(Verb::Watch)).await.map(Reader::new)
+        self.send(&params.resource.version, &params.target(), params.format.accept(Verb::Watch))
+            .await
+            .map(Reader::new)
     }
 
     /// The source's current revision. Asking for it also moves an idle type's bookmarks up to it.
     pub fn revision(&self, params: &ListParams<'_>) -> impl Future<Output = Result<u64, Error>> + use<> {
         let params = ListParams { label_selector: None, include_object: false, ..params.clone() };
+        let version = params.resource.version.clone();
         let (origin, target) = (self.clone(), params.with("limit", 1).target());
         async move {
             let accept = Format::Metadata { version: "v1" }.accept(Verb::List);
-            Reader::new(origin.send(&target, accept).await?).revision().await
+            Reader::new(origin.send(&version, &target, accept).await?).revision().await
         }
     }
 
@@ -226,13 +230,20 @@ impl Origin {
         self.caller.is_none().then(|| [self.backend.own.server(), &self.prefix, target].concat())
     }
 
-    pub(super) async fn send(&self, target: &str, accept: HeaderValue) -> Result<Chunks, Error> {
+    pub(super) async fn send(
+        &self,
+        version: &str,
+        target: &str,
+        accept: HeaderValue,
+    ) -> Result<Chunks, Error> {
         let target = [&self.prefix, target].concat();
         let sending = {
             let (client, headers) = self.identity();
             client.get_as(headers, &target, accept)
         };
-        sending.await
+        let mut chunks = sending.await?;
+        self.history.warnings.set(version, &std::mem::take(&mut chunks.warnings));
+        Ok(chunks)
     }
 
     fn identity(&self) -> (&Client, HeaderMap) {

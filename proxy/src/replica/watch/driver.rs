@@ -14,7 +14,7 @@ use crate::{
     replica::{
         Replicas,
         merge::{Batch, Merge},
-        present::check_scope,
+        present::{Versions, check_scope},
         read::Read,
         source::{Change, FeedGroup, SmallLists, Subscription},
     },
@@ -245,9 +245,11 @@ impl<'w> Driver<'w> {
         {
             return Err(Stop::relist("a namespace was removed, and the source has compacted that moment"));
         }
-        let mut version = String::with_capacity(64);
-        cursor.write(&mut version);
+        let version = self.read.event_version(object, cursor);
         self.read.write_event(change.kind, &object.template, &version, out);
+        if self.read.versions == Versions::Writable {
+            self.write_bookmark(false, out);
+        }
         Ok(())
     }
 

@@ -32,6 +32,10 @@ pub struct Informer {
     pub has_selector: bool,
     watch_list: bool,
     bookmarks: bool,
+    /// The `limit` of its lists. 0 asks for no pages.
+    page_size: usize,
+    /// The objects of the pages so far, and the continue token. They outlast a disconnect.
+    pages: Option<(Objects, String)>,
     pub cache: Objects,
     /// The number of relists after a 410, not counting those after a disconnect inside a batch of events.
     pub relists: usize,
@@ -50,6 +54,7 @@ impl Informer {
             has_selector: rng.u8(..4) == 0,
             watch_list,
             bookmarks: watch_list || rng.bool(),
+            page_size: rng.usize(..3),
             ..Self::default()
         }
     }
@@ -87,16 +92,41 @@ impl Informer {
                 requests += 1;
                 assert!(requests < MAX_REQUESTS, "the informer is in a loop");
                 self.connect(pipeline, had).await;
+                // A page counts as an event, so that other steps come between pages.
+                events -= usize::from(self.pages.is_some());
             }
         }
     }
 
     pub async fn list(&mut self, pipeline: &Arc<Pipeline>, had: &EverCreated) {
-        let list = self.get(pipeline, "").await.collect().await.unwrap().to_bytes();
-        let list: Value = serde_json::from_slice(&list).unwrap();
-        let items = list["items"].as_array().unwrap().iter();
-        self.cache = items.map(|item| (key(item, had), item["spec"].as_u64().unwrap())).collect();
-        self.version = Some(version(&list));
+        self.version = None;
+        while self.version.is_none() {
+            self.list_page(pipeline, had).await;
+        }
+    }
+
+    async fn list_page(&mut self, pipeline: &Arc<Pipeline>, had: &EverCreated) {
+        let (mut objects, token) = self.pages.take().unwrap_or_default();
+        let response = self.get(pipeline, &format!("limit={}&continue={token}", self.page_size)).await;
+        let list: Value = serde_json::from_slice(&response.collect().await.unwrap().to_bytes()).unwrap();
+        if list["code"] == 410 && !token.is_empty() {
+            self.relists += 1;
+            return;
+        }
+        let items = list["items"].as_array().unwrap_or_else(|| panic!("{list}"));
+        for item in items {
+            assert!(
+                objects.insert(key(item, had), item["spec"].as_u64().unwrap()).is_none(),
+                "twice: {item}"
+            );
+        }
+        match list["metadata"]["continue"].as_str() {
+            Some(token) => {
+                assert_eq!(items.len(), self.page_size, "a page is not full");
+                self.pages = Some((objects, token.to_owned()));
+            }
+            None => (self.cache, self.version) = (objects, Some(version(&list))),
+        }
     }
 
     async fn connect(&mut self, pipeline: &Arc<Pipeline>, had: &EverCreated) {
@@ -106,7 +136,7 @@ impl Informer {
                 self.initial = Some(Objects::new());
                 "sendInitialEvents=true&resourceVersionMatch=NotOlderThan".into()
             }
-            None => return self.list(pipeline, had).await,
+            None => return self.list_page(pipeline, had).await,
         };
         self.watch = Some(
             self.get(pipeline, &format!("watch=true&allowWatchBookmarks={}&{from}", self.bookmarks)).await,
@@ -120,7 +150,12 @@ impl Informer {
         let request = http::Request::get(&url).body(body::empty()).unwrap();
         let peer = Peer::new(Ipv4Addr::LOCALHOST.into(), None);
         let (head, value) = handle(pipeline, request, &peer).await.into_parts();
-        assert_eq!(head.status, 200, "{url}: {:?}", value.collect().await.unwrap().to_bytes());
+        let is_expired_page = head.status == 410 && query.starts_with("limit=");
+        assert!(
+            head.status == 200 || is_expired_page,
+            "{url}: {:?}",
+            value.collect().await.unwrap().to_bytes()
+        );
         value
     }
 

@@ -101,7 +101,8 @@ impl Shared {
         let from = lock(&self.ring).head();
         let query = topic.query.clone().with("resourceVersion", from).with("timeoutSeconds", seconds);
         let target = format!("{}{query}", topic.collection);
-        let chunks = Box::pin(topic.origin.send(&target, topic.format.accept(Verb::Watch))).await?;
+        let chunks =
+            Box::pin(topic.origin.send(&topic.version, &target, topic.format.accept(Verb::Watch))).await?;
         let (mut events, opened) = (Reader::<WatchSplitter>::new(chunks), Instant::now());
         self.phase.send_replace(Phase::Open);
         let overdue = opened + Duration::from_secs(seconds) + OVERDUE;

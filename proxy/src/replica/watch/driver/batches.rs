@@ -9,6 +9,7 @@ use crate::{
     replica::{
         merge::{Batch, BatchEvent},
         options::Start,
+        present::Versions,
         source::SourceObject,
         watch::{Stop, listed::Listed},
     },
@@ -117,7 +118,7 @@ impl Driver<'_> {
         let (merge, last) = batch.finish(revision);
         self.merge = merge;
         // If there is no event to carry the new cursor, send a bookmark.
-        let needs_bookmark = watch_list || last.is_none();
+        let needs_bookmark = watch_list || last.is_none() || self.read.versions == Versions::Writable;
         self.send_last(last).await?;
         if needs_bookmark {
             self.send_bookmark(watch_list).await;
@@ -138,10 +139,11 @@ impl Driver<'_> {
         if self.is_past_initial_events {
             METRICS.synthetic.of(kind.as_str()).inc();
         }
+        let version = self.read.event_version(&item, cursor);
         if kind == EventType::Deleted {
-            return self.read.write_tombstone(kind, &item.template, &cursor.to_string(), out);
+            return self.read.write_tombstone(kind, &item.template, &version, out);
         }
-        self.read.write_event(kind, &item.template, &cursor.to_string(), out);
+        self.read.write_event(kind, &item.template, &version, out);
         Ok(())
     }
 }

@@ -76,6 +76,8 @@ pub async fn a_copy_answers_as_its_source_does(mut s: Scene) {
         .for_each(|it| it["cache"] = true.into());
     s.proxy.restart().await;
     let (cached, uncached) = (s.via.connected().await, uncached.connected().await);
+    // The proxy closes a connection that is slow to send its first request.
+    uncached.read("/api").await;
 
     // The writes go through the instance with the copies, whose next read has to show them.
     let (provider, mut rng) = (cached.at(&s.provider.path), Rng::with_seed(13));
@@ -172,7 +174,10 @@ fn random_read((start, resource, _, is_namespaced): &Type, rng: &mut Rng) -> (&'
     match verb {
         0..8 => (accept, format!("{collection}/w{}?{query}", rng.u8(..5))),
         8 => (accept, format!("{collection}?{query}&{WATCH_LIST}&timeoutSeconds=1")),
-        _ => (if accept == METADATA { METADATA_LIST } else { accept }, format!("{collection}?{query}")),
+        _ => {
+            let accept = if accept == METADATA { METADATA_LIST } else { accept };
+            (accept, format!("{collection}?{query}&limit={}", [0, 0, 1, 3][rng.usize(..4)]))
+        }
     }
 }
 
@@ -183,7 +188,7 @@ fn comparable(reply: &Reply) -> Value {
     for value in &mut values {
         let is_list = value.get("items").is_some() || value.get("rows").is_some();
         if is_list {
-            value["metadata"]["resourceVersion"].take();
+            value["metadata"] = json!({"hasMore": value["metadata"]["continue"].is_string()});
             // Go writes an empty list as null or [], depending on how it came to be empty.
             value.as_object_mut().unwrap().retain(|_, field| !field.is_null() && *field != json!([]));
         }

@@ -5,7 +5,7 @@ use crate::{
     watching::WATCH_LIST,
 };
 
-/// Drops what may differ: versions, UIDs, times, paging, and the annotations of a rerouted object.
+/// Drops what may differ: versions, UIDs, times, continue tokens, and the annotations of a rerouted object.
 fn normalize(value: &mut Value) {
     if let Some(fields) = value.as_object_mut() {
         let varying =
@@ -37,12 +37,18 @@ async fn read_all(client: &Client, url: &str) -> (u16, Value) {
     } else {
         body(&reply)
     };
+    let mut pages = Vec::new();
     let mut token = whole["metadata"]["continue"].clone();
     while let Some(next) = token.as_str().filter(|next| !next.is_empty()) {
         let mut page = client.read(&format!("{url}&continue={next}")).await;
-        let key = if page.get("rows").is_some() { "rows" } else { "items" };
-        whole[key].as_array_mut().unwrap().extend(page[key].as_array().cloned().unwrap_or_default());
         token = page["metadata"]["continue"].take();
+        // With a selector, a server's last page may be empty.
+        if ["items", "rows"].iter().any(|key| page[key].get(0).is_some()) {
+            pages.push(page);
+        }
+    }
+    if !pages.is_empty() {
+        whole["later pages"] = pages.into();
     }
     normalize(&mut whole);
     (reply.code, whole)
@@ -97,6 +103,7 @@ async fn compare(mut s: Scene, cache: bool) {
         "fieldSelector=spec.colour%3Dc1",
         "fieldSelector=%3D%3D%3D",
         "limit=many",
+        "continue=nonsense",
         "timeoutSeconds=soon",
         "resourceVersionMatch=Exact",
         "resourceVersionMatch=Exact&resourceVersion=0",

@@ -107,3 +107,37 @@ pub async fn one_tenants_slow_expressions_hold_up_no_other_tenant() {
         codes = three_slow_writes => panic!("the quick write waited for {codes:?}"),
     }
 }
+
+pub async fn openapi_v2_is_read_once_and_authorized_each_time() {
+    let fake = Fake::start("h2").await;
+    let paths = json!({"/api/v1/secrets": {}, "/api/v1/configmaps": {}});
+    fake.on("/openapi/v2", move |seen| {
+        let code = match seen.headers.contains_key("if-none-match") {
+            _ if seen.headers["authorization"] != "Bearer alice-token" => 403,
+            true => 304,
+            false => 200,
+        };
+        let etag = if seen.target.contains("changed") { "\"2\"" } else { "\"1\"" };
+        Some(ScriptedResponse::JsonWith(code, json!({"paths": paths}), "etag", etag))
+    });
+    let mut setup = fake.setup(json!({}));
+    let hide = json!([{"group": "", "resources": ["secrets"]}]);
+    setup.config["apiPolicies"] = json!([{"workspaces": {"paths": ["root:*"]}, "hide": hide}]);
+    let proxy = setup.start().await;
+    let via = proxy.client().at("root:consumer").user("alice");
+    let downloads =
+        || fake.seen("/openapi/v2").iter().filter(|it| !it.headers.contains_key("if-none-match")).count();
+    for _ in 0..3 {
+        assert_eq!(via.read("/openapi/v2").await["paths"], json!({"/api/v1/configmaps": {}}));
+    }
+    assert_eq!(downloads(), 1);
+    let etag = via.get("/openapi/v2").await.headers["etag"].to_str().unwrap().to_owned();
+    let known = via.with("if-none-match", &etag);
+    assert_eq!(
+        [known.get("/openapi/v2").await.code, known.user("bob").get("/openapi/v2").await.code],
+        [304, 403]
+    );
+    via.read("/openapi/v2?changed").await;
+    via.at("root:other").read("/openapi/v2").await;
+    assert_eq!(downloads(), 3, "an ETag counts only in its own workspace");
+}

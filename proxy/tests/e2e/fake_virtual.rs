@@ -257,3 +257,30 @@ pub async fn ordinary_reads_do_not_crowd_out_replicas() {
     assert_eq!(proxy.status().await["trackedWorkspaces"].as_array().unwrap().len(), 2);
     via.read(WIDGETS).await;
 }
+
+pub async fn a_writable_resource_keeps_its_versions_and_subresources() {
+    let (kcp, _proxy, via) = bound(Release::V32).await;
+    let entry =
+        json!({"name": "widgets", "kind": "Widget", "namespaced": true, "verbs": ["get", "list", "update"]});
+    kcp.fake.on("/apis/example.io/v1", move |seen| {
+        seen.target.ends_with("/v1").then(|| ScriptedResponse::Json(200, json!({"resources": [entry]})))
+    });
+    kcp.fake.respond("/scale", 200, json!({"kind": "Scale"}));
+    let url = |at: &str| format!("/apis/example.io/v1/namespaces/{at}");
+    let (got, listed) = (via.read(&url("both/widgets/shown")).await, via.read(WIDGETS).await);
+    assert_eq!([version(&got), version(&listed["items"][0])], ["97", "97"]);
+    assert_eq!(via.read(&url("both/widgets/shown/scale")).await["kind"], "Scale");
+    via.get(&url("hidden/widgets/secret/scale")).await.status(404);
+
+    // Only lists and bookmarks have cursors, so a bookmark follows the events.
+    let mut watch = via.watch(&(resume(&listed) + "&allowWatchBookmarks=true")).await;
+    kcp.set_namespace("hidden", true);
+    assert_eq!(version(&watch.expect("ADDED secret").await), "98");
+    assert_eq!(watch.next().await["type"], "BOOKMARK");
+    kcp.put("both/shown", json!({}));
+    let (modified, bookmark) = (watch.expect("MODIFIED shown").await, watch.next().await["object"].take());
+    assert_eq!(version(&modified), "99");
+    kcp.set_namespace("hidden", false);
+    via.watch(&resume(&bookmark)).await.expect("DELETED secret").await;
+    via.watch(&resume(&modified)).await.expect_error(410).await;
+}

@@ -29,9 +29,12 @@ mod fake_telemetry;
 mod fake_virtual;
 mod faults;
 mod gateway;
+mod gitops;
 mod harness;
 mod identity;
 mod imports;
+mod like_a_server;
+mod openapi_v2;
 mod policies;
 mod providers;
 mod reading;
@@ -151,6 +154,7 @@ fn main() -> ExitCode {
         every_format_is_filtered_or_refused,
         no_url_form_shows_a_hidden_object,
         long_lists_are_whole,
+        pages_are_one_snapshot_on_any_instance,
     );
     staged!(everywhere, watching:
         namespace_changes_become_events,
@@ -160,6 +164,17 @@ fn main() -> ExitCode {
     );
     staged!(everywhere, websockets: a_replica_is_watched_over_a_websocket);
     staged!([Kcp, Routed], websockets: kcps_own_types_are_rewritten_over_a_websocket);
+    staged!(everywhere, openapi_v2: kubectl_finds_a_replica_in_openapi_v2);
+    staged!([Kcp, PlainConsumer], openapi_v2: the_protobuf_equals_a_real_servers);
+    staged!([Kcp], gitops: no_tool_claims_a_replica, kubectl_prunes_no_replica);
+    staged!([Kcp, PlainSource], like_a_server: a_deprecated_version_warns);
+    staged!([PlainConsumer], like_a_server: an_anonymous_caller_reads_what_rbac_allows);
+    staged!([Kcp], like_a_server:
+        a_namespace_is_in_itself,
+        the_servers_own_paths_work_under_a_default_workspace,
+        field_validation_sees_repeated_keys,
+    );
+    alone!(fake_policies: openapi_v2_is_read_once_and_authorized_each_time);
     staged!(everywhere, routing:
         selectors_only_narrow,
         core_types_share_named_namespaces_or_shadow,
@@ -277,6 +292,7 @@ fn main() -> ExitCode {
         the_first_request_after_a_binding_is_filtered,
         stored_types_pass_and_denied_callers_start_nothing,
         a_source_with_history_gives_events,
+        a_writable_resource_keeps_its_versions_and_subresources,
         watches_without_history_stay_correct,
         informers_converge_on_a_source_without_history,
         a_guess_filters_and_leaves_versions_alone,

@@ -240,17 +240,52 @@ pub async fn long_lists_are_whole(s: Scene) {
         assert_eq!(direct.headers.contains_key("content-encoding"), is_large, "{} bytes", direct.body.len());
         assert_eq!(s.via.names(&s.all()).await.len(), visible);
         let list = gzip.read(&format!("{}?limit=500", s.all())).await;
-        assert_eq!(names(&list).len(), visible);
-        assert_eq!(list["metadata"], json!({"resourceVersion": version(&list)}));
+        assert_eq!(names(&list).len(), visible.min(500));
     }
     let kubectl = s.kubectl().await;
-    for flags in ["--no-headers", "-o name", "--no-headers --chunk-size=0"] {
+    for flags in ["--no-headers", "-o name", "--no-headers --chunk-size=0", "--no-headers --chunk-size=100"] {
         assert_eq!(
             kubectl.ok(&format!("get widgets.{} -A {flags}", s.group)).await.lines().count(),
             1201,
             "{flags}"
         );
     }
-    let token = s.provider.admin.read(&format!("{}?limit=1", s.all())).await["metadata"]["continue"].take();
-    s.via.get(&format!("{}?continue={}", s.all(), token.as_str().unwrap())).await.status(410);
+}
+
+pub async fn pages_are_one_snapshot_on_any_instance(mut s: Scene) {
+    for (index, namespace) in [&s.both, &s.hidden].into_iter().cycle().take(10).enumerate() {
+        s.add_widget(namespace, &format!("w{index}"), json!({})).await;
+    }
+    let (uncached_proxy, uncached) = s.second_instance().await;
+    s.reconfigure(json!({"cache": true})).await;
+    let token = |list: &Value| list["metadata"]["continue"].as_str().unwrap_or_default().to_owned();
+    for (round, url) in [s.all(), s.within(&s.both)].into_iter().enumerate() {
+        let whole = uncached.read(&url).await;
+        eventually!(s.via.read(&url).await["items"] == whole["items"]);
+        let first = s.via.read(&format!("{url}?limit=2")).await;
+        s.paint(&s.both, "w8", &format!("later{round}")).await;
+        s.consumer.add_namespace(&s.hidden).await;
+        eventually!(s.via.get(&s.all()).await.text().contains("secret"));
+        for clients in [[&s.via, &uncached], [&uncached, &s.via]] {
+            let (mut items, mut next) = (first["items"].as_array().unwrap().clone(), token(&first));
+            for client in clients {
+                let page = client.read(&format!("{url}?limit=2&continue={next}")).await;
+                assert_eq!((names(&page).len(), version(&page)), (2, version(&first)));
+                items.extend_from_slice(page["items"].as_array().unwrap());
+                next = token(&page);
+            }
+            assert_eq!((items.into(), &*next), (whole["items"].clone(), ""));
+        }
+        uncached.get(&format!("{url}?continue={}&resourceVersion=1", token(&first))).await.status(400);
+        s.consumer.remove_namespace(&s.hidden).await;
+        eventually!(uncached.names(&s.all()).await.len() == 6 && s.via.names(&s.all()).await.len() == 6);
+    }
+    let printed =
+        s.kubectl().await.run(&format!("get widgets.{} -A --chunk-size=2 --no-headers -v=6", s.group)).await;
+    assert_eq!((printed.stderr.matches("continue=").count(), printed.ok().lines().count()), (2, 6));
+
+    // The source takes the tokens that the proxy makes for it. Otherwise each page would list all before it again.
+    assert_lacks(&uncached_proxy.process.log(), "continue token");
+    let own = s.provider.admin.read(&format!("{}?limit=1", s.all())).await;
+    s.via.get(&format!("{}?continue={}", s.all(), token(&own))).await.status(410);
 }

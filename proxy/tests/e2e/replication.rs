@@ -85,6 +85,8 @@ pub async fn a_slice_leads_to_the_replicas(mut s: Scene) {
     provider.create(&plans, plan("large", json!({"shared": "yes"}))).await;
     let mut watch = s.via.watch(&format!("{plans}?watch=1&resourceVersion={}", version(&listed))).await;
     watch.expect("ADDED large").await;
+    let paged = s.kubectl().await.ok("get plans -o name --chunk-size=1").await;
+    assert_eq!(paged, format!("plan.{group}/large\nplan.{group}/small\n"));
     provider.delete(&format!("{plans}/small")).await;
     watch.expect("DELETED small").await;
     s.consumer.unbind().await;

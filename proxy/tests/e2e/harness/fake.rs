@@ -57,6 +57,8 @@ pub struct Connection {
 
 pub enum ScriptedResponse {
     Json(u16, Value),
+    /// Like `Json`, with this header.
+    JsonWith(u16, Value, &'static str, &'static str),
     /// A 200 whose body the test writes through a `Feed`.
     Stream,
     /// Like `Stream`, with this header.
@@ -316,6 +318,10 @@ async fn respond(
     let response = match scripted {
         ScriptedResponse::Json(code, value) | ScriptedResponse::Stored(Reply::Json(code, value)) => {
             return Ok(response.status(code).body(full(value.to_string())).unwrap());
+        }
+        ScriptedResponse::JsonWith(code, value, name, header) => {
+            let body = if code == 304 { String::new() } else { value.to_string() };
+            return Ok(response.status(code).header(name, header).body(full(body)).unwrap());
         }
         ScriptedResponse::Stored(Reply::Events(events)) => {
             let frames = events.map(|line| Ok(Frame::data(Bytes::from(line))));

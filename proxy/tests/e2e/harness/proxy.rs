@@ -202,6 +202,13 @@ impl Kubectl {
         run(self.command(args)).await
     }
 
+    /// Like `run`, with kubectl's ApplySets turned on.
+    pub async fn with_apply_sets(&self, args: &str) -> Output {
+        let mut command = self.command(args);
+        command.env("KUBECTL_APPLYSET", "true");
+        run(command).await
+    }
+
     /// The output of a command that succeeds with no warning, with single spaces between columns.
     pub async fn ok(&self, args: &str) -> String {
         let output = self.run(args).await;

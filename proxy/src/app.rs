@@ -28,7 +28,17 @@ pub async fn run(file: ConfigFile) -> anyhow::Result<()> {
     let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
     let hangup = signal(SignalKind::hangup())?;
     let mut files = Files::default();
-    let inputs = Inputs::load(file.read(&mut files)?, &Default::default(), &mut files).await?;
+    let mut signalled = async || {
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+        }
+    };
+    let (loaded, no_backends) = (file.read(&mut files)?, Default::default());
+    let inputs = tokio::select! {
+        inputs = Inputs::load_to_serve(loaded, &no_backends, &mut files) => inputs?,
+        () = signalled() => return Ok(()),
+    };
     let config = &inputs.loaded.config;
     log::use_json(config.log.format == LogFormat::Json);
     // Container runtimes often allow only 1,024 open files. Raise the limit, as Go programs do.
@@ -69,12 +79,6 @@ pub async fn run(file: ConfigFile) -> anyhow::Result<()> {
     reloader.spawn(hangup)?;
     tracing::info!("serving on https://{address}");
 
-    let mut signalled = async || {
-        tokio::select! {
-            _ = interrupt.recv() => {}
-            _ = terminate.recv() => {}
-        }
-    };
     signalled().await;
     tokio::select! {
         () = pipeline.shut_down() => {}

@@ -31,6 +31,7 @@ mod server;
 mod socket;
 mod stamp;
 mod sync;
+mod tls;
 mod upstream;
 mod workspace;
 

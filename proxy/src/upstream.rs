@@ -6,6 +6,7 @@ mod dial;
 mod http2;
 pub mod kubeconfig;
 mod login;
+mod plugin;
 mod pool;
 mod reader;
 pub mod reflector;
@@ -14,12 +15,13 @@ mod sender;
 
 use std::time::Duration;
 
+use anyhow::Context;
 pub use client::Client;
 #[cfg(test)]
 pub use client::InMemory;
 pub use dial::tune;
 use futures_util::FutureExt;
-use http::StatusCode;
+use http::{HeaderValue, StatusCode};
 pub use login::{Login, Renewal};
 pub use reader::{Chunks, Reader};
 pub use retry::Backoff;
@@ -106,6 +108,14 @@ impl From<Error> for Status {
             _ => Self::new(StatusCode::BAD_GATEWAY, format!("vwproxy: {error}")),
         }
     }
+}
+
+fn bearer(token: &str) -> anyhow::Result<HeaderValue> {
+    let value = HeaderValue::try_from(format!("Bearer {token}"));
+    let mut value =
+        value.ok().context("the token has a line break or another character that HTTP forbids")?;
+    value.set_sensitive(true);
+    Ok(value)
 }
 
 /// Not an `async fn`, whose future would hold `work` twice.

@@ -1,8 +1,9 @@
 //! Loads the config and the files that it names.
 
-use std::{path::PathBuf, sync::Arc};
+use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, ensure};
+use tokio::time::Instant;
 
 use crate::{
     auth::ClientCa,
@@ -12,6 +13,11 @@ use crate::{
     upstream::Renewal,
     workspace::Backends,
 };
+
+/// How long a start or a reload waits for credential plugins. A start then goes on, and a reload is retried.
+const SERVING_PLUGIN_WAIT: Duration = Duration::from_secs(2);
+/// Longer than any plugin may run.
+const FULL_PLUGIN_WAIT: Duration = Duration::from_secs(3600);
 
 pub struct ConfigFile {
     /// `None` if there are only flags.
@@ -37,9 +43,28 @@ impl ConfigFile {
 
 impl Inputs {
     /// Loads the files that the config names, and reports their errors together with the config's.
-    pub async fn load(mut loaded: Loaded, previous: &Backends, files: &mut Files) -> Result<Self> {
+    pub async fn load(loaded: Loaded, previous: &Backends, files: &mut Files) -> Result<Self> {
+        Self::load_within(FULL_PLUGIN_WAIT, loaded, previous, files).await
+    }
+
+    /// Like `load`, but does not wait for a slow credential plugin.
+    pub(super) async fn load_to_serve(
+        loaded: Loaded,
+        previous: &Backends,
+        files: &mut Files,
+    ) -> Result<Self> {
+        Self::load_within(SERVING_PLUGIN_WAIT, loaded, previous, files).await
+    }
+
+    async fn load_within(
+        plugin_wait: Duration,
+        mut loaded: Loaded,
+        previous: &Backends,
+        files: &mut Files,
+    ) -> Result<Self> {
         let Loaded { config, report } = &mut loaded;
-        let (backends, renewals) = Backends::load(config, previous, files, report).await;
+        let (backends, renewals) =
+            Backends::load(config, previous, files, report, Instant::now() + plugin_wait).await;
         let pair_was_read =
             ["listen.tls.certFile", "listen.tls.keyFile"].iter().all(|key| report.was_read(key));
         let pair = config.listen.tls.as_ref().filter(|_| pair_was_read).and_then(|tls| {

@@ -61,7 +61,7 @@ impl Reloader {
         })
     }
 
-    /// Runs on a thread of its own, since files and credential plugins block.
+    /// Runs on a thread of its own, since reading files blocks.
     pub fn spawn(self, hangup: Signal) -> std::io::Result<()> {
         let runtime = tokio::runtime::Handle::current();
         let run = move || {
@@ -114,7 +114,7 @@ impl Reloader {
 
     async fn apply(&mut self, loaded: Loaded) -> Result<()> {
         let current = self.admin.pipeline.current();
-        let inputs = Inputs::load(loaded.clone(), &current.backends, &mut self.files).await?;
+        let inputs = Inputs::load_to_serve(loaded.clone(), &current.backends, &mut self.files).await?;
         if let Some(key) = current.config.needs_restart(&loaded.config) {
             bail!(
                 loaded.report.describe(

@@ -5,24 +5,25 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
+use encoding_rs::{UTF_16BE, mem::decode_latin1};
 use http::{HeaderMap, HeaderValue};
 use rustls::{
-    DigitallySignedStruct, DistinguishedName, RootCertStore, SignatureScheme,
+    DigitallySignedStruct, DistinguishedName, SignatureScheme,
     client::danger::HandshakeSignatureValid,
-    crypto::aws_lc_rs::default_provider,
-    pki_types::{CertificateDer, UnixTime, pem::PemObject},
-    server::{
-        ParsedCertificate, WebPkiClientVerifier,
-        danger::{ClientCertVerified, ClientCertVerifier},
-    },
+    pki_types::{CertificateDer, UnixTime},
+    server::danger::{ClientCertVerified, ClientCertVerifier},
 };
-use x509_parser::{prelude::FromDer, x509::AttributeTypeAndValue};
+use x509_parser::{
+    asn1_rs::Tag,
+    x509::{AttributeTypeAndValue, SubjectPublicKeyInfo},
+};
 
 use crate::{
     api::REMOTE_USER,
     digest::{self, Digest},
     sync::lock,
+    tls::{self, Roots, Usage},
 };
 
 /// How often an open connection's certificate is verified again.
@@ -31,7 +32,7 @@ pub const REVERIFY_INTERVAL: Duration = Duration::from_secs(10);
 /// The CA bundle in `listen.clientCAFile`.
 #[derive(Debug)]
 pub struct ClientCa {
-    verifier: Arc<dyn ClientCertVerifier>,
+    roots: Roots,
     digest: Digest,
 }
 
@@ -50,13 +51,7 @@ pub struct User {
 
 impl ClientCa {
     pub fn parse(pem: &[u8]) -> Result<Self> {
-        let mut roots = RootCertStore::empty();
-        for certificate in CertificateDer::pem_slice_iter(pem) {
-            roots.add(certificate.context("it is not PEM")?)?;
-        }
-        ensure!(!roots.is_empty(), "it holds no PEM certificate");
-        let verifier = WebPkiClientVerifier::builder_with_provider(roots.into(), default_provider().into());
-        Ok(Self { verifier: verifier.build()?, digest: digest::of([pem]) })
+        Ok(Self { roots: Roots::new(tls::pem_certificates(pem))?, digest: digest::of([pem]) })
     }
 }
 
@@ -74,11 +69,10 @@ impl ClientCertificate {
 
     fn verify(&self, ca: &ClientCa) -> Verified {
         let (own, intermediates) = self.chain.split_first().ok_or("there is none")?;
-        ca.verifier
-            .verify_client_cert(own, intermediates, UnixTime::now())
+        ca.roots
+            .verify(own, intermediates, Usage::Client, UnixTime::now())
             .map_err(|error| error.to_string())?;
-        let (_, parsed) =
-            x509_parser::certificate::X509Certificate::from_der(own).map_err(|error| error.to_string())?;
+        let parsed = tls::parse(own).map_err(|error| error.to_string())?;
         let subject = parsed.subject();
         Ok(Arc::new(User {
             name: header(subject.iter_common_name().last().ok_or("it has no common name")?)?,
@@ -90,7 +84,13 @@ impl ClientCertificate {
 /// Converts a subject attribute to a header value. Rejects surrounding spaces: servers trim them,
 /// so " system:masters" would bypass `dropGroups`.
 fn header(attribute: &AttributeTypeAndValue<'_>) -> Result<HeaderValue, &'static str> {
-    let text = attribute.as_str().ok().filter(|text| !text.is_empty() && text.trim() == *text);
+    let value = attribute.attr_value();
+    let text = match value.tag() {
+        Tag::TeletexString => Some(decode_latin1(value.data)),
+        Tag::BmpString => UTF_16BE.decode_without_bom_handling_and_without_replacement(value.data),
+        _ => attribute.as_str().ok().map(Into::into),
+    };
+    let text = text.filter(|text| !text.is_empty() && text.trim() == *text);
     text.and_then(|text| HeaderValue::from_bytes(text.as_bytes()).ok())
         .ok_or("its common name or an organization is empty, has a control character, or starts or ends with a space")
 }
@@ -119,7 +119,7 @@ impl ClientCertVerifier for ClientCa {
     }
 
     fn root_hint_subjects(&self) -> &[DistinguishedName] {
-        self.verifier.root_hint_subjects()
+        self.roots.subjects()
     }
 
     fn verify_client_cert(
@@ -137,7 +137,7 @@ impl ClientCertVerifier for ClientCa {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        if_parsable(certificate, || self.verifier.verify_tls12_signature(message, certificate, signature))
+        if_parsable(certificate, |key| tls::verify_tls12(message, key, signature))
     }
 
     fn verify_tls13_signature(
@@ -146,19 +146,19 @@ impl ClientCertVerifier for ClientCa {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        if_parsable(certificate, || self.verifier.verify_tls13_signature(message, certificate, signature))
+        if_parsable(certificate, |key| tls::verify_tls13(message, key, signature))
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.verifier.supported_verify_schemes()
+        tls::schemes()
     }
 }
 
-/// Skips the signature check for a certificate that rustls cannot parse, such as an X.509 version 1 one.
+/// Skips the signature check for a certificate that `tls::parse` refuses, such as one with a short RSA key.
 /// `verify` refuses that certificate later, so the client can only use a token.
 fn if_parsable(
     certificate: &CertificateDer<'_>,
-    verify: impl FnOnce() -> Result<HandshakeSignatureValid, rustls::Error>,
+    verify: impl FnOnce(&SubjectPublicKeyInfo<'_>) -> Result<HandshakeSignatureValid, rustls::Error>,
 ) -> Result<HandshakeSignatureValid, rustls::Error> {
-    ParsedCertificate::try_from(certificate).map_or(Ok(HandshakeSignatureValid::assertion()), |_| verify())
+    tls::parse(certificate).map_or(Ok(HandshakeSignatureValid::assertion()), |it| verify(it.public_key()))
 }

@@ -19,11 +19,11 @@ use rcgen::{
     KeyUsagePurpose,
 };
 use rustls::{
-    RootCertStore, ServerConfig,
-    client::{WebPkiServerVerifier, danger::ServerCertVerifier, verify_server_name},
+    ServerConfig,
     crypto::aws_lc_rs::default_provider,
-    pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime, pem::PemObject},
-    server::{ParsedCertificate, WebPkiClientVerifier},
+    pki_types::{CertificateDer, ServerName, UnixTime},
+    server::WebPkiClientVerifier,
+    sign::SingleCertAndKey,
 };
 use serde_json::{Value, json};
 use time::{Duration, OffsetDateTime};
@@ -32,6 +32,7 @@ use crate::{
     auth::ClientCa,
     config::{Config, TlsFiles},
     files::Files,
+    tls::{self, Roots, Usage},
 };
 
 const CA_LIFETIME: Duration = Duration::days(3650);
@@ -123,58 +124,48 @@ impl ServingCertificate {
     }
 
     pub fn server_config(&self, client_ca: Option<Arc<ClientCa>>) -> Result<ServerConfig> {
-        let chain = CertificateDer::pem_slice_iter(self.chain.as_bytes()).collect::<Result<_, _>>();
-        let key = PrivateKeyDer::from_pem_slice(self.key.as_bytes())
-            .map_err(|_| anyhow!("keyFile holds no PEM private key"))?;
-        let tls = ServerConfig::builder_with_provider(Arc::new(default_provider()))
+        let pair = tls::key_pair(self.chain.as_bytes(), self.key.as_bytes())
+            .context("certFile and keyFile are not a usable pair")?;
+        let mut tls = ServerConfig::builder_with_provider(Arc::new(default_provider()))
             .with_safe_default_protocol_versions()?
             .with_client_cert_verifier(match client_ca {
                 Some(ca) => ca,
                 None => WebPkiClientVerifier::no_client_auth(),
             })
-            .with_single_cert(chain.context("certFile is not PEM")?, key);
-        let mut tls = tls.context("certFile and keyFile are not a usable pair")?;
+            .with_cert_resolver(Arc::new(SingleCertAndKey::from(pair)));
         tls.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
         Ok(tls)
     }
 
     /// The certificate's `notAfter`, as a Unix timestamp.
     pub fn expiry(&self) -> Option<i64> {
-        let certificate = CertificateDer::from_pem_slice(self.chain.as_bytes()).ok()?;
-        Some(x509_parser::parse_x509_certificate(&certificate).ok()?.1.validity().not_after.timestamp())
+        Some(tls::parse(&self.leaf().ok()?).ok()?.validity().not_after.timestamp())
     }
 
     /// Whether the certificate is for `host`.
     pub fn names(&self, host: &str) -> bool {
-        let names = || -> Result<()> {
-            let certificate = CertificateDer::from_pem_slice(self.chain.as_bytes())?;
-            Ok(verify_server_name(&ParsedCertificate::try_from(&certificate)?, &ServerName::try_from(host)?)?)
-        };
+        let names = || -> Result<()> { Ok(tls::verify_name(&self.leaf()?, &ServerName::try_from(host)?)?) };
         names().is_ok()
     }
 
     /// Checks that clients would still accept the certificate for every host at `ahead` from now.
     fn verify(&self, hosts: &[String], ahead: Duration) -> Result<()> {
         self.server_config(None)?;
-        let mut roots = RootCertStore::empty();
-        roots.add(CertificateDer::from_pem_slice(self.ca.as_bytes())?)?;
-        let verifier =
-            WebPkiServerVerifier::builder_with_provider(Arc::new(roots), Arc::new(default_provider()))
-                .build()?;
-        let certificate = CertificateDer::from_pem_slice(self.chain.as_bytes())?;
         let then = UnixTime::since_unix_epoch(
             (OffsetDateTime::now_utc() + ahead - OffsetDateTime::UNIX_EPOCH).try_into()?,
         );
-        for host in hosts {
-            verifier.verify_server_cert(
-                &certificate,
-                &[],
-                &ServerName::try_from(host.as_str())?,
-                &[],
-                then,
-            )?;
-        }
+        Roots::new(tls::pem_certificates(self.ca.as_bytes()))?.verify(
+            &self.leaf()?,
+            &[],
+            Usage::Server,
+            then,
+        )?;
+        ensure!(hosts.iter().all(|host| self.names(host)), "the certificate lacks one of {hosts:?}");
         Ok(())
+    }
+
+    fn leaf(&self) -> Result<CertificateDer<'static>> {
+        tls::pem_certificates(self.chain.as_bytes()).into_iter().next().context("there is no PEM certificate")
     }
 
     /// A kubeconfig with one context, which points at the proxy.

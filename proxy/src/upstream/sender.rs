@@ -15,7 +15,9 @@ use tokio::{sync::Semaphore, time::Instant};
 
 use super::{
     Chunks, Error,
+    dial::Tls,
     login::LoginState,
+    plugin::Plugin,
     pool::{Isolation, Pool},
     with_timeout,
 };
@@ -87,13 +89,45 @@ impl Sender {
         let (mut head, body) = request.into_parts();
         head.uri = self.uri(target)?;
         head.extensions.clear();
+        if let Some(plugin) = login.credentials.plugin() {
+            return Box::pin(self.send_with_plugin(login, plugin, head, body)).await;
+        }
         login.credentials.apply(&mut head.headers).await?;
-        let pool = self.pool(login);
+        self.send_as_is(&login.tls, &head, body).await
+    }
+
+    /// After a 401 the plugin is run again, and a request without a body is repeated with what it returns.
+    async fn send_with_plugin(
+        &self,
+        login: &LoginState,
+        plugin: &Arc<Plugin>,
+        head: Parts,
+        body: Body,
+    ) -> Result<Response, Error> {
+        let attempt = async |mut head: Parts, body| {
+            let issued = login.credentials.apply(&mut head.headers).await?;
+            let certificate = issued.as_ref().and_then(|issued| issued.certificate.as_ref());
+            let tls = certificate.map_or_else(|| Ok(login.tls.clone()), |it| login.tls_with(it))?;
+            Ok::<_, Error>((self.send_as_is(&tls, &head, body).await?, issued))
+        };
+        let repeatable = body.is_end_stream().then(|| head.clone());
+        let (response, issued) = attempt(head, body).await?;
+        if let Some(refused) = issued.filter(|_| response.status() == StatusCode::UNAUTHORIZED)
+            && plugin.replace(&refused).await
+            && let Some(head) = repeatable
+        {
+            return Ok(attempt(head, body::empty()).await?.0);
+        }
+        Ok(response)
+    }
+
+    /// Sends a request that has its credentials, on a connection with the settings `tls`.
+    async fn send_as_is(&self, tls: &Arc<Tls>, head: &Parts, body: Body) -> Result<Response, Error> {
+        let pool = self.pool(tls);
         if let AuthCache::Trusted(probe, results) = &self.auth_cache {
             results.get_or_load(pool.id, || self.probe_trust(&pool, probe)).await?;
         }
-        let is_dedicated = head.headers.contains_key(header::UPGRADE)
-            || target.len() + header_list_size(&head.headers) > MAX_SHARED_HEAD;
+        let is_dedicated = self.is_dedicated(head);
         let bearer = match &self.auth_cache {
             AuthCache::Accepted(keys, accepted) if !is_dedicated => {
                 Some((bearer_token(&head.headers).map(|token| keys.hash_one(token)), accepted))
@@ -106,7 +140,7 @@ impl Sender {
             Some((Some(token), accepted)) if accepted.get(&token).is_some() => Isolation::Shared,
             Some((token, _)) => Isolation::Unverified(token),
         };
-        let response = send_with_retries(&pool, isolation, &head, body).await?;
+        let response = send_with_retries(&pool, isolation, head, body).await?;
         if let Some((Some(token), accepted)) = bearer {
             if response.status() == StatusCode::UNAUTHORIZED {
                 accepted.remove(&token);
@@ -117,12 +151,19 @@ impl Sender {
         Ok(response)
     }
 
-    /// Returns the pool, and replaces it first if a reload has changed the TLS settings. Requests in flight
-    /// keep their old connections.
-    fn pool(&self, login: &LoginState) -> Arc<Pool> {
+    /// Whether a request needs a connection of its own, since it could end or cannot use a shared one.
+    fn is_dedicated(&self, head: &Parts) -> bool {
+        let uri = head.uri.path_and_query().map_or("", |it| it.as_str());
+        head.headers.contains_key(header::UPGRADE)
+            || uri.len() + header_list_size(&head.headers) > MAX_SHARED_HEAD
+    }
+
+    /// Returns the pool, and replaces it first if a reload or a plugin has changed the TLS settings. Requests
+    /// in flight keep their old connections.
+    fn pool(&self, tls: &Arc<Tls>) -> Arc<Pool> {
         let mut pool = self.pool.load_full();
-        if !Arc::ptr_eq(&pool.tls, &login.tls) {
-            pool = Arc::new(Pool::new(self.server.clone(), login.tls.clone()));
+        if !Arc::ptr_eq(&pool.tls, tls) {
+            pool = Arc::new(Pool::new(self.server.clone(), tls.clone()));
             self.pool.store(pool.clone());
         }
         pool

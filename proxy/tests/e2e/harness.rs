@@ -2,7 +2,9 @@
 
 pub mod client;
 pub mod fake;
+pub mod judge;
 pub mod oidc;
+pub mod openssl;
 pub mod pki;
 pub mod policies;
 pub mod process;

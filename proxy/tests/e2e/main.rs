@@ -6,6 +6,7 @@
 mod admission;
 mod api_sets;
 mod cel;
+mod certificates;
 mod classes;
 #[path = "../clients/mod.rs"]
 mod clients;
@@ -18,6 +19,7 @@ mod fake_connections;
 mod fake_lifecycle;
 mod fake_limits;
 mod fake_outages;
+mod fake_plugins;
 mod fake_policies;
 mod fake_reload;
 mod fake_replication;
@@ -33,6 +35,7 @@ mod gitops;
 mod harness;
 mod identity;
 mod imports;
+mod kubeconfigs;
 mod like_a_server;
 mod openapi_v2;
 mod policies;
@@ -240,6 +243,19 @@ fn main() -> ExitCode {
         unread_responses_hold_up_nobody_else,
         large_headers_get_their_own_connection,
         a_relay_is_trusted_by_what_its_server_makes_of_it,
+    );
+    alone!(certificates:
+        callers_are_verified_as_by_kcp,
+        servers_are_verified_as_by_kubectl,
+        keys_load_as_in_kubectl,
+        what_plain_openssl_makes_serves_and_authenticates,
+    );
+    alone!(kubeconfigs: keys_mean_what_they_mean_to_kubectl, files_load_as_in_kubectl, plugins_run_as_in_kubectl);
+    alone!(fake_plugins:
+        a_hung_plugin_blocks_no_start_reload_or_shutdown,
+        a_new_plugin_replaces_a_credential_only_once_it_answers,
+        a_token_is_used_until_it_is_refused_or_expires,
+        a_certificate_is_sent_and_renewed_with_its_token,
     );
     alone!(fake_reload:
         only_watches_whose_rules_changed_end,

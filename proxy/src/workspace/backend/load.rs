@@ -5,6 +5,7 @@ use std::{path::Path, sync::Arc};
 
 use anyhow::Result;
 use kube_client::{Config as Kubeconfig, config::AuthInfo};
+use tokio::time::Instant;
 
 use super::{Backend, Backends};
 use crate::{
@@ -19,6 +20,7 @@ struct Loader<'a> {
     mode: Mode,
     sidecar: Option<Kubeconfig>,
     renewals: Vec<Renewal>,
+    plugin_deadline: Instant,
 }
 
 /// The settings that `upstream` has and a plain cluster lacks.
@@ -29,14 +31,17 @@ struct Extras {
 }
 
 impl Backends {
-    /// Reads every kubeconfig without connecting. Errors are added to `report`.
+    /// Reads every kubeconfig without connecting. Errors are added to `report`, and so are those of credential
+    /// plugins that fail before `plugin_deadline`.
     pub async fn load(
         config: &Config,
         previous: &Self,
         files: &mut Files,
         report: &mut Report,
+        plugin_deadline: Instant,
     ) -> (Self, Vec<Renewal>) {
-        let mut loader = Loader { files, report, mode: config.mode, sidecar: None, renewals: Vec::new() };
+        let mut loader =
+            Loader { files, report, mode: config.mode, sidecar: None, renewals: Vec::new(), plugin_deadline };
         if let Some(keys) = config.sidecar.as_ref().filter(|_| config.mode == Mode::Sidecar) {
             loader.sidecar = loader.read("sidecar.kubeconfig", &keys.kubeconfig, &keys.context).await;
         }
@@ -111,18 +116,22 @@ impl Loader<'_> {
         let kept = previous.filter(|previous| Some(previous.own.server()) == server.as_deref());
 
         let (renewals, broken) = (&mut self.renewals, &mut self.files.broken);
+        let deadline = self.plugin_deadline;
         let connect = async {
             let mut clients = Vec::new();
             for (index, (user, role)) in users.into_iter().enumerate() {
                 let mut config = own.clone();
                 config.auth_info = user;
                 match kept.map(|kept| [&kept.own, &kept.callers, &kept.relay][index]) {
-                    Some(client) => match client.login.renewal(&config, &extras.shard_roots).await {
-                        Ok(renewal) => renewals.extend(renewal),
-                        Err(error) => drop(broken.insert(format!("{key}: {error:#}"))),
-                    },
+                    Some(client) => {
+                        match client.login.renewal(&config, &extras.shard_roots, deadline).await {
+                            Ok(renewal) => renewals.extend(renewal),
+                            Err(error) => drop(broken.insert(format!("{key}: {error:#}"))),
+                        }
+                    }
                     None => {
                         let login = Login::new(&config, &extras.shard_roots).await?;
+                        login.try_plugin(deadline).await?;
                         clients.push(Arc::new(Client::new(&own.cluster_url, base_path, login, role)?));
                     }
                 }

@@ -137,6 +137,11 @@ impl Fake {
         self.state.lock().unwrap().tls = Some(Arc::new(tls));
     }
 
+    /// New connections get these TLS settings.
+    pub fn serve_with(&self, tls: rustls::ServerConfig) {
+        self.state.lock().unwrap().tls = Some(Arc::new(tls));
+    }
+
     /// Sets the HTTP/2 stream limit of new connections, in place of `STREAM_LIMIT`.
     pub fn allow_streams(&self, limit: u32) {
         self.state.lock().unwrap().stream_limit = Some(limit);

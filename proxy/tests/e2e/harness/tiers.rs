@@ -21,7 +21,8 @@ const ALSO_IN_DEFAULT: [&str; 7] = [
 ];
 
 /// Scenarios that wait for minutes, or that keep both cores busy with hundreds of megabytes.
-const FULL_ONLY: [&str; 5] = [
+const FULL_ONLY: [&str; 6] = [
+    "certificates::callers_are_verified_as_by_kcp",
     "clients::chaos::no_client_diverges",
     "clients::chaos::no_client_diverges_with_a_copy",
     "fake_connections::an_idle_watch_outlives_every_timeout",

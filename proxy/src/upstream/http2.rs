@@ -44,6 +44,9 @@ const MAX_STREAMS: usize = 100;
 const STREAM_WINDOW: u32 = 256 << 10;
 /// Larger than all stream windows together, so that unread responses cannot block the other streams.
 const CONNECTION_WINDOW: u32 = STREAM_WINDOW * (MAX_STREAMS as u32 + 1);
+/// h2 charges each unread DATA frame 256 bytes less its size, and closes the connection when this is spent.
+/// It allows for windows that are all full of 64-byte frames, which is less than any watch event takes.
+const SMALL_FRAME_BUDGET: usize = 3 * CONNECTION_WINDOW as usize;
 const MAX_FRAME: u32 = 64 << 10;
 
 pub type RequestSender = SendRequest<Bytes>;
@@ -65,6 +68,7 @@ pub async fn handshake(
         .enable_push(false)
         .initial_window_size(STREAM_WINDOW)
         .initial_connection_window_size(CONNECTION_WINDOW)
+        .data_frame_budget(SMALL_FRAME_BUDGET)
         .max_frame_size(MAX_FRAME)
         .max_header_list_size(1 << 20)
         .initial_max_send_streams(0)

@@ -22,7 +22,7 @@ use super::{
     with_timeout,
 };
 use crate::{
-    api::{Body, REMOTE_USER, Request, Response, bearer_token, body},
+    api::{Body, REMOTE_USER, Request, Response, bearer_token, body, request::RequestInfo},
     cache::Cache,
     metrics::METRICS,
 };
@@ -156,6 +156,7 @@ impl Sender {
         let uri = head.uri.path_and_query().map_or("", |it| it.as_str());
         head.headers.contains_key(header::UPGRADE)
             || uri.len() + header_list_size(&head.headers) > MAX_SHARED_HEAD
+            || is_workload_stream(&head.method, uri.strip_prefix(&self.base_path).unwrap_or(uri))
     }
 
     /// Returns the pool, and replaces it first if a reload or a plugin has changed the TLS settings. Requests
@@ -213,6 +214,21 @@ impl Sender {
         let uri = http::uri::PathAndQuery::try_from([&self.base_path, target].concat());
         Ok(uri.map_err(|error| bad_request(format!("cannot build the upstream URL: {error}")))?.into())
     }
+}
+
+/// Whether `target` follows a log or goes through a `proxy` subresource. A workload chooses the size of those
+/// responses' frames, and h2 closes a connection on which too many small frames wait for a paused caller.
+fn is_workload_stream(method: &Method, target: &str) -> bool {
+    // Spares most requests a second parse.
+    let path = target.split('?').next().unwrap_or_default();
+    if !(path.contains("/log") || path.contains("/proxy") || path.contains('%')) {
+        return false;
+    }
+    let info = target.parse().ok().and_then(|uri| RequestInfo::parse(method, &uri).ok());
+    info.is_some_and(|info| {
+        let is_log = info.resource().is_some_and(|it| it.subresource.as_deref() == Some("log"));
+        info.is_proxied() || is_log && info.query.flag("follow") == Some(true)
+    })
 }
 
 /// Returns the size of `headers`, as HTTP/2 counts it for SETTINGS_MAX_HEADER_LIST_SIZE.

@@ -19,6 +19,7 @@ mod fake_connections;
 mod fake_lifecycle;
 mod fake_limits;
 mod fake_outages;
+mod fake_paused;
 mod fake_plugins;
 mod fake_policies;
 mod fake_reload;
@@ -257,6 +258,7 @@ fn main() -> ExitCode {
         a_token_is_used_until_it_is_refused_or_expires,
         a_certificate_is_sent_and_renewed_with_its_token,
     );
+    alone!(fake_paused: paused_streams_end_nobodys_watch, logs_and_proxied_streams_share_no_connection);
     alone!(fake_reload:
         only_watches_whose_rules_changed_end,
         a_broken_file_keeps_the_last_good_one,

@@ -21,8 +21,9 @@ const ALSO_IN_DEFAULT: [&str; 7] = [
 ];
 
 /// Scenarios that wait for minutes, or that keep both cores busy with hundreds of megabytes.
-const FULL_ONLY: [&str; 6] = [
+const FULL_ONLY: [&str; 7] = [
     "certificates::callers_are_verified_as_by_kcp",
+    "fake_paused::paused_streams_end_nobodys_watch",
     "clients::chaos::no_client_diverges",
     "clients::chaos::no_client_diverges_with_a_copy",
     "fake_connections::an_idle_watch_outlives_every_timeout",

@@ -158,14 +158,16 @@ pub async fn keys_mean_what_they_mean_to_kubectl() {
         judge.compare(keys, kubeconfig(CLUSTER, keys), *verdict).await;
     }
     judge.setup.write("system.crt", &judge.fake.server.ca);
-    judge.setup.write("conf/empty", "");
     for (keys, verdict) in [
         ("certificate-authority-data: ''", Accepted),
         ("certificate-authority: user.crt", Refused("unknown issuer")),
-        ("certificate-authority: empty", OnlyGoAccepts("holds no certificate")),
     ] {
         judge.compare(&format!("with a system CA: {keys}"), kubeconfig(keys, USER), verdict).await;
     }
+    // kubectl is no judge of this: 1.34 falls back to the system's CAs, and 1.37 does not.
+    judge.setup.write("conf/empty", "");
+    judge.setup.write("conf/kubeconfig", kubeconfig("certificate-authority: empty", USER));
+    assert_has(&judge.setup.run("check --config proxy.json").await.failed(), "holds no certificate");
     judge.finish();
 }
 

@@ -17,7 +17,7 @@ mod write;
 
 pub use ages::AgeColumns;
 pub use bookkeeping::is_tracking_label;
-pub use endpoints::Endpoints;
+pub use endpoints::{Endpoints, written_shard_urls};
 pub use event::{Event, EventType, EventWriter, Table};
 pub use fields::Fields;
 pub use list::{ListMeta, ListWriter};

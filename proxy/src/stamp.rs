@@ -2,6 +2,7 @@
 
 pub mod endpoints;
 mod paths;
+mod shard_url;
 mod watch;
 
 use std::sync::Arc;

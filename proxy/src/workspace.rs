@@ -26,7 +26,7 @@ use index::Index;
 pub use resource_type::{ResourceType, Version};
 pub use selector::Match;
 pub use served_types::{DISCOVERY_TTL, Freshness};
-pub use shards::Shards;
+pub use shards::{Shard, Shards};
 pub use tracker::{Follower, TrackerError};
 pub use trackers::Tracked;
 

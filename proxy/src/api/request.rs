@@ -105,11 +105,16 @@ impl RequestInfo {
             let (name, rest) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
             Some((name.to_owned(), rest))
         };
+        // A client may append `/services/` to a Shard's URL that ends with a slash.
+        let extra_slash = usize::from(prefixed("/shards/").is_some_and(|(_, rest)| rest.starts_with("//")));
         let (workspace, shard, rest) = match (prefixed("/clusters/"), prefixed("/shards/")) {
             (Some((workspace, rest)), _) => (Some(workspace), None, rest),
-            (_, Some((shard, rest))) if is_export_service(rest) => (None, Some(shard), rest),
+            (_, Some((shard, rest))) if is_published_service(&rest[extra_slash..]) => {
+                (None, Some(shard), rest)
+            }
             (_, Some(_)) => {
-                let message = "under /shards/<name>, vwproxy serves /services/apiexport/ only";
+                let message =
+                    "under /shards/<name>, vwproxy serves only the /services/ whose URLs kcp publishes";
                 return Err(Status::new(StatusCode::NOT_FOUND, message));
             }
             (None, None) => (None, None, &*path),
@@ -117,7 +122,11 @@ impl RequestInfo {
         let segments: SmallVec<[&str; 12]> = rest.trim_matches('/').split('/').collect();
         let (service, segments) = split_service(&segments);
         Ok(Self {
-            prefix_len: if workspace.is_some() || shard.is_some() { third_slash(raw) } else { 0 },
+            prefix_len: if workspace.is_some() || shard.is_some() {
+                nth_slash(raw, 2 + extra_slash)
+            } else {
+                0
+            },
             target: Target::parse(method, segments, &query),
             workspace,
             shard,
@@ -156,16 +165,28 @@ impl RequestInfo {
     }
 }
 
-/// Whether `path` is in an APIExport's virtual workspace. Dot segments could lead out of it, so they give false.
+/// Whether `path` is in an APIExport's virtual workspace.
 pub fn is_export_service(path: &str) -> bool {
-    path.starts_with("/services/apiexport/") && !path.split('/').any(|segment| matches!(segment, "." | ".."))
+    service_name(path) == Some("apiexport")
 }
 
-/// The offset of the third slash. The server decodes a path before it splits it, so `%2F` counts.
-fn third_slash(raw: &str) -> usize {
+/// Whether `path` is in one of the virtual workspaces whose URLs kcp publishes in its objects.
+pub fn is_published_service(path: &str) -> bool {
+    let names = ["apiexport", "initializingworkspaces", "terminatingworkspaces", "replication"];
+    service_name(path).is_some_and(|name| names.contains(&name))
+}
+
+/// The `<name>` of `/services/<name>/…`. Dot segments could lead out of that service, so they give `None`.
+fn service_name(path: &str) -> Option<&str> {
+    let (name, rest) = path.strip_prefix("/services/")?.split_once('/')?;
+    (!rest.split('/').any(|segment| matches!(segment, "." | ".."))).then_some(name)
+}
+
+/// The offset of a slash, counted from 0. The server decodes a path before it splits it, so `%2F` counts.
+fn nth_slash(raw: &str, n: usize) -> usize {
     let bytes = raw.as_bytes();
     let is_slash = |&at: &usize| matches!(bytes[at..], [b'/', ..] | [b'%', b'2', b'f' | b'F', ..]);
-    (0..bytes.len()).filter(is_slash).nth(2).unwrap_or(bytes.len())
+    (0..bytes.len()).filter(is_slash).nth(n).unwrap_or(bytes.len())
 }
 
 fn split_service<'a>(segments: &'a [&'a str]) -> (Option<Box<Service>>, &'a [&'a str]) {
@@ -378,6 +399,9 @@ mod tests {
             let info = parse(&format!("GET {raw}"));
             assert_eq!(info.workspace.as_deref(), Some("root:a"));
             assert_eq!(&raw[info.prefix_len..], rest);
+        }
+        for prefix in ["/shards/a", "/shards/a/", "/shards/a%2F"] {
+            assert_eq!(parse(&format!("GET {prefix}/services/apiexport/p/e")).prefix_len, prefix.len());
         }
     }
 

@@ -145,7 +145,7 @@ async fn explain(
             (Some("built in: APIBindings"), "each APIBinding gets its workspace's verified kcp.io/path")
         }
         Handler::Endpoints => {
-            (Some("built in: APIExports and their slices"), "endpoint URLs are pointed at vwproxy")
+            (Some("built in: URLs of virtual workspaces"), "endpoint URLs are pointed at vwproxy")
         }
         Handler::InPlace => (
             Some("built in: virtual resources"),

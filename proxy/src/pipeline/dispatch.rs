@@ -131,7 +131,7 @@ async fn run_handler(
             Box::pin(replicas.serve_document(exchange, *document, candidates)).await
         }
         Handler::Stamp => Box::pin(stamp::serve(&services.workspaces, exchange)).await,
-        Handler::Endpoints => Box::pin(endpoints::serve(&services.workspaces, exchange)).await,
+        Handler::Endpoints => Box::pin(endpoints::serve(services, exchange)).await,
     };
 
     // Copies learn of a write before its caller does. After a server error, it may have been made too.

@@ -11,6 +11,7 @@ use crate::{
     exchange::Policy,
     policy::{admission::Admission, api_sets::ApiSets, system_bindings::SystemBindings},
     replica::{Candidates, ReplicaSet},
+    stamp::endpoints::has_endpoints,
     workspace::{Destination, Scope, no_workspace},
 };
 
@@ -43,7 +44,7 @@ pub enum Handler {
     Discovery(Box<Document>, Candidates),
     /// Sets `kcp.io/path` on APIBindings.
     Stamp,
-    /// Points the URLs of an APIExport's virtual workspace at the proxy.
+    /// Points the URLs of kcp's virtual workspaces at the proxy.
     Endpoints,
 }
 
@@ -104,13 +105,11 @@ impl RuleSet {
             return Err(no_workspace());
         }
         let candidates = self.replicas.for_resource(resource, to);
-        let has_endpoints =
-            resource.is("apis.kcp.io", "apiexports") || resource.is("apis.kcp.io", "apiexportendpointslices");
         let writes_namespace = resource.is("", "namespaces") && !resource.verb.is_read();
         Ok(match to.scope {
             _ if is_binding => Handler::Stamp,
             _ if !candidates.is_empty() => Handler::Replica(candidates),
-            _ if has_endpoints && to.is_kcp => Handler::Endpoints,
+            _ if to.is_kcp && has_endpoints(resource) => Handler::Endpoints,
             Scope::Path(_) | Scope::Name(_) if writes_namespace => Handler::NamespaceWrite,
             _ if to.is_kcp && to.consumer().is_some() && resource.may_be_virtual() => Handler::InPlace,
             _ => Handler::Forward,

@@ -1,13 +1,14 @@
-//! Finds and replaces the URLs that kcp publishes for an APIExport.
+//! Finds and replaces the URLs of kcp's virtual workspaces.
 
 use std::borrow::Cow;
 
-use serde_json::value::RawValue;
+use serde_json::{Value, value::RawValue};
 
 use super::{Fields, Malformed, write::write_text};
 
 /// How many levels can surround an object: an event holds a Table, whose row holds the object.
 const MAX_WRAPPERS: usize = 3;
+const SHARD_URL: &str = "/spec/virtualWorkspaceURL";
 
 /// The published URLs in one object, Table, row or event, in the order in which they appear.
 pub struct Endpoints<'a> {
@@ -49,6 +50,9 @@ impl<'a> Endpoints<'a> {
                 self.search(&inner, wrappers)?;
             }
         }
+        if let Some(spec) = fields.object("spec")? {
+            self.urls.extend(spec.text("virtualWorkspaceURL")?.zip(spec.get("virtualWorkspaceURL")?));
+        }
         // A `Status` object's `status` is a string, and has no URLs.
         let Some(status) = fields.get("status")?.filter(|status| status.starts_with('{')) else {
             return Ok(());
@@ -62,6 +66,16 @@ impl<'a> Endpoints<'a> {
     }
 }
 
+/// The values that a Shard, or a patch of any kind, gives for `spec.virtualWorkspaceURL`.
+pub fn written_shard_urls(body: &mut Value) -> Vec<&mut Value> {
+    let Value::Array(operations) = body else { return body.pointer_mut(SHARD_URL).into_iter().collect() };
+    let values = operations.iter_mut().filter_map(|operation| {
+        let rest = SHARD_URL.strip_prefix(operation["path"].as_str()?)?;
+        operation.get_mut("value")?.pointer_mut(rest)
+    });
+    values.collect()
+}
+
 fn objects<'a>(fields: &Fields<'a>, key: &'static str) -> Result<Vec<Fields<'a>>, Malformed> {
     let entries: Vec<&RawValue> = serde_json::from_str(fields.get(key)?.unwrap_or("[]"))?;
     entries.into_iter().map(|entry| Fields::parse(entry.get())).collect()
@@ -69,11 +83,13 @@ fn objects<'a>(fields: &Fields<'a>, key: &'static str) -> Result<Vec<Fields<'a>>
 
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::*;
 
     #[test]
     fn only_published_urls_change_in_every_wrapper() {
-        let object = r#"{"spec":{"url":"a"}, "status":{"virtualWorkspaces":[{"url":"\u0061"}],"endpoints":[{"url":"b"},{"url" : "a"}]}}"#;
+        let object = r#"{"spec":{"baseURL":"a","virtualWorkspaceURL" : "a"}, "status":{"virtualWorkspaces":[{"url":"\u0061"}],"endpoints":[{"url":"b"},{"url" : "a"}]}}"#;
         let expected = object.replace(r"\u0061", r#"x\""#).replace(r#" : "a""#, r#" : "x\"""#);
         for wrapper in
             ["@", r#"{"object":@}"#, r#"{"type":"ADDED","object":{"rows":[{"cells":["a"],"object":@}]}}"#]
@@ -87,5 +103,20 @@ mod tests {
             assert_eq!(String::from_utf8(out).unwrap(), wrapper.replace('@', &expected));
         }
         assert_eq!(Endpoints::find(br#"{"kind":"Status","status":"Failure"}"#).unwrap().urls().count(), 0);
+    }
+
+    #[test]
+    fn a_shards_url_is_found_in_every_form_of_write() {
+        let spec = json!({"baseURL": "other", "virtualWorkspaceURL": "url"});
+        let operation = |path: &str, value: &Value| json!({"op": "replace", "path": path, "value": value});
+        for (mut body, expected) in [
+            (json!({"spec": spec}), 1),
+            (json!({"metadata": {"labels": {"virtualWorkspaceURL": "other"}}}), 0),
+            (json!([operation("", &json!({"spec": spec})), operation("/spec", &spec)]), 2),
+            (json!([operation(SHARD_URL, &json!("url")), operation("/spec/baseURL", &json!("other"))]), 1),
+            (json!([operation("/spec/virtual", &json!("other")), {"op": "remove", "path": SHARD_URL}, 1]), 0),
+        ] {
+            assert_eq!(json!(written_shard_urls(&mut body)), json!(vec!["url"; expected]));
+        }
     }
 }

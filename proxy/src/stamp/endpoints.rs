@@ -1,27 +1,53 @@
-//! Rewrites the URLs that kcp publishes for an APIExport, so that providers' controllers connect through the proxy.
+//! Rewrites the URLs of kcp's virtual workspaces, so that providers' controllers connect through the proxy.
+//!
+//! A controller finds a shard's endpoint as the one that starts with that Shard's `virtualWorkspaceURL`. So
+//! that field is rewritten too, and with it every published URL that starts with it.
 
 use std::sync::Arc;
 
 use http::{StatusCode, uri::Authority};
 
+use super::shard_url::{self, unlisted};
 use crate::{
     api::{
         Response, Status,
+        accept::Format,
         body::{self, BoxError, Writer},
-        request::{Verb, is_export_service},
+        request::{Resource, Verb, is_published_service},
     },
-    exchange::{Exchange, Reply, Rewritable},
+    exchange::{Exchange, Reply, Rewritable, Services},
     log::warn_once,
     rewrite::{Endpoints, ListPart, ListSplitter, ListWriter, WatchSplitter},
     upstream::{Error, Reader},
-    workspace::{Backend, Shards, Workspaces},
+    workspace::{Backend, Shards},
 };
 
-/// Serves a request for APIExports or APIExportEndpointSlices.
-pub async fn serve(workspaces: &Workspaces, exchange: Box<Exchange>) -> Result<Response, Status> {
-    let Some(shards) = workspaces.shards.clone() else { return exchange.forward().await };
+/// Whether the objects of this resource hold URLs of virtual workspaces.
+pub fn has_endpoints(resource: &Resource) -> bool {
+    matches!(
+        (&*resource.group, &*resource.resource),
+        ("apis.kcp.io", "apiexports" | "apiexportendpointslices")
+            | ("cache.kcp.io", "cachedresourceendpointslices" | "clustercachedresourceendpointslices")
+            | ("core.kcp.io", "shards")
+            | ("tenancy.kcp.io", "workspacetypes")
+    )
+}
+
+/// Serves a request for a resource that `has_endpoints`.
+pub async fn serve(services: &Services, mut exchange: Box<Exchange>) -> Result<Response, Status> {
+    let Some(shards) = services.workspaces.shards.clone() else { return exchange.forward().await };
     let host = exchange.host.clone().ok_or_else(|| Status::bad_request("the request needs a Host header"))?;
-    let (rewriter, verb) = (Rewriter { shards, host }, exchange.resource()?.verb);
+    let resource = exchange.resource()?;
+    let (verb, is_export) = (resource.verb, resource.group == "apis.kcp.io");
+    let is_shard = resource.is("core.kcp.io", "shards");
+    if is_shard && matches!(verb, Verb::Create | Verb::Update | Verb::Patch) {
+        exchange = shard_url::restore(services, &shards, &host, exchange).await?;
+    }
+    // Only an APIExport's endpoints lead to something that the proxy changes, so only they are worth a 406.
+    if !is_export && Format::negotiate(&exchange.head.headers, verb).is_err() {
+        return exchange.forward().await;
+    }
+    let rewriter = Rewriter { shards, host, is_shard };
     let Rewritable { head, chunks, .. } = match exchange.forward_for_rewriting(verb).await? {
         Reply::Success(rewritable) => rewritable,
         Reply::Other(response) => return Ok(response),
@@ -54,14 +80,12 @@ pub async fn shard(shards: Option<&Arc<Shards>>, name: &str) -> Result<Arc<Backe
     Ok(found.ok_or_else(missing)?.virtual_workspaces.clone())
 }
 
-fn unlisted(error: &Error) -> Status {
-    Status::unavailable(format!("vwproxy cannot list shards.core.kcp.io in root: {error}"))
-}
-
 struct Rewriter {
     shards: Arc<Shards>,
     /// The host at which this client reaches the proxy.
     host: Authority,
+    /// Whether the objects are Shards, whose URL is the start of the other objects' URLs.
+    is_shard: bool,
 }
 
 impl Rewriter {
@@ -96,7 +120,10 @@ impl Rewriter {
         let endpoints = Endpoints::find(raw).map_err(Error::from)?;
         let mut replacements = Vec::new();
         for url in endpoints.urls().map(str::to_owned).collect::<Vec<_>>() {
-            replacements.push(self.behind_proxy(&url).await?);
+            replacements.push(match self.is_shard {
+                true => shard_url::behind_proxy(&self.shards, &self.host, &url).await?,
+                false => self.behind_proxy(&url).await?,
+            });
         }
         endpoints.write(&replacements, out);
         Ok(())
@@ -106,7 +133,7 @@ impl Rewriter {
     async fn behind_proxy(&self, url: &str) -> Result<Option<String>, Status> {
         let why = match self.shards.find(|shard| shard.path_of(url).is_some()).await {
             Ok(Some(shard)) => {
-                let path = shard.path_of(url).filter(|path| is_export_service(path));
+                let path = shard.path_of(url).filter(|path| is_published_service(path));
                 return Ok(path.map(|path| format!("https://{}/shards/{}{path}", self.host, shard.name)));
             }
             Ok(None) => "no Shard has its address".to_owned(),

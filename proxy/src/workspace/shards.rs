@@ -41,8 +41,8 @@ pub struct Shard {
     /// The start of the URL in the Workspace objects of this shard's workspaces.
     pub external_url: String,
     pub(super) base: Arc<Backend>,
-    /// The start of the APIExport endpoint URLs that this shard publishes.
-    virtual_workspace_url: String,
+    /// The start of the endpoint URLs that this shard publishes, as it is stored, so with any final slash.
+    pub virtual_workspace_url: String,
     pub virtual_workspaces: Arc<Backend>,
     pub index: Arc<Index>,
     /// Limits concurrent lookups. Each shard has its own limit, so that an unresponsive shard delays no
@@ -59,7 +59,8 @@ impl Shard {
 
     /// If this shard published `url`, returns its path from `/services/` on.
     pub fn path_of<'a>(&self, url: &'a str) -> Option<&'a str> {
-        url.strip_prefix(&self.virtual_workspace_url).filter(|path| path.starts_with("/services/"))
+        let path = url.strip_prefix(self.virtual_workspace_url.trim_end_matches('/'));
+        path.filter(|path| path.starts_with("/services/"))
     }
 }
 
@@ -74,7 +75,8 @@ pub struct Shards {
     /// Whether `upstream.shards.route` is set, so that requests are routed by these lookups.
     routes: bool,
     known: Mutex<Option<ShardList>>,
-    listing: Cache<(), Result<(), Error>>,
+    /// When the last list began, and how it ended.
+    listing: Cache<(), (Instant, Result<(), Error>)>,
     /// The results of asking the shards for a logical cluster, by its name.
     locations: Cache<String, Result<Option<Arc<Shard>>, Error>>,
 }
@@ -132,6 +134,18 @@ impl Shards {
         match search(self.all().await?) {
             None => Ok(search(self.relist().await?)),
             found => Ok(found),
+        }
+    }
+
+    /// Returns the shards from a list that began after this call. Only one list runs at a time.
+    pub async fn current(&self) -> Result<Arc<[Arc<Shard>]>, Error> {
+        let asked = Instant::now();
+        loop {
+            let is_new = |(began, _): &(Instant, _)| *began >= asked;
+            let listing = self.listing.get_or_reload((), is_new, || self.timed_list()).await;
+            if is_new(&listing) {
+                return listing.1.map(|()| self.known_shards());
+            }
         }
     }
 
@@ -214,8 +228,12 @@ impl Shards {
     }
 
     async fn relist(&self) -> Result<Arc<[Arc<Shard>]>, Error> {
-        self.listing.get_or_load((), || async { (self.list().await, RELIST_INTERVAL) }).await?;
+        self.listing.get_or_load((), || self.timed_list()).await.1?;
         Ok(self.known_shards())
+    }
+
+    async fn timed_list(&self) -> ((Instant, Result<(), Error>), Duration) {
+        ((Instant::now(), self.list().await), RELIST_INTERVAL)
     }
 
     fn known_shards(&self) -> Arc<[Arc<Shard>]> {
@@ -242,7 +260,8 @@ impl Shards {
         anyhow::ensure!(is_dns_subdomain(name), "its name is not a DNS name");
         let url = |key: &str| Some(spec[key].as_str()?.trim_end_matches('/')).filter(|url| !url.is_empty());
         let base_url = url("baseURL").context("it has no baseURL")?;
-        let virtual_workspace_url = url("virtualWorkspaceURL").unwrap_or(base_url);
+        let virtual_workspace_url =
+            url("virtualWorkspaceURL").and(spec["virtualWorkspaceURL"].as_str()).unwrap_or(base_url);
         let external_url = url("externalURL").unwrap_or(base_url);
         let is_same = |shard: &&Arc<Shard>| {
             shard.name == name
@@ -264,7 +283,7 @@ impl Shards {
             external_url: external_url.to_owned(),
             base: Arc::new(self.kcp.at(base_url)?),
             virtual_workspace_url: virtual_workspace_url.to_owned(),
-            virtual_workspaces: Arc::new(self.kcp.at(virtual_workspace_url)?),
+            virtual_workspaces: Arc::new(self.kcp.at(virtual_workspace_url.trim_end_matches('/'))?),
             index,
             lookups: Semaphore::new(CONCURRENT_LOOKUPS),
         }))

@@ -175,6 +175,19 @@ pub async fn only_shards_are_dialled() {
         via.get(&refused).await.status(404);
     }
     assert_eq!((far.seen("").len(), stranger.seen("").len()), (1, 0));
+
+    // A new Shard is shown at once, and no Shard's URL is the start of another's endpoints.
+    let shards = [("far2", &stranger), ("far", &far)].map(|(name, fake)| {
+        let url = fake.server.url();
+        json!({"metadata": {"name": name}, "spec": {"baseURL": url, "virtualWorkspaceURL": url}})
+    });
+    fake.list(SHARDS, list(&shards, 2));
+    let shown = via.read(SHARDS).await["items"].take();
+    let shown = [0, 1].map(|index| shown[index]["spec"]["virtualWorkspaceURL"].clone());
+    assert_eq!(shown, ["far2", "far/"].map(|end| json!(format!("{own}/shards/{end}"))));
+    via.get(&format!("/shards/far/{target}")).await;
+    assert_eq!(far.seen("").pop().unwrap().target, target);
+    assert_eq!(far.seen("").len(), 2);
 }
 
 pub async fn a_silent_shard_holds_up_no_lookup_on_another() {

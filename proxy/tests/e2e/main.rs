@@ -124,6 +124,12 @@ fn main() -> ExitCode {
         let name = format!("providers::a_controller_sees_every_shards_consumers [{topology:?}]");
         trial!(name, providers::a_controller_sees_every_shards_consumers(topology));
     }
+    for topology in [Kcp, Sharded, Routed] {
+        let name = format!("providers::published_urls_start_with_their_shards [{topology:?}]");
+        trial!(name, providers::published_urls_start_with_their_shards(topology));
+        let name = format!("providers::a_shard_written_back_keeps_its_url [{topology:?}]");
+        trial!(name, providers::a_shard_written_back_keeps_its_url(topology));
+    }
     for topology in [Wildcard, Sharded, Routed] {
         let name = format!("providers::paths_follow_the_life_of_a_workspace [{topology:?}]");
         trial!(name, providers::paths_follow_the_life_of_a_workspace(topology));

@@ -12,6 +12,9 @@ use crate::{
     },
 };
 
+const SHARDS: &str = "/apis/core.kcp.io/v1alpha1/shards";
+const TYPES: &str = "/apis/tenancy.kcp.io/v1alpha1/workspacetypes";
+
 struct Fixture {
     upstreams: Upstreams,
     provider: Space,
@@ -116,6 +119,80 @@ pub async fn a_controller_sees_every_shards_consumers(topology: Topology) {
     }
     let stranger = s.dial(&endpoints[0]).user("bob");
     stranger.get(BINDINGS).await.status(403);
+}
+
+pub async fn published_urls_start_with_their_shards(topology: Topology) {
+    let s = Fixture::new(topology).await;
+    let (admin, own) = (s.controller.user("admin"), format!("https://127.0.0.1:{}", s.proxy.setup.port));
+    let (root, shard) = (admin.at("root"), s.upstreams.far_shard());
+    let base = format!("{own}/shards/{shard}");
+    let selected = format!("{SHARDS}?fieldSelector=metadata.name%3D{shard}&includeObject=Object");
+    for object in [
+        &root.read(&format!("{SHARDS}/{shard}")).await,
+        &root.read(&selected).await["items"][0],
+        &root.accept(TABLE).read(&selected).await["rows"][0]["object"],
+        &root.watch(&format!("{selected}&watch=1")).await.next().await["object"],
+    ] {
+        assert_eq!(object["spec"]["virtualWorkspaceURL"], base);
+        assert_lacks(&object["spec"]["baseURL"].to_string(), &own);
+    }
+    assert_has(&root.accept("application/yaml").get(&selected).await.text(), "kind: ShardList");
+
+    // A WorkspaceType's controller picks its endpoint by that prefix, and can use it.
+    let kind = json!({"apiVersion": "tenancy.kcp.io/v1alpha1", "kind": "WorkspaceType",
+        "metadata": {"name": "own"}, "spec": {"initializer": true}});
+    s.provider.admin.create_soon(TYPES, kind).await;
+    let url = format!("{base}/services/initializingworkspaces/{}:own", s.provider.name);
+    eventually!(admin.get(&format!("{TYPES}/own")).await.text().contains(&format!("{url:?}")));
+    assert_lacks(&admin.read(&format!("{TYPES}/own")).await.to_string().replace(&own, ""), "https://");
+    let initializing = s.dial(&json!({"url": url}));
+    let clusters = "/apis/core.kcp.io/v1alpha1/logicalclusters";
+    eventually!(initializing.user("masters").get(clusters).await.code == 200);
+    initializing.user("bob").get(clusters).await.status(403);
+}
+
+pub async fn a_shard_written_back_keeps_its_url(topology: Topology) {
+    let proxy = Upstreams::shared(topology).await.setup(json!({})).await.start().await;
+    let (root, one) = (proxy.client().user("masters").at("root"), format!("{SHARDS}/root"));
+    let read = root.read(&one).await;
+    let shown = read["spec"]["virtualWorkspaceURL"].as_str().unwrap();
+    assert_has(shown, "/shards/root");
+
+    let writes = |url: &str| {
+        let mut whole = read.clone();
+        whole["spec"]["virtualWorkspaceURL"] = url.into();
+        let yaml = "apiVersion: core.kcp.io/v1alpha1\nkind: Shard\nmetadata: {name: root}\nspec:\n";
+        let operation = json!([{"op": "replace", "path": "/spec/virtualWorkspaceURL", "value": url}]);
+        [
+            ("PUT", "json", whole.to_string().replace('/', "\\/")),
+            ("PATCH", "merge-patch+json", json!({"spec": {"virtualWorkspaceURL": url}}).to_string()),
+            ("PATCH", "json-patch+json", operation.to_string()),
+            ("PATCH", "apply-patch+yaml", format!("{yaml}  virtualWorkspaceURL: {url}\n")),
+        ]
+    };
+    // Dry runs, since other scenarios share the Shard. Its generation shows whether the spec would change.
+    let generation = read["metadata"]["generation"].as_u64().unwrap();
+    for (url, expected) in [
+        (shown, Some(generation)),
+        ("https://127.0.0.1:1/moved", Some(generation + 1)),
+        ("https://127.0.0.1:1/shards/root", None),
+        (&shown.replace("/root", "/gone"), None),
+    ] {
+        for (method, media_type, body) in writes(url) {
+            let force = if media_type.starts_with("apply") { "&force=true" } else { "" };
+            let target = format!("{one}?dryRun=All&fieldManager=test{force}");
+            let client = root.with("content-type", &format!("application/{media_type}"));
+            let reply = client.try_send(method, &target, body.into_bytes()).await.unwrap();
+            match expected {
+                Some(expected) => assert_eq!(reply.ok()["metadata"]["generation"], expected, "{media_type}"),
+                None => assert_has(&reply.status(422), "must not be stored"),
+            }
+        }
+    }
+    let repeated = format!(r#"{{"spec": {{}}, "spec": {{"virtualWorkspaceURL": "{shown}"}}}}"#);
+    let patcher = root.with("content-type", "application/merge-patch+json");
+    let reply = patcher.try_send("PATCH", &format!("{one}?dryRun=All"), repeated.into()).await.unwrap();
+    assert_has(&reply.status(400), "repeats a key");
 }
 
 pub async fn paths_follow_the_life_of_a_workspace(topology: Topology) {

@@ -56,6 +56,9 @@ fn only_what_a_rule_may_touch_leaves_the_fast_path() {
         ("/shards/s/services/apiexport/p/e/clusters/*/apis/apis.kcp.io/v1alpha1/apibindings", "stamp"),
         ("/clusters/*/apis/apis.kcp.io/v1alpha2/apiexports:x", "endpoints"),
         ("/clusters/root/apis/apis.kcp.io/v1alpha1/watch/apiexportendpointslices", "endpoints"),
+        ("/clusters/root/apis/core.kcp.io/v1alpha1/shards/root", "endpoints"),
+        ("/clusters/root/apis/tenancy.kcp.io/v1alpha1/workspacetypes", "endpoints"),
+        ("/clusters/root/apis/cache.kcp.io/v1alpha1/cachedresourceendpointslices", "endpoints"),
         ("/clusters/root:t:edge/apis/apis.kcp.io/v1alpha1/apiexports", "pass"),
     ] {
         assert_eq!(plan(line, None).unwrap().1.handler.route(), route, "{line}");

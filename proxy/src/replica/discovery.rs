@@ -15,7 +15,7 @@ use crate::{
     discovery::{self, AddedType, Fetched, OpenApiV2Cache, Verbs},
     exchange::{Exchange, Reply},
     sync::lock,
-    workspace::{DISCOVERY_TTL, ResourceType},
+    workspace::{DISCOVERY_TTL, LookupError, ResourceType},
 };
 
 /// A source that does not respond must not hold up the consumer's own APIs.
@@ -56,6 +56,15 @@ impl Replicas {
         let mut review = exchange.review(Attributes::workspace_access())?;
         // The server checks any impersonation when the document itself is requested.
         review.identity = review.identity.without_impersonation();
+        // A workspace's required groups can keep the proxy out for good, and its own APIs have to keep working.
+        let consumer = self.services.workspaces.resolve(&review.workspace).await;
+        if let Err(refusal @ LookupError::Forbidden(_)) = consumer {
+            let mut response = exchange.forward().await?;
+            if response.status().is_success() {
+                warn(response.headers_mut(), &refusal.to_string());
+            }
+            return Ok(response);
+        }
         let found = self.find_matches(&mut review, candidates, Freshness::Cached).await.transpose();
         let Some(found) = found.filter(|found| !found.as_ref().is_ok_and(Matches::is_empty)) else {
             return exchange.forward().await;

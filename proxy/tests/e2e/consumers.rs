@@ -185,3 +185,20 @@ pub async fn deep_objects_break_no_lookup(mut s: Scene) {
     assert_eq!(s.via.names(&s.all()).await, ["shown"]);
     s.proxy.setup.run("check --config proxy.json").await.ok();
 }
+
+pub async fn a_workspace_that_keeps_the_proxy_out_has_its_own_apis(mut s: Scene) {
+    let annotations = json!({"authorization.kcp.io/required-groups": "staff"});
+    s.consumer
+        .admin
+        .user("masters")
+        .patch(LOGICAL_CLUSTER, json!({"metadata": {"annotations": annotations}}))
+        .await;
+    eventually!(s.consumer.admin.user("vwproxy").get(LOGICAL_CLUSTER).await.code == 403);
+    s.proxy.restart().await;
+
+    let groups = s.via.get("/apis").await;
+    assert_has(&groups.ok().to_string(), "rbac.authorization.k8s.io");
+    assert_lacks(&groups.text(), &s.group);
+    assert_has(groups.headers["warning"].to_str().unwrap(), "vwproxy lacks");
+    assert_has(&s.via.get(&s.all()).await.status(503), "vwproxy lacks");
+}

@@ -137,6 +137,7 @@ fn main() -> ExitCode {
     staged!([Wildcard, Sharded, Indexed, Routed], consumers: a_binding_gives_and_takes_the_replica, only_a_verified_type_counts);
     staged!([Kcp, PlainSource], consumers: conditions_follow_the_type);
     staged!([Kcp], consumers: a_binding_leaves_a_consumers_own_type_alone);
+    staged!([Kcp], consumers: a_workspace_that_keeps_the_proxy_out_has_its_own_apis);
     staged!([Indexed], consumers: deep_objects_break_no_lookup);
     staged!([Kcp], differential: every_read_equals_a_real_servers, every_read_of_a_copy_equals_a_real_servers);
     staged!([Kcp, PlainSource], copies: a_copy_answers_as_its_source_does);

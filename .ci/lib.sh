@@ -158,6 +158,7 @@ install_test_tools() {
   if has micromamba; then "$install" oldest-kubectl; fi
   if [[ $1 == default ]] && has micromamba; then "$install" prebuilt; else "$install" kube-apiserver etcd kubectl; fi
   "$repo/proxy/tests/clients/install.sh"
+  if [[ $1 == full ]]; then "$repo/proxy/tests/clients/install.sh" java; fi
 }
 
 ## Background jobs and steps

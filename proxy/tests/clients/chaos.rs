@@ -40,7 +40,7 @@ pub async fn no_client_diverges(cache: bool) {
     std::fs::write(&kubeconfig, direct.replace(&format!(":{}/", s.proxy.setup.port), &format!(":{port}/")))
         .unwrap();
     s.add_widget(&s.both, "first", json!({"labels": {"colour": "red"}})).await;
-    let informers = Informers::start(&Kind::ALL, &kubeconfig, &s.group).await;
+    let informers = Informers::start(&Kind::WITHOUT_JAVA, &kubeconfig, &s.group).await;
     informers.converge(async || truth(&s).await).await;
 
     let (started, stop) = (Instant::now(), CancellationToken::new());

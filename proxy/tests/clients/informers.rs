@@ -2,6 +2,7 @@
 
 use std::{
     path::Path,
+    process::Command,
     time::{Duration, Instant},
 };
 
@@ -16,7 +17,7 @@ use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::harness::{
-    process::{Process, repository, tool},
+    process::{Process, repository, tool, tool_path},
     *,
 };
 
@@ -36,10 +37,13 @@ pub enum Kind {
     Python,
     KubeRs,
     KubeRsWatchList,
+    /// Watches over WebSocket, and keeps a cache of APIBindings too.
+    Fabric8,
 }
 
 impl Kind {
-    pub const ALL: [Self; 10] = [
+    /// A JVM takes seconds to start, so fabric8 has a scenario of its own.
+    pub const WITHOUT_JAVA: [Self; 10] = [
         Self::Dynamic,
         Self::DynamicWatchList,
         Self::Metadata,
@@ -71,21 +75,21 @@ impl Informers {
     pub async fn start(kinds: &[Kind], kubeconfig: &Path, group: &str) -> Self {
         let mut informers = Vec::new();
         for &kind in kinds {
-            let (program, argument) = match kind {
-                Kind::Dynamic | Kind::DynamicWatchList => ("clients", "dynamic".into()),
-                Kind::Metadata | Kind::MetadataWatchList => ("clients", "metadata".into()),
-                Kind::RetryWatcher => ("clients", "retry-watcher".into()),
-                Kind::Pager => ("clients", "pager".into()),
-                Kind::Manager => ("clients", "manager".into()),
+            let (mut command, argument) = match kind {
+                Kind::Dynamic | Kind::DynamicWatchList => (tool("clients"), "dynamic".into()),
+                Kind::Metadata | Kind::MetadataWatchList => (tool("clients"), "metadata".into()),
+                Kind::RetryWatcher => (tool("clients"), "retry-watcher".into()),
+                Kind::Pager => (tool("clients"), "pager".into()),
+                Kind::Manager => (tool("clients"), "manager".into()),
                 Kind::Python => {
-                    ("../python/bin/python", repository().join("proxy/tests/clients/python/watch.py"))
+                    (tool("../python/bin/python"), repository().join("proxy/tests/clients/python/watch.py"))
                 }
+                Kind::Fabric8 => (java(), "Informer".into()),
                 Kind::KubeRs | Kind::KubeRsWatchList => {
                     informers.push((kind, kube_rs(kind, kubeconfig, group).await));
                     continue;
                 }
             };
-            let mut command = tool(program);
             command.arg(argument).arg(group).env("KUBECONFIG", kubeconfig);
             command.env("KUBE_FEATURE_WatchListClient", kind.uses_watch_list().to_string());
             let log = kubeconfig.with_file_name(format!("{kind:?}.log"));
@@ -96,11 +100,15 @@ impl Informers {
 
     /// Waits until every cache equals what `truth` returns at that moment.
     pub async fn converge(&self, truth: impl AsyncFn() -> Value) {
+        self.converge_on("cache", truth).await;
+    }
+
+    /// The same for another key of the clients' reports.
+    pub async fn converge_on(&self, key: &str, truth: impl AsyncFn() -> Value) {
         let deadline = Instant::now() + CONVERGE_TIMEOUT;
         loop {
             let expected = truth().await;
-            let Some((kind, running)) =
-                self.0.iter().find(|(_, running)| running.report()["cache"] != expected)
+            let Some((kind, running)) = self.0.iter().find(|(_, running)| running.report()[key] != expected)
             else {
                 return;
             };
@@ -111,6 +119,13 @@ impl Informers {
                 running.error_output()
             );
             tokio::time::sleep(Duration::from_millis(200)).await;
+        }
+    }
+
+    #[track_caller]
+    pub fn assert_only_websockets(&self) {
+        for (kind, running) in &self.0 {
+            assert_eq!(running.report()["plainWatches"], 0, "{kind:?}\n{}", running.error_output());
         }
     }
 
@@ -151,6 +166,21 @@ impl Running {
         let Self::Process(process) = self else { return String::new() };
         process.log().lines().filter(|line| !line.starts_with("{\"cache\"")).collect::<Vec<_>>().join("\n")
     }
+}
+
+/// The default tier needs no Java, so `./test.sh FILTER` does not install this client.
+pub async fn install_java() {
+    let mut install = Command::new(repository().join("proxy/tests/clients/install.sh"));
+    let status = tokio::task::spawn_blocking(move || install.arg("java").status());
+    assert!(status.await.unwrap().unwrap().success(), "cannot install the Java client");
+}
+
+fn java() -> Command {
+    let (mut java, folder) = (Command::new("java"), tool_path("../java"));
+    // With the first two flags, a short-lived JVM takes less CPU time.
+    java.args(["-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-Xmx128m", "-cp"]);
+    java.arg(format!("{0}:{0}/lib/*", folder.display()));
+    java
 }
 
 async fn kube_rs(kind: Kind, kubeconfig: &Path, group: &str) -> Running {

@@ -108,6 +108,10 @@ fn main() -> ExitCode {
     // The slowest first, so that they overlap with the rest.
     trial!("clients::chaos::no_client_diverges", chaos::no_client_diverges(false));
     trial!("clients::chaos::no_client_diverges_with_a_copy", chaos::no_client_diverges(true));
+    trial!(
+        "clients::conformance::fabric8_follows_every_change_over_websocket",
+        conformance::fabric8_follows_every_change_over_websocket()
+    );
     alone!(fake_scale: a_stalled_reader_is_cut_off_alone, unread_watches_are_bounded_together);
     alone!(fake_connections: an_idle_watch_outlives_every_timeout);
     staged!([Kcp], faults: no_fault_shows_hangs_or_leaks);

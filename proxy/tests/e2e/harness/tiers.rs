@@ -20,12 +20,13 @@ const ALSO_IN_DEFAULT: [&str; 7] = [
     "admission::rules_evaluate_every_form_of_write [Kcp, Webhook]",
 ];
 
-/// Scenarios that wait for minutes, or that keep both cores busy with hundreds of megabytes.
-const FULL_ONLY: [&str; 7] = [
+/// Scenarios that wait for minutes, that need Java, or that keep both cores busy with hundreds of megabytes.
+const FULL_ONLY: [&str; 8] = [
     "certificates::callers_are_verified_as_by_kcp",
     "fake_paused::paused_streams_end_nobodys_watch",
     "clients::chaos::no_client_diverges",
     "clients::chaos::no_client_diverges_with_a_copy",
+    "clients::conformance::fabric8_follows_every_change_over_websocket",
     "fake_connections::an_idle_watch_outlives_every_timeout",
     "fake_bodies::a_huge_list_streams_under_the_memory_cap",
     "fake_scale::a_huge_namespace_streams_into_a_watch",

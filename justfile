@@ -16,6 +16,10 @@ unit *filter:
 test *arguments:
     ./test.sh "$@"
 
+# Run kcp's end-to-end tests directly and through vwproxy, or those that match a pattern
+kcp-e2e *pattern:
+    proxy/tests/kcp_e2e/run.sh "$@"
+
 # Format the Rust and Go code
 fmt:
     cargo fmt --all

@@ -123,7 +123,15 @@ impl Replicas {
         let replica = matched.replica.clone();
         let about = || format!("{} is the read-only replica {:?}", replica.resource(), replica.spec.name);
         let Target::Resource(resource) = exchange.info.target else { return Err(Status::no_such_resource()) };
-        refuse_all_but_reads(about, &resource)?;
+        match refuse_all_but_reads(about, &resource) {
+            // The 404 is worded as a server's, which seems to say that the object is missing.
+            Err(missing) if missing.code == StatusCode::NOT_FOUND => {
+                let mut response = missing.into_response();
+                warn(response.headers_mut(), &format!("{}, which has no subresource but status", about()));
+                return Ok(response);
+            }
+            outcome => outcome?,
+        }
 
         let mut options = Options::parse(&resource, &exchange.info.query, &exchange.head.headers)?;
         if !replica.spec.keep_bookkeeping {

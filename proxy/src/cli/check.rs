@@ -34,6 +34,9 @@ pub async fn run(Inputs { loaded: Loaded { config, report }, backends, pair, .. 
     if let (Mode::Sidecar, Err(why)) = (config.mode, workspaces.backends.sidecar_workspace(&config)) {
         checker.warn("mode", why);
     }
+    if pair.as_ref().is_some_and(|pair| !pair.has_alternative_names()) {
+        checker.warn("listen.tls", "the certificate has no subjectAltName, so kubectl will refuse it");
+    }
     // If a server fails, everything behind it would fail for the same reason.
     if checker.problems == 0 {
         if let Some(shards) = &workspaces.shards {
@@ -120,12 +123,11 @@ impl Checker {
             }
         }
         if !has_admin {
-            let how = if shards.upstream_is_indexed().await {
-                "all of its workspaces together"
-            } else {
-                "each workspace in use apart"
+            let how = match shards.upstream_is_indexed().await {
+                true => "one watch for all workspaces",
+                false => "one watch for each workspace in use",
             };
-            return self.ok(format!("upstream's namespaces are watched for {how}"));
+            return self.ok(format!("upstream's namespaces are followed with {how}"));
         }
         let key = "upstream.shards.kubeconfig";
         let all = match shards.all().await {

@@ -33,7 +33,7 @@ impl KubeconfigArgs {
         if let Some(error) = why_unreachable(config, workspace, could_be_in_kcp(workspace)) {
             bail!("--workspace: {error}");
         }
-        let server = proxy_url(config, self.server.as_deref(), "listen.address", &config.listen.address)?;
+        let mut server = proxy_url(config, self.server.as_deref(), "listen.address", &config.listen.address)?;
         let user = match (config.mode, &self.from) {
             (Mode::Sidecar, from) => {
                 ensure!(from.is_none(), "--from: a sidecar accepts its own token only; leave the flag out");
@@ -45,7 +45,19 @@ impl KubeconfigArgs {
                 json!({})
             }
         };
-        state::serving_certificate(config)?.kubeconfig(&server, Some(&self.workspace), user)
+        let certificate = state::serving_certificate(config)?;
+        let url: http::Uri = server.parse()?;
+        let host = url.host().unwrap_or_default();
+        if config.listen.tls.is_some() && !certificate.names(host.trim_matches(['[', ']'])) {
+            if self.server.is_none() && host == "127.0.0.1" && certificate.names("localhost") {
+                server = server.replace(host, "localhost");
+            } else {
+                eprintln!(
+                    "note: listen.tls has no subjectAltName for {host}; give one that it has with --server"
+                );
+            }
+        }
+        certificate.kubeconfig(&server, Some(&self.workspace), user)
     }
 }
 

@@ -45,6 +45,8 @@ pub struct Handshake {
     /// `None` if the request lacks a key, or is for another version of the protocol.
     accept: Option<HeaderValue>,
     protocol: Option<HeaderValue>,
+    /// Whether its only subprotocol is its token, which the response must not repeat.
+    has_only_a_token: bool,
 }
 
 impl Handshake {
@@ -54,7 +56,9 @@ impl Handshake {
         let is_known = headers.get(header::SEC_WEBSOCKET_VERSION).is_some_and(|version| version == "13");
         let key = headers.get(header::SEC_WEBSOCKET_KEY).filter(|_| is_known);
         let protocol = websocket_protocols(headers).find(|name| !name.starts_with(TOKEN_PROTOCOL));
+        let has_token = websocket_protocols(headers).any(|name| name.starts_with(TOKEN_PROTOCOL));
         Some(Box::new(Self {
+            has_only_a_token: has_token && protocol.is_none() && !headers.contains_key(header::AUTHORIZATION),
             accept: key.and_then(|key| derive_accept_key(key.as_bytes()).try_into().ok()),
             protocol: protocol.filter(|name| !name.is_empty()).and_then(|name| name.try_into().ok()),
         }))
@@ -62,6 +66,10 @@ impl Handshake {
 
     /// Turns the head of a watch's response into the one that accepts the WebSocket.
     pub fn accept(self, code: &mut StatusCode, headers: &mut HeaderMap) -> Result<(), Status> {
+        if self.has_only_a_token {
+            let message = "a token in Sec-WebSocket-Protocol needs another subprotocol beside it";
+            return Err(Status::new(StatusCode::UNAUTHORIZED, message));
+        }
         let message = "a WebSocket needs Sec-WebSocket-Key, and Sec-WebSocket-Version: 13";
         headers
             .insert(header::SEC_WEBSOCKET_ACCEPT, self.accept.ok_or_else(|| Status::bad_request(message))?);

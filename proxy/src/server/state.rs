@@ -142,6 +142,12 @@ impl ServingCertificate {
         Some(tls::parse(&self.leaf().ok()?).ok()?.validity().not_after.timestamp())
     }
 
+    /// Clients ignore the common name, so they accept no certificate that lacks these.
+    pub fn has_alternative_names(&self) -> bool {
+        let found = || Some(tls::parse(&self.leaf().ok()?).ok()?.subject_alternative_name().ok()?.is_some());
+        found() == Some(true)
+    }
+
     /// Whether the certificate is for `host`.
     pub fn names(&self, host: &str) -> bool {
         let names = || -> Result<()> { Ok(tls::verify_name(&self.leaf()?, &ServerName::try_from(host)?)?) };

@@ -87,9 +87,7 @@ impl Plugin {
         }
         Box::pin(self.run_if(|state| state.valid().is_none(), Instant::now() + REQUEST_WAIT)).await;
         let state = self.state.borrow();
-        state
-            .valid()
-            .ok_or_else(|| Error::Unreachable(format!("has no credential: {}", self.why_none(&state))))
+        state.valid().ok_or_else(|| Error::Unreachable(self.why_none(&state).to_string()))
     }
 
     /// Runs the plugin after a server has answered `refused` with 401, unless that credential has been
@@ -133,6 +131,7 @@ impl Plugin {
         state
             .failure
             .clone()
+            .filter(|_| !state.is_running)
             .unwrap_or_else(|| NoCredential::Waiting { program: self.command.program.clone() })
     }
 }

@@ -261,6 +261,20 @@ pub async fn state_is_kept_and_own_pairs_are_used() {
     assert_has(&kubectl.ok(&format!("get --raw {WIDGETS}")).await, "resourceVersion");
     let trusted = base64::Engine::encode(&base64::engine::general_purpose::STANDARD, pair.cert.pem());
     assert_has(&std::fs::read_to_string(&kubectl.0).unwrap(), &format!("{trusted}\n"));
+
+    // The kubeconfig uses a name that the certificate has, or says that it has none.
+    for (names, expected) in
+        [(vec!["localhost".to_owned()], "https://localhost:"), (vec![], "subjectAltName")]
+    {
+        let pair = rcgen::generate_simple_self_signed(names.clone()).unwrap();
+        proxy.setup.write("both.pem", pair.cert.pem() + &pair.signing_key.serialize_pem());
+        let printed = async |args: &str| {
+            let output = proxy.setup.run(&format!("{args} --config proxy.json")).await;
+            output.stdout + &output.stderr
+        };
+        assert_has(&printed("kubeconfig --workspace root:consumer").await, expected);
+        assert_eq!(printed("check").await.contains("subjectAltName"), names.is_empty());
+    }
 }
 
 pub async fn check_finds_what_a_policy_misspells(mut scene: Scene) {

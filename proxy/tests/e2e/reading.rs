@@ -22,6 +22,8 @@ pub async fn kubectl_treats_a_replica_as_native(s: Scene) {
     assert_has(&yaml, "vwproxy/replica: widgets");
     assert_has(&kubectl.ok(&format!("describe {shown}")).await, "Colour: shown-red");
     assert_has(&kubectl.ok(&format!("get {shown} --subresource=status -o yaml")).await, "colour: shown-red");
+    let scale = s.via.get(&format!("{}/shown/scale", s.within(both))).await;
+    assert_has(scale.headers["warning"].to_str().unwrap(), "no subresource but status");
     assert_has(&kubectl.run("version").await.ok(), "Server Version");
     let missing = kubectl.run(&format!("get {widgets} secret -n {hidden}")).await.failed();
     assert_has(&missing, &format!("namespaces \"{hidden}\" not found"));

@@ -51,6 +51,10 @@ pub async fn a_replica_is_watched_over_a_websocket(mut s: Scene) {
     let (url, upgrading) = (format!("{}?watch=1", s.all()), WebSocketWatch::upgrading);
     upgrading(&like_a_browser(&browser, "bob-token")).get(&url).await.status(403);
     upgrading(&like_a_browser(&browser, "made-up")).get(&url).await.status(401);
+    // The encoding of `admin-token`, with no other subprotocol.
+    let alone =
+        browser.with("sec-websocket-protocol", "base64url.bearer.authorization.k8s.io.YWRtaW4tdG9rZW4");
+    assert_has(&upgrading(&alone).get(&url).await.status(401), "another subprotocol");
     upgrading(&s.via).get(&format!("{url}&labelSelector=%3D%3D")).await.status(400);
     assert_has(&upgrading(&s.via).with("sec-websocket-version", "8").get(&url).await.status(400), "13");
     assert_eq!(upgrading(&s.via).names(&s.all()).await, ["shown"]);

@@ -60,8 +60,11 @@ impl Replicas {
         let consumer = self.services.workspaces.resolve(&review.workspace).await;
         if let Err(refusal @ LookupError::Forbidden(_)) = consumer {
             let mut response = exchange.forward().await?;
-            if response.status().is_success() {
-                warn(response.headers_mut(), &refusal.to_string());
+            match response.status() {
+                // Only a replica could have this document.
+                StatusCode::NOT_FOUND => return Err(refusal.into()),
+                StatusCode::OK => warn(response.headers_mut(), &refusal.to_string()),
+                _ => {}
             }
             return Ok(response);
         }

@@ -200,5 +200,7 @@ pub async fn a_workspace_that_keeps_the_proxy_out_has_its_own_apis(mut s: Scene)
     assert_has(&groups.ok().to_string(), "rbac.authorization.k8s.io");
     assert_lacks(&groups.text(), &s.group);
     assert_has(groups.headers["warning"].to_str().unwrap(), "vwproxy lacks");
-    assert_has(&s.via.get(&s.all()).await.status(503), "vwproxy lacks");
+    for url in [s.all(), format!("/apis/{}/v1", s.group)] {
+        assert_has(&s.via.get(&url).await.status(503), "vwproxy lacks");
+    }
 }

@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use futures_util::future::join_all;
 use http::StatusCode;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::{Candidates, Freshness, Replica, Replicas, SourceError, consumers::Matches, copy::Phase};
 use crate::{
@@ -59,14 +59,7 @@ impl Replicas {
         // A workspace's required groups can keep the proxy out for good, and its own APIs have to keep working.
         let consumer = self.services.workspaces.resolve(&review.workspace).await;
         if let Err(refusal @ LookupError::Forbidden(_)) = consumer {
-            let mut response = exchange.forward().await?;
-            match response.status() {
-                // Only a replica could have this document.
-                StatusCode::NOT_FOUND => return Err(refusal.into()),
-                StatusCode::OK => warn(response.headers_mut(), &refusal.to_string()),
-                _ => {}
-            }
-            return Ok(response);
+            return without_replicas(exchange, &document, refusal.into()).await;
         }
         let found = self.find_matches(&mut review, candidates, Freshness::Cached).await.transpose();
         let Some(found) = found.filter(|found| !found.as_ref().is_ok_and(Matches::is_empty)) else {
@@ -228,6 +221,29 @@ impl Replicas {
             }
         };
         self.openapi.extracts.get_or_load((replica.source_key, version.clone()), extract).await
+    }
+}
+
+/// The workspace's own document with a warning, or `refusal` for a document that only a replica could fill.
+async fn without_replicas(
+    exchange: Box<Exchange>,
+    document: &Document,
+    refusal: Status,
+) -> Result<Response, Status> {
+    if document.group().is_none_or(str::is_empty) {
+        let mut response = exchange.forward().await?;
+        if response.status() == StatusCode::OK {
+            warn(response.headers_mut(), &refusal.message);
+        }
+        return Ok(response);
+    }
+    match Fetched::with(exchange, document, Exchange::forward).await? {
+        // kcp sends an empty list of resources for a group version that it lacks.
+        Reply::Success(own) if own.document.is_null() || own.document["resources"] == json!([]) => {
+            Err(refusal)
+        }
+        Reply::Success(own) => Ok(own.into_response(&[refusal])),
+        Reply::Other(response) => Ok(response),
     }
 }
 

@@ -63,6 +63,7 @@ func colour(object any) string {
 }
 
 // counter counts list requests in the HTTP transport, because informers do not report when they list again.
+// A list counts once, however many pages it has.
 type counter struct {
 	next http.RoundTripper
 	out  *report
@@ -75,7 +76,7 @@ func (c counter) RoundTrip(request *http.Request) (*http.Response, error) {
 	}
 	if query := request.URL.Query(); query.Get("sendInitialEvents") == "true" {
 		c.out.change(func() { c.out.WatchLists++ })
-	} else if !query.Has("watch") {
+	} else if !query.Has("watch") && !query.Has("continue") {
 		c.out.change(func() { c.out.Lists++ })
 	}
 	return response, nil

@@ -19,14 +19,15 @@ replicas:
       paths: ["root:tenants:*"]
       except: ["root:tenants:staff"]
 
-  # A core type, shared in one namespace. Tenants keep their own ConfigMaps in all other namespaces.
+  # ConfigMaps of one namespace of the provider, in every namespace of a tenant and beside the tenant's own.
   - name: ca-bundle
     group: ""
     resource: configmaps
     source: {workspace: "root:provider"}
     cache: true
     labelSelector: shared=true
-    namespaces: [platform-trust]
+    fromNamespace: platform-trust
+    merge: true
     consumers:
       paths: ["root:tenants:**"]
 

@@ -10,6 +10,7 @@ pub mod payload;
 pub mod protobuf;
 pub mod query;
 pub mod request;
+pub mod schema;
 pub mod snapshot;
 pub mod status;
 pub mod trace;

@@ -6,6 +6,7 @@ mod kubeconfig;
 mod route;
 mod status;
 mod webhook;
+mod why;
 
 use std::{io::Write, path::PathBuf, process::ExitCode};
 
@@ -57,6 +58,13 @@ enum Command {
         config: ConfigArgs,
         #[command(flatten)]
         args: route::RouteArgs,
+    },
+    /// Ask the live servers why a workspace or a user does or does not see a resource or an object
+    Why {
+        #[command(flatten)]
+        args: why::WhyArgs,
+        #[command(flatten)]
+        config: ConfigArgs,
     },
     /// Run the admission rules on a manifest, offline, and print each rule's verdict
     Admit {
@@ -138,11 +146,8 @@ impl Command {
                 config.read()?;
                 print("ok: the file has no mistakes; nothing else was checked\n")
             }
-            Self::Check { config, offline: false } => {
-                let mut files = Files::default();
-                let loaded = config.file().read(&mut files)?;
-                check::run(Inputs::load(loaded, &Default::default(), &mut files).await?).await
-            }
+            Self::Check { config, offline: false } => check::run(config.load().await?).await,
+            Self::Why { config, args } => args.run(config.load().await?).await,
             Self::Kubeconfig { config, args } => print(&args.render(&config.read()?.config).await?),
             Self::Route { config, args } => print(&args.render(&config.read()?).await?),
             Self::Admit { config, args } => args.run(&config.read()?.config),
@@ -162,6 +167,13 @@ impl ConfigArgs {
     fn file(self) -> ConfigFile {
         let Self { config, kubeconfig, context, listen, admin, mode } = self;
         ConfigFile { path: config, overrides: Overrides { kubeconfig, context, listen, admin, mode } }
+    }
+
+    /// Reads the config file and the files that it names.
+    async fn load(self) -> Result<Inputs> {
+        let mut files = Files::default();
+        let loaded = self.file().read(&mut files)?;
+        Inputs::load(loaded, &Default::default(), &mut files).await
     }
 
     /// Reads the config file alone, and fails if it has errors.

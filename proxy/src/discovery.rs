@@ -2,6 +2,7 @@
 
 mod documents;
 mod fetched;
+mod kept_fields;
 mod openapi;
 mod openapi_v2;
 
@@ -9,6 +10,7 @@ use std::sync::Arc;
 
 pub use documents::merge;
 pub use fetched::Fetched;
+pub use kept_fields::with_kept_fields;
 pub use openapi::{extract as extract_openapi, merge as merge_openapi, references};
 pub use openapi_v2::{OpenApiV2Cache, merge as merge_openapi_v2};
 use serde_json::Value;

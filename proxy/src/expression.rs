@@ -72,12 +72,14 @@ impl Expression {
         })
     }
 
-    /// The first field of `object` or `oldObject` that the expression reads, extended to the deepest field read below it.
+    /// The fields of `object` and `oldObject` that the expression reads.
+    pub fn fields(&self) -> impl Iterator<Item = &str> {
+        self.reads.iter().filter_map(|path| path.strip_prefix("object.").or(path.strip_prefix("oldObject.")))
+    }
+
+    /// The first of its `fields`, extended to the deepest field read below it.
     pub fn field(&self) -> Option<&str> {
-        let mut fields = self
-            .reads
-            .iter()
-            .filter_map(|path| path.strip_prefix("object.").or(path.strip_prefix("oldObject.")));
+        let mut fields = self.fields();
         let first = fields.next()?;
         Some(fields.fold(first, |best, next| {
             if next.strip_prefix(best).is_some_and(|rest| rest.starts_with('.')) { next } else { best }

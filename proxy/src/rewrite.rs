@@ -5,9 +5,11 @@
 
 mod ages;
 mod bookkeeping;
+mod columns;
 mod endpoints;
 mod event;
 mod fields;
+mod keep;
 mod list;
 mod object;
 mod pruned;
@@ -17,9 +19,11 @@ mod write;
 
 pub use ages::AgeColumns;
 pub use bookkeeping::is_tracking_label;
+pub use columns::Columns;
 pub use endpoints::{Endpoints, written_shard_urls};
 pub use event::{Event, EventType, EventWriter, Table};
 pub use fields::Fields;
+pub use keep::Keep;
 pub use list::{ListMeta, ListWriter};
 pub use object::{Edit, Form, Gaps, Item, Template, TypeMeta, parse_revision};
 pub use pruned::pruned;

@@ -110,6 +110,12 @@ impl From<Error> for Status {
     }
 }
 
+impl From<Malformed> for Status {
+    fn from(malformed: Malformed) -> Self {
+        Error::from(malformed).into()
+    }
+}
+
 fn bearer(token: &str) -> anyhow::Result<HeaderValue> {
     let value = HeaderValue::try_from(format!("Bearer {token}"));
     let mut value =

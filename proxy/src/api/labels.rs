@@ -25,6 +25,15 @@ impl Selector {
         &self.text
     }
 
+    pub fn keys(&self) -> impl Iterator<Item = &str> {
+        self.requirements.iter().map(|(key, _)| key.as_str())
+    }
+
+    /// The text of each requirement.
+    pub fn terms(&self) -> impl Iterator<Item = &str> {
+        terms(&self.text)
+    }
+
     pub fn matches<'a>(&self, label: impl Fn(&str) -> Option<&'a str>) -> bool {
         self.requirements.iter().all(|(key, operator)| {
             let value = label(key);

@@ -88,13 +88,7 @@ impl Display for Query {
 
 /// Returns the `metadata.name` that a field selector requires. RBAC checks `resourceNames` against that name.
 pub fn selected_name(field_selector: &str) -> Option<&str> {
-    let mut escaped = false;
-    let mut terms = field_selector.split(|c| {
-        let separates = c == ',' && !escaped;
-        escaped = c == '\\' && !escaped;
-        separates
-    });
-    let name = terms.find_map(|term| term.strip_prefix("metadata.name="))?;
+    let name = super::fields::terms(field_selector).find_map(|term| term.strip_prefix("metadata.name="))?;
     let name = name.strip_prefix('=').unwrap_or(name);
     (!name.is_empty() && !name.contains(['\\', '=', '/', '%'])).then_some(name)
 }

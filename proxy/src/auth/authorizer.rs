@@ -18,7 +18,7 @@ use crate::{
     config::LiveLimits,
     digest::Digest,
     upstream::{Backoff, Client, Error},
-    workspace::Backend,
+    workspace::{Backend, Workspace},
 };
 
 const MAX_CACHED: u64 = 100_000;
@@ -259,4 +259,21 @@ pub async fn proxy_is_allowed(
     attributes: &Attributes,
 ) -> Result<bool, Error> {
     attributes.review(&backend.own, backend, workspace, HeaderMap::new()).await
+}
+
+/// Whether a user in these groups has a right. The proxy needs `create` on `subjectaccessreviews` for this.
+pub async fn user_is_allowed(
+    workspace: &Workspace,
+    user: &str,
+    groups: &[String],
+    attributes: &Attributes,
+) -> Result<bool, Error> {
+    let review = json!({
+        "apiVersion": "authorization.k8s.io/v1",
+        "kind": "SubjectAccessReview",
+        "spec": {"user": user, "groups": groups, "resourceAttributes": attributes},
+    });
+    let url = workspace.url("/apis/authorization.k8s.io/v1/subjectaccessreviews");
+    Ok(workspace.backend.own.post_json::<Value>(&url, HeaderMap::new(), &review).await?["status"]["allowed"]
+        == true)
 }

@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use super::Checker;
 use crate::{
-    api::{group_version_path, qualified_resource, query::escape},
+    api::{group_version_path, qualified_resource, query::escape, schema::has_field},
     workspace::{ResourceType, Workspace},
 };
 
@@ -36,53 +36,72 @@ impl Checker {
         );
     }
 
-    /// Warns if a schema of the resource can be found, and lacks `field`.
-    pub async fn expect_field(
-        &mut self,
-        paths: &[String],
-        key: &str,
-        group: &str,
-        resource: &str,
-        field: &str,
-    ) {
+    /// The schema of the resource, from the config or from the first of these workspaces that serves it.
+    async fn schema(&self, paths: &[String], group: &str, resource: &str) -> Option<Schema> {
         let added = self.added_types.iter().filter(|it| it.group == group && it.resource == resource);
-        let mut schema = added.filter_map(|it| it.schema.clone()).next();
+        if let Some(root) = added.filter_map(|it| it.schema.clone()).next() {
+            return Some(Schema { document: Value::Null, root });
+        }
         for path in paths {
-            if schema.is_none()
-                && let Ok(workspace) = self.workspaces.resolve(path).await
+            if let Ok(workspace) = self.workspaces.resolve(path).await
+                && let Some(schema) = Schema::served_in(&workspace, group, resource).await
             {
-                schema = schema_in(&workspace, group, resource).await;
+                return Some(schema);
             }
         }
-        if schema.is_some_and(|schema| !has_field(&schema, field)) {
-            self.warn(key, format!("the schema of {} has no {field}", qualified_resource(group, resource)));
+        None
+    }
+
+    /// Warns about each field that none of these resources has, if all their schemas can be found. A field comes
+    /// with its key in the config.
+    pub async fn expect_fields<'a>(
+        &mut self,
+        paths: &[String],
+        group: &str,
+        resources: &[&str],
+        fields: impl IntoIterator<Item = (String, Vec<&'a str>)>,
+    ) {
+        let mut schemas = Vec::new();
+        for resource in resources {
+            schemas.push(self.schema(paths, group, resource).await);
         }
+        let names: Vec<_> = resources.iter().map(|resource| qualified_resource(group, resource)).collect();
+        for (key, field) in fields.into_iter().filter(|_| !resources.is_empty()) {
+            if schemas.iter().all(|schema| schema.as_ref().is_some_and(|schema| !schema.has_field(&field))) {
+                self.warn(
+                    &key,
+                    format!("the schema of {} has no {}", names.join(" and of "), field.join(".")),
+                );
+            }
+        }
+    }
+}
+
+struct Schema {
+    /// The OpenAPI document that `root` may refer to.
+    document: Value,
+    root: Value,
+}
+
+impl Schema {
+    async fn served_in(workspace: &Workspace, group: &str, resource: &str) -> Option<Self> {
+        let served = ResourceType::discover(workspace, group, resource).await.ok()??;
+        let version = &served.versions[0];
+        let document =
+            get(workspace, &format!("/openapi/v3{}", group_version_path(group, &version.name))).await?;
+        let is_it = |kind: &Value| kind["group"] == group && kind["kind"] == version.kind();
+        let mut schemas = document["components"]["schemas"].as_object()?.values();
+        let root = schemas.find(|schema| is_it(&schema["x-kubernetes-group-version-kind"][0]))?.clone();
+        Some(Self { document, root })
+    }
+
+    fn has_field(&self, path: &[&str]) -> bool {
+        // An APIResourceSchema need not describe the fields that every object has.
+        let is_implied = self.document.is_null() && matches!(path, ["apiVersion" | "kind" | "metadata", ..]);
+        is_implied || has_field(&self.document, &self.root, path)
     }
 }
 
 async fn get(workspace: &Workspace, path: &str) -> Option<Value> {
     workspace.backend.own.get_json(&workspace.url(path)).await.ok()
-}
-
-async fn schema_in(workspace: &Workspace, group: &str, resource: &str) -> Option<Value> {
-    let served = ResourceType::discover(workspace, group, resource).await.ok()??;
-    let version = &served.versions[0];
-    let document =
-        get(workspace, &format!("/openapi/v3{}", group_version_path(group, &version.name))).await?;
-    let is_it = |kind: &Value| kind["group"] == group && kind["kind"] == version.kind();
-    let mut schemas = document["components"]["schemas"].as_object()?.values();
-    schemas.find(|schema| is_it(&schema["x-kubernetes-group-version-kind"][0])).cloned()
-}
-
-fn has_field(mut schema: &Value, field: &str) -> bool {
-    for key in field.split('.') {
-        match schema["properties"].get(key) {
-            Some(below) => schema = below,
-            None => {
-                return schema["x-kubernetes-preserve-unknown-fields"] == true
-                    || schema.get("additionalProperties").is_some();
-            }
-        }
-    }
-    true
 }

@@ -7,7 +7,7 @@ use std::{
 
 use super::Checker;
 use crate::{
-    config::{WorkspaceSelector, is_literal},
+    config::{WorkspaceSelector, is_literal, matches},
     workspace::{LookupError, Match},
 };
 
@@ -54,6 +54,25 @@ impl Checker {
         named.chain(&self.existing).filter(|path| selector.has_path(path)).cloned().collect()
     }
 
+    /// Warns about each pattern in `paths`, and each entry of `except`, that matches no workspace. `key` is the selector's.
+    pub async fn expect_workspaces(&mut self, selector: &WorkspaceSelector, key: &str) {
+        let paths = selector.paths.iter().flatten().enumerate().map(|entry| ("paths", entry));
+        // A literal in `paths` is looked up together with its rules.
+        let patterns = paths.filter(|(_, (_, path))| !is_literal(path));
+        for (list, (index, pattern)) in
+            patterns.chain(selector.except.iter().enumerate().map(|it| ("except", it)))
+        {
+            let is_found = self.existing.iter().any(|path| matches(pattern, path))
+                || is_literal(pattern) && self.workspaces.resolve(pattern).await.is_ok();
+            if !is_found {
+                self.warn(
+                    &format!("{key}.{list}[{index}]"),
+                    format!("no workspace was found that matches {pattern}"),
+                );
+            }
+        }
+    }
+
     /// Reports in how many workspaces the rule at `key` applies, and returns their paths.
     pub async fn selected(&mut self, selector: Option<&WorkspaceSelector>, key: &str) -> Vec<String> {
         let Some(selector) = selector else {
@@ -61,6 +80,7 @@ impl Checker {
             return self.existing.clone();
         };
         let (problems_before, at, mut selected) = (self.problems, format!("{key}.workspaces"), Vec::new());
+        self.expect_workspaces(selector, &at).await;
         for path in self.paths(selector) {
             let result = match self.workspaces.resolve(&path).await {
                 Ok(workspace) => selector.evaluate(&workspace, &self.workspaces, || ready(Ok(()))).await,

@@ -1,9 +1,10 @@
 //! The online half of `vwproxy check`.
 
 mod gateway;
+mod objects;
 mod replica;
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use anyhow::{Result, ensure};
 use serde_json::Value;
@@ -43,16 +44,21 @@ pub async fn run(Inputs { loaded: Loaded { config, report }, backends, pair, .. 
             checker.kcp(shards, !config.replicas.is_empty()).await;
             checker.gateway(&config, pair.as_ref(), shards).await;
         }
-        let names_all =
-            |it: &WorkspaceSelector| it.paths.as_ref().is_some_and(|all| all.iter().all(|it| is_literal(it)));
+        let names_all = |it: &WorkspaceSelector| {
+            it.paths.as_ref().is_some_and(|paths| paths.iter().chain(&it.except).all(|it| is_literal(it)))
+        };
         if !config.selectors().all(|selector| selector.is_some_and(names_all)) {
             checker.find_workspaces().await;
         }
+        let mut by_consumer = BTreeMap::<_, Vec<_>>::new();
         for (index, replica) in rules.replicas.all.iter().enumerate() {
-            checker.replica(&replicas, replica, &format!("replicas[{index}]")).await;
+            for path in checker.replica(&replicas, replica, &format!("replicas[{index}]")).await {
+                by_consumer.entry((path, replica.resource())).or_default().push((index, &replica.spec));
+            }
             let (group, resource) = (replica.spec.group.clone(), replica.spec.resource.clone());
             checker.added_types.push(KnownType { group, resource, schema: None });
         }
+        by_consumer.iter().for_each(|((path, resource), specs)| checker.claims(path, resource, specs));
         // Policies that add types come first, since the others may name those types.
         let mut policies = rules.policies.to_vec();
         policies.sort_by_key(|policy| policy.is_restrictive());

@@ -8,7 +8,7 @@ use http::{Method, Uri};
 use crate::{
     api::{
         Status, qualified_resource,
-        request::{RequestInfo, Resource, Target},
+        request::{RequestInfo, Resource, Target, Verb},
     },
     config::{Config, Loaded, Namespaced, ReplicaSpec},
     exchange::PolicyRule,
@@ -119,7 +119,18 @@ async fn explain(
                 lines.push(("Rule", rule(replica)));
                 lines.push(("If", conditions(replica, named)));
                 let about = || format!("it is the read-only replica {:?}", replica.name);
+                if replica.merge {
+                    let order = match resource.verb {
+                        Verb::List | Verb::Watch => {
+                            "its own objects are merged in, and win where names collide"
+                        }
+                        Verb::Get => "only after its 404 is the replica read",
+                        _ => "its 404 for a visible replica becomes a 405",
+                    };
+                    lines.push(("First", format!("{own}; {order}")));
+                }
                 match refuse_all_but_reads(about, resource) {
+                    Err(_) if replica.merge => {}
                     Ok(()) => {
                         let source = server(config, Some(replica.source.path())).await?;
                         lines.push((
@@ -217,6 +228,19 @@ fn treatment(replica: &ReplicaSpec) -> String {
     let steps = [
         replica.cache.then(|| "taken from a copy in memory, if that can answer".into()),
         replica.label_selector.as_ref().map(|selector| format!("only objects that match {selector}")),
+        replica
+            .consumer_label
+            .as_ref()
+            .map(|key| format!("only objects whose label {key} names the workspace's logical cluster")),
+        replica.from_namespace.as_ref().map(|name| {
+            format!("the objects of the source's namespace {name} show in each of the workspace's")
+        }),
+        replica.keep.as_ref().map(|paths| {
+            format!(
+                "only the fields {}",
+                paths.iter().map(|path| path.join(".")).collect::<Vec<_>>().join(", ")
+            )
+        }),
         Some(match replica.namespaced {
             Namespaced::Filter => "objects in namespaces that the workspace lacks are hidden".into(),
             Namespaced::Reject => "404 if the type is namespaced".into(),
@@ -231,11 +255,7 @@ fn why_not(replica: &ReplicaSpec, info: &RequestInfo, resource: &Resource) -> St
     if info.service.is_some() || info.workspace.as_deref() == Some("*") {
         return "since replicas exist in single workspaces only".into();
     }
-    match replica
-        .namespaces
-        .as_ref()
-        .filter(|names| resource.namespace.as_ref().is_none_or(|name| !names.contains(name)))
-    {
+    match replica.namespaces.as_ref().filter(|_| !replica.claims(resource.namespace.as_deref())) {
         Some(names) => format!("which takes only requests in the namespace {}", names.join(" or ")),
         None => "whose consumers do not include this workspace".into(),
     }

@@ -37,6 +37,9 @@ pub struct Limits {
     /// The memory of all copies together. A replica that does not fit is read from its source, so 0 turns copies off.
     #[schemars(range(min = 0, max = 1_000_000))]
     pub cache_megabytes: usize,
+    /// The memory of the objects that all open reads of views hold. Beyond it, such a read gets 503.
+    #[schemars(range(min = 1, max = 1_000_000))]
+    pub view_megabytes: usize,
     /// How long a copy is still served while its source is unreachable.
     #[schemars(range(min = 0, max = 86_400))]
     pub stale_seconds: u64,
@@ -115,6 +118,7 @@ impl Default for Limits {
             resync_seconds: 75,
             review_seconds: None,
             cache_megabytes: 256,
+            view_megabytes: 128,
             stale_seconds: 300,
             unread_megabytes: 64,
             probe_seconds: 60,

@@ -11,9 +11,11 @@ use super::{
 };
 use crate::api::{
     labels::Selector,
-    names::{is_dns_label, is_rooted},
+    names::{is_dns_label, is_label_key, is_rooted},
     qualified_resource,
 };
+
+const MAX_KEEP_DEPTH: usize = 32;
 
 /// A resource that consumers read from a source workspace.
 #[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
@@ -31,7 +33,7 @@ pub struct ReplicaSpec {
     /// filter (default): show an object while the consumer has its namespace. reject: serve cluster-scoped types only.
     #[serde(default)]
     pub namespaced: Namespaced,
-    /// Serve the replica only for requests that name these namespaces. Other requests go to the consumer.
+    /// Show the replica in these namespaces only. Without merge, it hides the consumer's own objects there.
     pub namespaces: Option<Vec<String>>,
     /// Serve the replica even where the consumer has the type itself, which hides the consumer's objects.
     #[serde(default)]
@@ -42,6 +44,15 @@ pub struct ReplicaSpec {
     /// Keep a copy of the objects in memory, and answer reads from it.
     #[serde(default)]
     pub cache: bool,
+    /// Show the objects beside the consumer's own. Where names collide, the consumer's own wins.
+    #[serde(default)]
+    pub merge: bool,
+    /// Show the objects of this source namespace in each of the consumer's namespaces, and no others.
+    pub from_namespace: Option<String>,
+    /// A label key. An object shows only in the consumer whose logical cluster name is that label's value.
+    pub consumer_label: Option<String>,
+    /// The only fields that a consumer gets, each as a list of keys, such as [spec, cores] or [data, ca.crt].
+    pub keep: Option<Vec<Vec<String>>>,
     pub consumers: WorkspaceSelector,
 }
 
@@ -79,12 +90,41 @@ impl ReplicaSpec {
 
     /// Whether a consumer's own type of the same name takes precedence over the replica.
     pub fn yields(&self) -> bool {
-        !self.shadow && self.namespaces.is_none()
+        !self.merge && !self.shadow && self.namespaces.is_none()
+    }
+
+    /// Whether a consumer gets anything other than the source's selected objects, filtered by namespace.
+    pub fn is_view(&self) -> bool {
+        self.merge || self.from_namespace.is_some() || self.consumer_label.is_some() || self.keep.is_some()
+    }
+
+    /// Whether the replica's objects may show in this namespace of a consumer. `None` is the cluster scope.
+    pub fn shows_in(&self, namespace: Option<&str>) -> bool {
+        self.namespaces.as_ref().is_none_or(|names| names.iter().any(|name| Some(&**name) == namespace))
+    }
+
+    /// Whether the replica takes the requests that name this namespace, or with `None`, those that name none.
+    pub fn claims(&self, namespace: Option<&str>) -> bool {
+        self.shows_in(namespace) || self.merge && namespace.is_none()
+    }
+
+    /// Whether the replica makes sense only for a namespaced type.
+    pub fn names_namespaces(&self) -> bool {
+        self.namespaces.is_some() || self.from_namespace.is_some()
+    }
+
+    /// Why one request cannot get the objects of both replicas, which are of one type. `None` if they add up.
+    pub fn why_not_with(&self, other: &Self) -> Option<&'static str> {
+        if self.source != other.source {
+            Some("only replicas of one source add up, so separate the two with except or namespaces")
+        } else {
+            (self.merge != other.merge).then_some("to have them add up, give merge to both or to neither")
+        }
     }
 
     /// Whether the replica replaces all of a type that may also be in the consumer's own discovery.
     pub fn replaces(&self) -> bool {
-        self.shadow || self.consumers.bound_to.is_some() && self.namespaces.is_none()
+        self.shadow || self.consumers.bound_to.is_some() && self.yields()
     }
 
     fn validate_resource(&self, at: &Field) {
@@ -111,6 +151,24 @@ impl ReplicaSpec {
         at.error_if(self.namespaced == Namespaced::Reject, "cannot be combined with namespaced: reject");
         for (name, at) in at.items(namespaces) {
             at.error_if(!is_dns_label(name), format_args!("{name:?} is not a namespace name"));
+        }
+    }
+
+    fn validate_view(&self, at: &Field) {
+        let message = "cannot be combined with shadow, which hides the consumer's own objects";
+        at.get("merge").error_if(self.merge && self.shadow, message);
+        if let Some(name) = &self.from_namespace {
+            let at = at.get("fromNamespace");
+            at.error_if(!is_dns_label(name), format_args!("{name:?} is not a namespace name"));
+            at.error_if(self.namespaced == Namespaced::Reject, "cannot be combined with namespaced: reject");
+        }
+        if let Some(key) = self.consumer_label.as_ref().filter(|key| !is_label_key(key)) {
+            at.get("consumerLabel").error(format!("{key:?} is not a label key such as example.com/tenant"));
+        }
+        let Some(paths) = &self.keep else { return };
+        at.get("keep").error_if(paths.is_empty(), "is empty; name a field, or remove the key to share all");
+        for (path, at) in at.get("keep").items(paths).filter(|(_, at)| !at.has_unread()) {
+            why_not_kept(path).inspect(|why| at.error(why));
         }
     }
 
@@ -153,6 +211,25 @@ impl std::fmt::Display for SourceSpec {
     }
 }
 
+fn why_not_kept(path: &[String]) -> Option<String> {
+    let keys: Vec<&str> = path.iter().map(String::as_str).collect();
+    Some(match keys[..] {
+        _ if keys.is_empty() || keys.contains(&"") => "is not a list of keys, such as [spec, cores]".into(),
+        _ if keys.len() > MAX_KEEP_DEPTH => format!("has more than {MAX_KEEP_DEPTH} keys"),
+        [first, ..] if first.contains('.') => {
+            format!("needs each key as an item of its own: [{}]", first.trim_matches('.').replace('.', ", "))
+        }
+        ["metadata"] | ["metadata", "annotations"] => {
+            "would include annotations into which tools copy the whole object; name each one to keep".into()
+        }
+        ["metadata", "managedFields", ..]
+        | ["metadata", "annotations", "kubectl.kubernetes.io/last-applied-configuration"] => {
+            "would reveal the fields that are left out".into()
+        }
+        _ => return None,
+    })
+}
+
 pub fn validate(replicas: &[ReplicaSpec], at: &Field) {
     at.unique_names(replicas.iter().map(|replica| &replica.name));
     let mut comparable = Vec::new();
@@ -160,6 +237,7 @@ pub fn validate(replicas: &[ReplicaSpec], at: &Field) {
         at.get("name").object_name(&replica.name);
         replica.validate_resource(&at);
         replica.validate_namespaces(&at.get("namespaces"));
+        replica.validate_view(&at);
         replica.validate_source(&at);
         let consumers = at.get("consumers");
         replica.consumers.validate(&consumers);
@@ -170,23 +248,27 @@ pub fn validate(replicas: &[ReplicaSpec], at: &Field) {
     }
 
     // Replicas for different exports do not conflict here. A workspace that binds both gets a 500.
-    let entries = comparable.iter().enumerate().map(|(index, (replica, _, except))| Entry {
+    let entries = comparable.iter().map(|(replica, _, except)| Entry {
         attributes: vec![
             Some(attribute([&replica.group])),
             Some(attribute([&replica.resource])),
             replica.consumers.bound_to.as_ref().map(|it| attribute([&it.workspace])),
             replica.consumers.bound_to.as_ref().map(|it| attribute([&it.export])),
             replica.consumers.types.as_ref().map(attribute),
-            replica.namespaces.as_ref().map(attribute),
+            // "" stands for the requests that name no namespace.
+            replica
+                .namespaces
+                .as_ref()
+                .map(|names| attribute(names).into_iter().chain(replica.merge.then_some("")).collect()),
         ],
         paths: replica.consumers.paths.as_deref(),
         except,
-        effect: index,
+        effect: (&replica.source, replica.merge),
     });
     for ((earlier, later), path) in conflicts::find(&entries.collect::<Vec<_>>()) {
-        let ReplicaSpec { name, group, resource, .. } = comparable[earlier].0;
+        let other @ ReplicaSpec { name, group, resource, .. } = comparable[earlier].0;
         let claimed = qualified_resource(group, resource);
-        let fix = "separate the two with except or namespaces";
+        let fix = other.why_not_with(comparable[later].0).unwrap_or_default();
         comparable[later].1.conflict(format!("replica {name:?} also claims {claimed} in {path}; {fix}"));
     }
 }

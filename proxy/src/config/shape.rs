@@ -63,7 +63,15 @@ fn walk_map(entries: &[(Spanned<String>, Node)], schema: &Value, key: &str, repo
             let absent = matches!(value.value, Content::Scalar(Value::Null))
                 && !matches!(
                     name,
-                    "labelSelector" | "namespaces" | "paths" | "types" | "boundTo" | "resources"
+                    "labelSelector"
+                        | "namespaces"
+                        | "fromNamespace"
+                        | "consumerLabel"
+                        | "keep"
+                        | "paths"
+                        | "types"
+                        | "boundTo"
+                        | "resources"
                 )
                 && !any_key.is_object();
             if !absent

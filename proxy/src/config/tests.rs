@@ -123,7 +123,20 @@ fn invalid_values_are_explained() {
         (format!("{SAMPLE}mode: sidecar\nlisten: {{address: ':1'}}"), "loopback only"),
         (format!("{SAMPLE}    labelSelector:\n"), "labelSelector: expected text, found nothing"),
         (format!("{SAMPLE}    namespaces: [a]\n    shadow: true"), "cannot be combined with shadow"),
-        (SAMPLE.replace("gadgets", "widgets"), "\"a\" also claims widgets.example.io in root:x"),
+        (
+            two_sources(&SAMPLE.replace("gadgets", "widgets")),
+            "\"a\" also claims widgets.example.io in root:x",
+        ),
+        (SAMPLE.replace("gadgets", "widgets\n    merge: true"), "give merge to both or to neither"),
+        (format!("{SAMPLE}    merge: true\n    shadow: true"), "merge: cannot be combined with shadow"),
+        (format!("{SAMPLE}    fromNamespace: A"), "fromNamespace: \"A\" is not a namespace name"),
+        (format!("{SAMPLE}    consumerLabel: a=b"), "consumerLabel: \"a=b\" is not a label key"),
+        (format!("{SAMPLE}    keep: []"), "keep: is empty"),
+        (format!("{SAMPLE}    keep:\n"), "keep: expected a list"),
+        (format!("{SAMPLE}    keep: [spec.cores]"), "keep[0]: expected a list"),
+        (format!("{SAMPLE}    keep: [[spec.cores]]"), "an item of its own: [spec, cores]"),
+        (format!("{SAMPLE}    keep: [[metadata]]"), "name each one to keep"),
+        (format!("{SAMPLE}    keep: [[metadata, managedFields]]"), "would reveal"),
         (SAMPLE.replace("root:*", "root:provider"), "never its own consumer"),
         (SAMPLE.replace("name: b", "name: a"), "replicas[0] has the same name"),
         (consumers("except: [root]"), "consumers: needs at least one of paths, types and boundTo"),
@@ -153,9 +166,19 @@ fn invalid_values_are_explained() {
     }
 }
 
+/// Gives the first replica another source, so that it cannot add up with the second.
+fn two_sources(text: &str) -> String {
+    text.replacen("root:provider", "root:other:provider", 1)
+}
+
+#[test]
+fn replicas_of_one_type_and_one_source_add_up() {
+    assert_eq!(errors(&SAMPLE.replace("gadgets", "widgets")), "");
+}
+
 #[test]
 fn replicas_of_one_type_may_split_its_namespaces() {
-    let text = SAMPLE.replace("widgets", "things\n    namespaces: [a]");
+    let text = two_sources(SAMPLE).replace("widgets", "things\n    namespaces: [a]");
     assert_eq!(errors(&text.replace("gadgets", "things\n    namespaces: [b]")), "");
     assert!(errors(&text.replace("gadgets", "things\n    namespaces: [b, a]")).contains("also claims"));
 }
@@ -165,7 +188,7 @@ fn replicas_of_one_type_may_split_workspace_types_or_exports() {
     let clash = |first: &str, second: &str| {
         let text =
             consumers("@").replace("gadgets", "widgets").replacen('@', first, 1).replacen('@', second, 1);
-        errors(&text).contains("also claims")
+        errors(&two_sources(&text)).contains("also claims")
     };
     let [a, b] = ["a", "b"].map(|export| format!("boundTo: {{workspace: root, export: {export}}}"));
     assert!(!clash(&a, &b) && !clash("types: ['root:a']", "types: ['root:b']"));
@@ -270,8 +293,9 @@ fn an_error_under_an_anchor_is_reported_once_and_a_conflict_for_each_use() {
     let found = errors(&merged("consumers: {paths: [team], exept: []}", 20));
     assert_eq!(found.lines().count(), 2, "{found}");
     assert!(found.lines().all(|line| line.starts_with("etc/p.yaml:3:")), "{found}");
-    let found =
-        errors(&merged("consumers: {paths: ['root:*']}", 20).replace("resource: r", "labelSelector: r"));
+    let found = errors(
+        &merged("consumers: {paths: ['root:*']}", 20).replace("resource: r", "merge: true, labelSelector: r"),
+    );
     assert_eq!(found.matches("replica \"a\" also claims").count(), 20, "{found}");
 }
 

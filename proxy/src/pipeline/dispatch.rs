@@ -20,7 +20,7 @@ use crate::{
         request::{Target, Verb},
     },
     exchange::{Exchange, Next, Reply, RequestBody, Services},
-    replica::{Candidates, Cursor},
+    replica::ViewCursor,
     stamp::{self, endpoints},
     workspace::{Scope, Tracked, Via},
 };
@@ -111,11 +111,11 @@ async fn run_handler(
     handler: Handler,
 ) -> Result<Response, Status> {
     let Generation { services, replicas, rules, .. } = generation;
-    let holds_cursor = exchange.info.query.get("resourceVersion").and_then(Cursor::parse).is_some();
+    let holds_cursor = exchange.info.query.get("resourceVersion").and_then(ViewCursor::parse).is_some();
     let verb = exchange.info.verb();
 
     let cached = exchange.info.resource().filter(|it| !it.verb.is_read()).and_then(|resource| {
-        let cached: Candidates = rules.replicas.cached(resource).cloned().collect();
+        let cached = rules.replicas.cached(resource);
         (!cached.is_empty())
             .then(|| Box::new((cached, exchange.to.workspace().map(str::to_owned), resource.clone())))
     });

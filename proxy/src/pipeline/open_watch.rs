@@ -126,8 +126,7 @@ impl OpenWatch {
             let result = replica.spec.consumers.evaluate_path_and_type(&consumer, workspaces).await.ok()?;
             views.extend((!is_source && matches!(result, Match::Yes(_))).then(|| view(generation, &replica)));
         }
-        // The order of replicas in the config has no effect.
-        views.sort();
+
         Some(views)
     }
 }

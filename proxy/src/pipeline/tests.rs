@@ -11,6 +11,7 @@ mod reloads;
 mod selectors;
 #[path = "../../tests/support/store.rs"]
 mod store;
+mod views;
 
 use std::{
     collections::HashMap,

@@ -169,20 +169,20 @@ impl Policy for Admission {
                 for resource in matches.resources.iter().filter_map(|name| name.split('/').next()) {
                     checker.expect_api(&paths, &format!("{key}.match"), &matches.group, resource).await;
                 }
+                // A subresource such as `scale` has a schema of its own, and `*` has none.
+                let resources: Vec<&str> =
+                    matches.resources.iter().map(|it| it.trim_end_matches("/status")).collect();
+                if resources.iter().all(|resource| !resource.contains(['/', '*'])) {
+                    let fields = rule.fields().into_iter().map(|it| (key.clone(), it.split('.').collect()));
+                    checker.expect_fields(&paths, &matches.group, &resources, fields).await;
+                }
             }
             for (index, ClassesSpec { claim, workspaces, fields, .. }) in self.classes.iter().enumerate() {
                 let (key, group, resource) = (format!("classes[{index}]"), &claim.group, &claim.resource);
                 let paths = checker.selected(Some(workspaces), &key).await;
                 checker.expect_api(&paths, &format!("{key}.claim"), group, resource).await;
-                checker
-                    .expect_field(
-                        &paths,
-                        &format!("{key}.fields.classRef"),
-                        group,
-                        resource,
-                        &fields.class_ref,
-                    )
-                    .await;
+                let class_ref = (format!("{key}.fields.classRef"), fields.class_ref.split('.').collect());
+                checker.expect_fields(&paths, group, &[resource], [class_ref]).await;
             }
         })
     }

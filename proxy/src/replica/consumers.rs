@@ -2,6 +2,8 @@
 
 use std::{sync::Arc, time::Duration};
 
+use http::StatusCode;
+
 use super::{Candidates, Freshness, Replica, Replicas, source::FAILURE_TTL};
 use crate::{
     api::{Status, names::is_built_in},
@@ -40,10 +42,12 @@ pub enum ReplicaMatch {
     No,
 }
 
+type OwnType = Option<Arc<ResourceType>>;
+
 /// Which consumers serve a replica's type themselves.
 pub struct OwnTypes {
     /// By the replica's `source_key` and the consumer's name.
-    is_served: Cache<(Digest, String), Result<bool, Status>>,
+    served: Cache<(Digest, String), Result<OwnType, Status>>,
     /// By the replica's `view_key` and the consumer's path.
     conflicts: Cache<(Digest, String), ()>,
 }
@@ -135,18 +139,19 @@ impl Replicas {
         let conflicts = spec.yields()
             && self
                 .own_types
-                .is_served(&services.workspaces, replica, consumer, evaluation.freshness)
+                .is_conflict(&services.workspaces, replica, consumer, evaluation.freshness)
                 .await?;
         Ok(if conflicts { ReplicaMatch::Conflict } else { ReplicaMatch::Yes(binding) })
     }
 }
 
-/// Returns once an APIBinding makes `replica` take over a type that the workspace has served so far.
-pub async fn bound(replica: Arc<Replica>, mut watch: Box<BindingWatch>) {
+/// Returns once an APIBinding gives the workspace `replica`. `has_own_type` if the workspace has served the type so far.
+pub async fn bound(replica: Arc<Replica>, mut watch: Box<BindingWatch>, has_own_type: bool) {
     let spec = &replica.spec;
-    let takes_over =
-        |binding: Arc<Binding>| !spec.yields() || binding.resource(&spec.group, &spec.resource).is_some();
-    while !watch.binding().is_ok_and(|binding| binding.is_some_and(takes_over)) {
+    let applies = |binding: Arc<Binding>| {
+        !has_own_type || !spec.yields() || binding.resource(&spec.group, &spec.resource).is_some()
+    };
+    while !watch.binding().is_ok_and(|binding| binding.is_some_and(applies)) {
         watch.bindings.changed().await;
     }
 }
@@ -156,11 +161,38 @@ impl Matches {
     pub fn is_empty(&self) -> bool {
         self.replicas.is_empty() && self.errors.is_empty()
     }
+
+    pub fn replicas(&self) -> Candidates {
+        self.replicas.iter().map(|it| it.replica.clone()).collect()
+    }
+
+    /// Whether the replicas stand beside the workspace's own objects.
+    pub fn is_merged(&self) -> bool {
+        self.errors.is_empty() && self.replicas.iter().all(|it| it.replica.spec.merge)
+    }
+
+    /// Whether it takes a `ViewRead` to read the replicas.
+    pub fn is_view(&self) -> bool {
+        self.replicas.len() > 1 || self.replicas.iter().any(|it| it.replica.spec.is_view())
+    }
+
+    /// Fails if a candidate could not be evaluated, or if the replicas do not add up.
+    pub fn check(&self) -> Result<(), Status> {
+        self.errors.last().map_or(Ok(()), |status| Err(status.clone()))?;
+        let mut specs = self.replicas.iter().map(|it| &it.replica.spec);
+        let Some(first) = specs.next() else { return Ok(()) };
+        let Some((other, why)) = specs.find_map(|other| Some((other, first.why_not_with(other)?))) else {
+            return Ok(());
+        };
+        let (names, resource) = ([&first.name, &other.name], self.replicas[0].replica.resource());
+        let message = format!("the replicas {names:?} both claim {resource} in {}; {why}", self.consumer);
+        Err(Status::new(StatusCode::INTERNAL_SERVER_ERROR, message))
+    }
 }
 
 impl Default for OwnTypes {
     fn default() -> Self {
-        Self { is_served: Cache::new(MAX_OWN_TYPES), conflicts: Cache::new(MAX_CONFLICTS) }
+        Self { served: Cache::new(MAX_OWN_TYPES), conflicts: Cache::new(MAX_CONFLICTS) }
     }
 }
 
@@ -173,31 +205,42 @@ impl OwnTypes {
             .collect()
     }
 
-    async fn is_served(
+    /// Whether the consumer serves the type. If it does, that is recorded as a conflict.
+    async fn is_conflict(
         &self,
         workspaces: &Workspaces,
         replica: &Replica,
         consumer: &Workspace,
         freshness: Freshness,
     ) -> Result<bool, Status> {
+        let is_served = self.find(workspaces, replica, consumer, freshness).await?.is_some();
+        is_served.then(|| self.conflicts.insert((replica.view_key, consumer.to_string()), (), CONFLICT_TTL));
+        Ok(is_served)
+    }
+
+    /// The replica's type as the consumer itself serves it.
+    pub async fn find(
+        &self,
+        workspaces: &Workspaces,
+        replica: &Replica,
+        consumer: &Workspace,
+        freshness: Freshness,
+    ) -> Result<OwnType, Status> {
         let key = (replica.source_key, consumer.name.clone());
-        // An outdated `true` is safe: it leaves the request to the consumer.
-        if freshness == Freshness::Now && self.is_served.get(&key) != Some(Ok(true)) {
-            self.is_served.remove(&key);
+        // A type that has just been removed is harmless: it leaves the request to the consumer.
+        if freshness == Freshness::Now && !matches!(self.served.get(&key), Some(Ok(Some(_)))) {
+            self.served.remove(&key);
         }
-        let conflict = || (replica.view_key, consumer.to_string());
         let load = || async {
             let spec = &replica.spec;
             match workspaces.served_types.find(consumer, &spec.group, &spec.resource, freshness).await {
                 Ok((own, ttl)) => {
-                    own.is_none().then(|| self.conflicts.remove(&conflict()));
-                    (Ok(own.is_some()), ttl)
+                    own.is_none().then(|| self.conflicts.remove(&(replica.view_key, consumer.to_string())));
+                    (Ok(own), ttl)
                 }
                 Err(error) => (Err(ResourceType::unavailable(consumer, &error)), FAILURE_TTL),
             }
         };
-        let is_served = self.is_served.get_or_load(key, load).await?;
-        is_served.then(|| self.conflicts.insert(conflict(), (), CONFLICT_TTL));
-        Ok(is_served)
+        self.served.get_or_load(key, load).await
     }
 }

@@ -25,7 +25,7 @@ use std::{
 
 use dashmap::DashMap;
 pub use lease::Lease;
-use memory::Memory;
+pub use memory::{Memory, Reservation};
 use selection::Filter;
 pub use selection::Selection;
 use state::Shared;
@@ -72,7 +72,12 @@ struct SourceCopy {
 
 impl Copies {
     pub(super) fn new(sources: Arc<Sources>, feeds: Feeds, limits: LiveLimits) -> Self {
-        Self { by_key: DashMap::default(), sources, feeds, memory: Arc::new(Memory::new(limits)) }
+        Self {
+            by_key: DashMap::default(),
+            sources,
+            feeds,
+            memory: Arc::new(Memory::new(limits, |it| it.cache_megabytes)),
+        }
     }
 
     /// Returns a copy that answers this read exactly, or `None` if the read has to go to the source.
@@ -102,7 +107,7 @@ impl Copies {
         let Ok(source) = self.sources.info(replica, Freshness::Cached).await else { return };
         let preferred = source.served.versions[0].name.as_str();
         let namespaces =
-            replica.spec.namespaces.as_ref().map_or(vec![None], |all| all.iter().map(Some).collect());
+            replica.reads.namespaces.as_ref().map_or(vec![None], |all| all.iter().map(Some).collect());
         for namespace in namespaces.into_iter().map(|name| name.map(Into::into)) {
             self.start(
                 replica,
@@ -135,7 +140,7 @@ impl Copies {
 
     /// Drops the copies that none of these replicas needs.
     pub fn retain(&self, replicas: &ReplicaSet) {
-        let cached = replicas.all.iter().filter(|replica| replica.spec.cache);
+        let cached = replicas.all.iter().flat_map(Replica::and_combined).filter(|replica| replica.spec.cache);
         let wanted: HashSet<&Digest> = cached.map(|replica| &replica.copy_key).collect();
         self.by_key.retain(|key, _| wanted.contains(key));
     }

@@ -21,6 +21,37 @@ pub struct Cursor {
     pub digest: u64,
 }
 
+/// The cursor of a view. If the view holds the consumer's own objects, their revisions follow that of the
+/// namespaces, in 20 digits each. Otherwise it is written as a `Cursor`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct ViewCursor {
+    pub cursor: Cursor,
+    /// The revision of the own objects that the caller selects, and that of the names of all own objects.
+    pub own: Option<[u64; 2]>,
+}
+
+impl ViewCursor {
+    pub fn parse(text: &str) -> Option<Self> {
+        if let Some(cursor) = Cursor::parse(text) {
+            return Some(Self { cursor, own: None });
+        }
+        text.bytes().all(|byte| byte.is_ascii_digit()).then_some(())?;
+        let (start, rest) = text.split_at(text.len().checked_sub(3 * WIDTH + 1)?);
+        let (own, end) = rest.split_at(2 * WIDTH);
+        let own = [own[..WIDTH].parse().ok()?, own[WIDTH..].parse().ok()?];
+        Some(Self { cursor: Cursor::parse(&[start, end].concat())?, own: Some(own) })
+    }
+}
+
+impl fmt::Display for ViewCursor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Some([selected, all]) = self.own else { return self.cursor.fmt(f) };
+        let text = self.cursor.to_string();
+        let (start, end) = text.split_at(text.len() - WIDTH - 1);
+        write!(f, "{start}{selected:0WIDTH$}{all:0WIDTH$}{end}")
+    }
+}
+
 impl Cursor {
     pub fn parse(text: &str) -> Option<Self> {
         if !text.bytes().all(|byte| byte.is_ascii_digit()) || text.starts_with('0') {
@@ -80,12 +111,20 @@ mod tests {
             prop_assert_eq!(Cursor::parse(&first), Some(a));
             prop_assert_eq!((first.len(), &first).cmp(&(second.len(), &second)), a.cmp(&b));
         }
+
+        #[test]
+        fn a_views_cursor_round_trips_and_is_a_plain_one_only_without_own_objects(cursor in cursors(), own: Option<[u64; 2]>) {
+            let text = ViewCursor { cursor, own }.to_string();
+            prop_assert_eq!(ViewCursor::parse(&text), Some(ViewCursor { cursor, own }));
+            prop_assert_eq!(Cursor::parse(&text), own.is_none().then_some(cursor));
+        }
     }
 
     #[test]
     fn foreign_versions_are_not_cursors() {
         for text in ["", "0", "18446744073709551615", &"9".repeat(70), &"é".repeat(30), &"0".repeat(45)] {
             assert_eq!(Cursor::parse(text), None, "{text}");
+            assert_eq!(ViewCursor::parse(text).filter(|it| it.own.is_none()), None, "{text}");
         }
     }
 }

@@ -15,7 +15,7 @@ use crate::{
     discovery::{self, AddedType, Fetched, OpenApiV2Cache, Verbs},
     exchange::{Exchange, Reply},
     sync::lock,
-    workspace::{DISCOVERY_TTL, LookupError, ResourceType},
+    workspace::{DISCOVERY_TTL, LookupError, ResourceType, Version},
 };
 
 /// A source that does not respond must not hold up the consumer's own APIs.
@@ -29,6 +29,13 @@ const MAX_OPENAPI_DOCUMENTS: u64 = 4;
 struct Extract {
     document: Value,
     digest: Digest,
+    kind: String,
+}
+
+impl Extract {
+    fn new(document: Value, kind: &str) -> Self {
+        Self { digest: digest::of([document.to_string()]), document, kind: kind.to_owned() }
+    }
 }
 
 pub struct OpenApiCache {
@@ -87,27 +94,22 @@ impl Replicas {
             Err(refusal) if matches!(refusal.code.as_u16(), 401 | 403) => return exchange.forward().await,
             outcome => outcome?,
         }
-        let Matches { replicas, errors: mut outages, .. } = found?;
+        let Matches { replicas, errors: mut warnings, .. } = found?;
         let replicas: Vec<Arc<Replica>> = replicas.into_iter().map(|matched| matched.replica).collect();
-        let added = self.added_types(&replicas, &mut outages).await;
+        let (added, _outages) = self.added_types(&replicas).await;
         let mut versions = Vec::new();
         for (replica, it) in added.iter().filter(|(_, it)| it.is_available) {
             versions.extend(it.served.versions.iter().map(|version| (*replica, it, &version.name)));
         }
         let reading: Vec<_> = versions
             .iter()
-            .map(|(replica, _, version)| {
-                with_timeout(self.clone().openapi(Arc::clone(replica), (*version).clone()))
-            })
+            .map(|(replica, _, version)| self.openapi_for(replica, &replicas, version))
             .collect();
         let (mut extracts, mut edits) = (Vec::new(), Vec::new());
-        for (extract, (replica, it, version)) in join_all(reading).await.into_iter().zip(versions) {
-            match extract {
-                Ok(extract) => {
-                    edits.push([&extract.digest[..], &[it.replaces.into()]].concat());
-                    extracts.push((extract, it, version));
-                }
-                Err(error) => outages.push(error.to_status(replica)),
+        for (extract, (_, it, version)) in join_all(reading).await.into_iter().zip(versions) {
+            if let Ok(extract) = extract {
+                edits.push([&extract.digest[..], &[it.replaces.into()]].concat());
+                extracts.push((extract, it, version));
             }
         }
         let merge = |own: &mut Value| {
@@ -119,22 +121,22 @@ impl Replicas {
             match self.openapi.v2.serve(&exchange, Exchange::forward, digest::of(edits), merge).await {
                 // The document is too large to edit, and the consumer's own APIs have to keep working.
                 Err(unreadable) if unreadable.code == StatusCode::BAD_GATEWAY => {
-                    outages.push(Status::unavailable(format!("OpenAPI v2 lacks the replicas: {unreadable}")));
+                    warnings
+                        .push(Status::unavailable(format!("OpenAPI v2 lacks the replicas: {unreadable}")));
                     exchange.forward().await?
                 }
                 outcome => outcome?,
             };
-        outages.iter().for_each(|outage| warn(response.headers_mut(), &outage.message));
+        warnings.iter().for_each(|warning| warn(response.headers_mut(), &warning.message));
         Ok(response)
     }
 
-    /// Each replica's type, as its source describes it or last described it.
+    /// Each replica's type, as its source describes it or last described it, and the outages of sources.
     async fn added_types<'r>(
         self: &Arc<Self>,
         replicas: &'r [Arc<Replica>],
-        outages: &mut Vec<Status>,
-    ) -> Vec<(&'r Arc<Replica>, AddedType<'r>)> {
-        let mut added = Vec::new();
+    ) -> (Vec<(&'r Arc<Replica>, AddedType<'r>)>, Vec<Status>) {
+        let (mut added, mut outages) = (Vec::new(), Vec::new());
         let source = |replica: &Arc<Replica>| {
             let (replicas, replica) = (self.clone(), replica.clone());
             with_timeout(async move { replicas.sources.info(&replica, Freshness::Cached).await })
@@ -154,18 +156,18 @@ impl Replicas {
                 Err(_not_served) => {}
             }
         }
-        added
+        (added, outages)
     }
 
-    /// Merges into `own`, which is null if the consumer has no such document. Returns the outages to warn about.
+    /// Merges into `own`, which is null if the consumer has no such document. Returns what to warn about.
     async fn merge(
         self: &Arc<Self>,
         own: &mut Value,
         document: &Document,
-        Matches { replicas, errors: mut outages, .. }: Matches,
+        Matches { replicas, mut errors, .. }: Matches,
     ) -> Result<Vec<Status>, Status> {
         let replicas: Vec<Arc<Replica>> = replicas.into_iter().map(|matched| matched.replica).collect();
-        let added = self.added_types(&replicas, &mut outages).await;
+        let (added, mut outages) = self.added_types(&replicas).await;
         let serves =
             |it: &AddedType<'_>, version: &str| it.is_available && it.served.version(version).is_some();
         let has_resources = match document {
@@ -174,7 +176,7 @@ impl Replicas {
                     if !serves(it, version) {
                         continue;
                     }
-                    match with_timeout(self.clone().openapi(Arc::clone(replica), version.clone())).await {
+                    match self.openapi_for(replica, &replicas, version).await {
                         Ok(extract) => discovery::merge_openapi(own, &extract.document, it, version),
                         Err(error) => outages.push(error.to_status(replica)),
                     }
@@ -189,11 +191,30 @@ impl Replicas {
             _ => true,
         };
         // Fail like an unavailable APIService, unless other resources would be lost with the document.
-        if let Some(outage) = outages.first().filter(|_| !has_resources) {
+        if let Some(outage) = errors.iter().chain(&outages).next().filter(|_| !has_resources) {
             return Err(outage.clone());
         }
         added.iter().for_each(|(_, it)| discovery::merge(own, document, it));
-        Ok(outages)
+        // kubectl reads the documents of all groups, and the core group's, whatever its command is about.
+        errors
+            .extend(outages.into_iter().filter(|_| document.group().is_some_and(|group| !group.is_empty())));
+        Ok(errors)
+    }
+
+    /// The replica's OpenAPI with the fields that a consumer gets who has all of `matched`.
+    async fn openapi_for(
+        self: &Arc<Self>,
+        replica: &Arc<Replica>,
+        matched: &[Arc<Replica>],
+        version: &str,
+    ) -> Result<Arc<Extract>, SourceError> {
+        let extract = with_timeout(self.clone().openapi(replica.clone(), version.to_owned())).await?;
+        let of_type = matched
+            .iter()
+            .filter(|it| it.spec.resource == replica.spec.resource && it.spec.group == replica.spec.group);
+        let Some(keep) = Replica::kept_by_any(of_type) else { return Ok(extract) };
+        let document = discovery::with_kept_fields(&extract.document, &extract.kind, &keep);
+        Ok(Arc::new(Extract::new(document, &extract.kind)))
     }
 
     async fn openapi(
@@ -214,8 +235,8 @@ impl Replicas {
             match self.openapi.documents.get_or_load((workspace.name.clone(), path.clone()), read).await {
                 Ok(whole) => {
                     let document = discovery::extract_openapi(&whole, spec, &version);
-                    let digest = digest::of([document.to_string()]);
-                    (Ok(Arc::new(Extract { document, digest })), DISCOVERY_TTL)
+                    let kind = source.served.version(&version).map(Version::kind).unwrap_or_default();
+                    (Ok(Arc::new(Extract::new(document, kind))), DISCOVERY_TTL)
                 }
                 Err(error) => (Err(error), Duration::ZERO),
             }

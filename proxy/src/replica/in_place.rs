@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use http::StatusCode;
 
-use super::{Options, Read, Replicas, refuse_all_but_reads, virtuals::Serving};
+use super::{Replicas, options::Options, read::Read, refuse_all_but_reads, virtuals::Serving};
 use crate::{
     api::{Response, Status, qualified_resource, request::Verb},
     exchange::Exchange,

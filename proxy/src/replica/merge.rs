@@ -1,9 +1,9 @@
 //! Merges the source's events and the changes to the consumer's namespaces into one watch. No I/O.
 //!
-//! A client's cache always holds the source's objects at one revision, filtered by one `View`. A source event
+//! A client's cache always holds the source's objects at one revision, filtered by one `NamespaceView`. A source event
 //! advances the revision. A `Batch`, built from a list at exactly that revision, changes the view.
 
-use super::Cursor;
+use super::{Cursor, page::namespace_order};
 use crate::{api::snapshot::Snapshot, rewrite::EventType};
 
 /// The namespaces that a request addresses.
@@ -18,14 +18,14 @@ pub enum NamespaceScope {
 
 /// The filter for one request: the objects in its scope whose namespace exists in the consumer's workspace.
 #[derive(Clone, Debug)]
-pub struct View {
+pub struct NamespaceView {
     /// A digest of both cluster names and the replica's config.
     pub config_digest: u64,
     pub scope: NamespaceScope,
     pub namespaces: Snapshot,
 }
 
-impl View {
+impl NamespaceView {
     pub fn shows(&self, namespace: Option<&str>) -> bool {
         match (&self.scope, namespace) {
             (NamespaceScope::Cluster | NamespaceScope::Unknown, None) => true,
@@ -35,6 +35,18 @@ impl View {
             (NamespaceScope::Namespace(only), Some(name)) => only == name && self.namespaces.contains(name),
             _ => false,
         }
+    }
+
+    /// The namespaces for which `shows` is true, in the order of a list. `None` is the cluster scope.
+    pub fn shown_namespaces(&self) -> Vec<Option<&str>> {
+        let mut names: Vec<_> = match &self.scope {
+            NamespaceScope::Cluster => vec![None],
+            NamespaceScope::Namespace(name) => vec![Some(name.as_str())],
+            _ => self.namespaces.names().map(Some).collect(),
+        };
+        names.retain(|name| self.shows(*name));
+        names.sort_unstable_by(|a, b| namespace_order(a.unwrap_or_default(), b.unwrap_or_default()));
+        names
     }
 
     pub fn has_same_digest(&self, other: &Self) -> bool {
@@ -81,7 +93,7 @@ impl View {
 /// A watch's position: the view and the source revision that the client's cache reflects.
 #[derive(Debug)]
 pub struct Merge {
-    pub view: View,
+    pub view: NamespaceView,
     pub source: u64,
 }
 
@@ -131,7 +143,7 @@ impl Merge {
 /// one, so a client that disconnects there has to list again.
 pub struct Batch<T> {
     cause: Cause,
-    after: View,
+    after: NamespaceView,
     /// The latest event. It is held back until it is known whether it is the last, which gets a different
     /// cursor.
     pending: Option<BatchEvent<T>>,
@@ -140,7 +152,7 @@ pub struct Batch<T> {
 
 enum Cause {
     /// Namespaces in scope were added or removed.
-    Change { before: View, from: Cursor },
+    Change { before: NamespaceView, from: Cursor },
     /// The workspace lost the replica. No watch can resume afterwards, since no view matches the client's
     /// empty cache.
     Withdrawal { from: Cursor },
@@ -159,7 +171,7 @@ pub struct BatchEvent<T> {
 }
 
 impl<T> Batch<T> {
-    pub fn initial(view: View, watch_list: bool) -> Self {
+    pub fn initial(view: NamespaceView, watch_list: bool) -> Self {
         Self {
             cause: if watch_list { Cause::WatchList } else { Cause::Initial },
             after: view,

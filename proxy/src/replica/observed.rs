@@ -15,7 +15,7 @@ pub enum SourceError {
     TypeNotFound(String),
     #[error("{0} is namespaced, and the replica says namespaced: reject")]
     NotClusterScoped(String),
-    #[error("{0} is cluster-scoped, and the replica has namespaces")]
+    #[error("{0} is cluster-scoped, and the replica has namespaces or fromNamespace")]
     NotNamespaced(String),
 }
 

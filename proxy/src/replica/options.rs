@@ -5,7 +5,7 @@ use std::time::Duration;
 use http::{HeaderMap, StatusCode};
 
 use super::{
-    Cursor,
+    ViewCursor,
     page::{Page, Token, server_token},
 };
 use crate::api::{
@@ -74,8 +74,10 @@ impl Options {
                 "sendInitialEvents",
             ]);
             if let Some(version) = query.get("resourceVersion") {
-                suspect = suspect
-                    .with("resourceVersion", if Cursor::parse(version).is_some() { "1" } else { version });
+                suspect = suspect.with(
+                    "resourceVersion",
+                    if ViewCursor::parse(version).is_some() { "1" } else { version },
+                );
             }
             if let Some(token) = query.get("continue") {
                 let own = Token::parse(token).ok().map(|_| server_token(1, "any"));
@@ -87,6 +89,22 @@ impl Options {
             }));
             Ok(Self { invalid, ..Self::validate(resource, &Query::default(), format)? })
         })
+    }
+
+    /// The options of a read with no query.
+    pub fn plain(format: Format) -> Self {
+        Self {
+            format,
+            include_object: IncludeObject::Metadata,
+            label_selector: None,
+            field_selector: None,
+            start: Start::Current,
+            page: None,
+            versions: Query::default(),
+            bookmarks: false,
+            timeout: None,
+            invalid: None,
+        }
     }
 
     fn validate(resource: &Resource, query: &Query, format: Format) -> Result<Self, Status> {
@@ -161,21 +179,21 @@ fn list_page(query: &Query, limit: Option<i64>) -> Result<(Start, Option<Page>),
     let (start, has_match) = (list_start(query)?, query.get("resourceVersionMatch").is_some());
     let limit = limit.and_then(|limit| usize::try_from(limit).ok()).filter(|limit| *limit > 0);
     if let Some(token) = query.get("continue") {
-        let Token { cursor, after, .. } = Token::parse(token)?;
+        let Token { cursor, after, starts, .. } = Token::parse(token)?;
         if has_match || resource_version(query).is_some() {
             return Err(Status::bad_request("continue takes no resourceVersion and no resourceVersionMatch"));
         }
         return Ok((
             Start::At(cursor),
-            Some(Page { limit: limit.unwrap_or(usize::MAX), after: Some(after) }),
+            Some(Page { limit: limit.unwrap_or(usize::MAX), after: Some(after), starts }),
         ));
     }
     // A server ignores `limit` beside resourceVersion=0, and takes any other version beside it as Exact.
     let Some(limit) = limit.filter(|_| query.get("resourceVersion") != Some("0")) else {
         return Ok((start, None));
     };
-    let exact = resource_version(query).filter(|version| !has_match && Cursor::parse(version).is_some());
-    Ok((exact.map_or(start, |version| Start::At(version.to_owned())), Some(Page { limit, after: None })))
+    let exact = resource_version(query).filter(|version| !has_match && ViewCursor::parse(version).is_some());
+    Ok((exact.map_or(start, |version| Start::At(version.to_owned())), Some(Page { limit, ..Page::WHOLE })))
 }
 
 fn list_start(query: &Query) -> Result<Start, Status> {

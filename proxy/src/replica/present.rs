@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use super::{
     Cursor,
-    merge::{NamespaceScope, View},
+    merge::{NamespaceScope, NamespaceView},
     sent_objects::{ObjectSetDigest, ObjectVersion},
     source::REPLICA_ANNOTATION,
 };
@@ -108,7 +108,7 @@ pub fn check_scope(namespace: Option<&str>, scope: &NamespaceScope) -> Result<()
 /// Filters one list or Table, part by part.
 pub struct ListFilter {
     presenter: Presenter,
-    view: View,
+    view: NamespaceView,
     versions: Versions,
     /// The digest of the objects written so far. Only for a source that keeps no history.
     set_digest: Option<ObjectSetDigest>,
@@ -125,7 +125,7 @@ pub struct ListFilter {
 }
 
 impl ListFilter {
-    pub fn new(presenter: Presenter, view: View, versions: Versions, exact: Option<u64>) -> Self {
+    pub fn new(presenter: Presenter, view: NamespaceView, versions: Versions, exact: Option<u64>) -> Self {
         let (set_digest, writer) = (
             (versions == Versions::Digested).then(|| ObjectSetDigest::new(view.config_digest)),
             ListWriter::default(),
@@ -256,8 +256,11 @@ pub fn filter_list_for(
         keep_bookkeeping: false,
         omit_row_objects: false,
     };
-    let mut view =
-        View { config_digest: 1, scope: NamespaceScope::AllNamespaces, namespaces: Default::default() };
+    let mut view = NamespaceView {
+        config_digest: 1,
+        scope: NamespaceScope::AllNamespaces,
+        namespaces: Default::default(),
+    };
     namespaces.iter().for_each(|name| view.namespaces.insert(name));
     let (mut splitter, mut filter) =
         (ListSplitter::default(), ListFilter::new(presenter, view, Versions::Merged, None));

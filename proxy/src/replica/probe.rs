@@ -19,7 +19,8 @@ impl Replicas {
         for replica in replicas.all.iter().filter(|it| !only_doubted || !it.observed.is_known_to_be_ready()) {
             let spec = &replica.spec;
             let of_slice = spec.source.endpoint_slice.is_some().then_some(replica.view_key);
-            let key = (replica.source_key, spec.namespaces.iter().flatten().next().cloned(), of_slice);
+            let key =
+                (replica.source_key, replica.reads.namespaces.iter().flatten().next().cloned(), of_slice);
             groups.entry(key).or_default().push(replica.clone());
         }
         let probes = stream::iter(groups.into_values().collect::<Vec<_>>());
@@ -52,7 +53,7 @@ impl Replicas {
         if spec.cache && self.copies.summary(replica).phase == Phase::Current {
             return Ok(());
         }
-        let namespace = spec.namespaces.iter().flatten().next().map(String::as_str);
+        let namespace = replica.reads.namespaces.iter().flatten().next().map(String::as_str);
         let path = collection_path(&spec.group, &source.served.versions[0].name, namespace, &spec.resource);
         match source
             .workspace

@@ -8,11 +8,12 @@ mod source;
 use std::sync::Arc;
 
 use futures_util::future::OptionFuture;
+pub use open::{event_writer, scope};
 
 use super::{
     Cursor, Replica,
     copy::Lease,
-    merge::View,
+    merge::NamespaceView,
     options::Options,
     present::{Presenter, Versions},
     source::{Origin, SourceInfo},
@@ -42,7 +43,7 @@ pub struct Read {
     pub presenter: Presenter,
     pub events: EventWriter,
     /// What the caller may see at the time of the request.
-    pub view: View,
+    pub view: NamespaceView,
     /// `Presenter::annotations`, once a template has needed them.
     annotations: Vec<u8>,
     consumer_state: Follower,
@@ -120,7 +121,7 @@ impl Read {
     }
 
     /// Reconstructs the view that the client had at `resource_version`. Fails with 410 if that is not possible.
-    pub async fn view_at(&mut self, resource_version: &str) -> Result<(View, Cursor), Status> {
+    pub async fn view_at(&mut self, resource_version: &str) -> Result<(NamespaceView, Cursor), Status> {
         let cursor = resumable(resource_version)?;
         // The cursor may come from another instance that has seen newer namespaces, so refresh them.
         if cursor.namespaces > self.view.namespaces.revision {
@@ -149,6 +150,11 @@ impl Read {
         }
     }
 
+    /// False only for a replica of a cluster-scoped type.
+    pub fn is_namespaced(&self) -> bool {
+        self.rerouted.as_ref().is_none_or(|it| it.source.served.namespaced)
+    }
+
     /// The warning for a response from a copy whose source is unreachable.
     pub fn staleness(&self) -> Option<String> {
         let (name, age) = (&self.rerouted.as_ref()?.replica.spec.name, self.copy()?.age?.as_secs());
@@ -156,7 +162,7 @@ impl Read {
     }
 
     pub fn selector(&self) -> Option<&Selector> {
-        self.rerouted.as_ref()?.replica.selector.as_ref()
+        self.rerouted.as_ref()?.replica.reads.selector.as_ref()
     }
 
     /// Fails if the source's workspace was deleted, for which kcp would send an empty list.

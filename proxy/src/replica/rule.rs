@@ -1,18 +1,22 @@
 //! The config's replicas, compiled and indexed by resource. No I/O.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+};
 
 use smallvec::SmallVec;
 
-use super::observed::Observed;
+use super::{observed::Observed, reads::Reads};
 use crate::{
     api::{
         labels::Selector,
         qualified_resource,
         request::{Document, Resource},
     },
-    config::ReplicaSpec,
+    config::{Namespaced, ReplicaSpec},
     digest::{self, Digest},
+    rewrite::Keep,
     workspace::{Destination, Scope},
 };
 
@@ -22,6 +26,11 @@ pub type Candidates = SmallVec<[Arc<Replica>; 2]>;
 pub struct Replica {
     pub spec: ReplicaSpec,
     pub selector: Option<Selector>,
+    pub keep: Option<Keep>,
+    pub reads: Reads,
+    /// Set if the config has other replicas of this type and source. It reads the objects of them all, for the
+    /// consumers that have several.
+    pub combined: Option<Arc<Self>>,
     /// A cache key that is equal for replicas of one type from one source.
     pub source_key: Digest,
     /// A digest of everything that decides what a consumer gets, but not of who the consumers are.
@@ -38,14 +47,25 @@ pub struct ReplicaSet {
 }
 
 impl ReplicaSet {
-    /// A replica whose spec is the same as in `previous` keeps its `Arc`.
+    /// A replica that is the same as in `previous` keeps its `Arc`.
     pub fn compile(specs: &[ReplicaSpec], previous: &Self) -> Result<Self, String> {
         let previous: HashMap<&str, _> = previous.all.iter().map(|it| (it.spec.name.as_str(), it)).collect();
+        let source_of = |spec: &ReplicaSpec| format!("{:?}", (&spec.group, &spec.resource, &spec.source));
+        let mut by_source = HashMap::<_, Vec<_>>::new();
+        specs.iter().for_each(|spec| by_source.entry(source_of(spec)).or_default().push(spec));
+        let mut combined = HashMap::new();
+        for (source, specs) in by_source.into_iter().filter(|(_, specs)| specs.len() > 1) {
+            combined.insert(source, Arc::new(Replica::combine(&specs)?));
+        }
         let mut set = Self::default();
         for spec in specs {
-            let replica = match previous.get(spec.name.as_str()).filter(|it| it.spec == *spec) {
+            let combined = combined.get(&source_of(spec));
+            let copy_of = |combined: Option<&Arc<Replica>>| combined.map(|it| (it.copy_key, it.spec.cache));
+            let is_same =
+                |it: &Replica| it.spec == *spec && copy_of(it.combined.as_ref()) == copy_of(combined);
+            let replica = match previous.get(spec.name.as_str()).filter(|it| is_same(it)) {
                 Some(&unchanged) => unchanged.clone(),
-                None => Arc::new(Replica::compile(spec)?),
+                None => Arc::new(Replica::compile(spec.clone(), Reads::of(&[spec])?, combined.cloned())?),
             };
             set.by_resource.entry(spec.resource.clone()).or_default().push(replica.clone());
             set.all.push(replica);
@@ -55,18 +75,22 @@ impl ReplicaSet {
 
     /// The replicas of this type and namespace, whatever their consumers.
     pub fn claiming(&self, resource: &Resource) -> impl Iterator<Item = &Arc<Replica>> {
-        let has_namespace =
-            |names: &Vec<String>| resource.namespace.as_ref().is_some_and(|it| names.contains(it));
-        let of_resource = self.by_resource.get(&resource.resource).into_iter().flatten();
-        of_resource.filter(move |it| {
-            it.spec.group == resource.group && it.spec.namespaces.as_ref().is_none_or(has_namespace)
-        })
+        self.of_type(resource).filter(|it| it.spec.claims(resource.namespace.as_deref()))
     }
 
-    /// The replicas of this type that have `cache`.
-    pub fn cached(&self, resource: &Resource) -> impl Iterator<Item = &Arc<Replica>> {
-        let of_resource = self.by_resource.get(&resource.resource).into_iter().flatten();
-        of_resource.filter(|it| it.spec.cache && it.spec.group == resource.group)
+    /// The replicas of this type that have copies.
+    pub fn cached(&self, resource: &Resource) -> Candidates {
+        let mut seen = HashSet::new();
+        let all = self.of_type(resource).flat_map(Replica::and_combined);
+        all.filter(|it| it.spec.cache && seen.insert(it.copy_key)).cloned().collect()
+    }
+
+    pub fn of_type(&self, resource: &Resource) -> impl Iterator<Item = &Arc<Replica>> {
+        self.by_resource
+            .get(&resource.resource)
+            .into_iter()
+            .flatten()
+            .filter(|it| it.spec.group == resource.group)
     }
 
     pub fn for_resource(&self, resource: &Resource, to: &Destination) -> Candidates {
@@ -84,7 +108,7 @@ impl ReplicaSet {
 }
 
 impl Replica {
-    fn compile(spec: &ReplicaSpec) -> Result<Self, String> {
+    fn compile(spec: ReplicaSpec, reads: Reads, combined: Option<Arc<Self>>) -> Result<Self, String> {
         // Every field is named, so that a new one cannot be left out of the keys by accident.
         let ReplicaSpec {
             name,
@@ -98,24 +122,58 @@ impl Replica {
             keep_bookkeeping,
             // A copy changes nothing that a consumer gets.
             cache: _,
+            merge,
+            from_namespace,
+            consumer_label,
+            keep,
             consumers,
-        } = spec;
-        let of_source = format!("{:?}", (group, resource, source, namespaced, namespaces.is_some()));
-        let of_view = format!(
-            "{:?}",
-            (name, label_selector, namespaces, shadow, keep_bookkeeping, &consumers.bound_to)
-        );
+        } = &spec;
+        let of_source = format!("{:?}", (group, resource, source, namespaced, spec.names_namespaces()));
+        let of_selection = (name, label_selector, namespaces, shadow, keep_bookkeeping, &consumers.bound_to);
+        let of_view = format!("{:?}", (of_selection, merge, from_namespace, consumer_label, keep));
         Ok(Self {
-            spec: spec.clone(),
             selector: label_selector.as_deref().map(str::parse).transpose()?,
+            keep: keep.as_ref().map(Keep::new),
             source_key: digest::of([&of_source]),
-            copy_key: digest::of([
-                &of_source,
-                &format!("{:?}", (label_selector, namespaces, keep_bookkeeping)),
-            ]),
-            observed: Observed::default(),
+            copy_key: digest::of([&of_source, &format!("{reads:?}")]),
             view_key: digest::of([of_source, of_view]),
+            observed: Observed::default(),
+            spec,
+            reads,
+            combined,
         })
+    }
+
+    /// A stand-in that no consumer has, and through which the objects of all of `specs` are read.
+    fn combine(specs: &[&ReplicaSpec]) -> Result<Self, String> {
+        let spec = ReplicaSpec {
+            namespaced: Namespaced::Filter,
+            namespaces: None,
+            from_namespace: None,
+            cache: specs.iter().any(|spec| spec.cache),
+            ..specs[0].clone()
+        };
+        Self::compile(spec, Reads::of(specs)?, None)
+    }
+
+    pub fn and_combined(self: &Arc<Self>) -> impl Iterator<Item = &Arc<Self>> {
+        std::iter::once(self).chain(&self.combined)
+    }
+
+    /// Whether an object with these labels passes `labelSelector`.
+    pub fn selects<'a>(&self, label: impl Fn(&str) -> Option<&'a str>) -> bool {
+        self.selector.as_ref().is_none_or(|selector| selector.matches(label))
+    }
+
+    /// Whether an object with these labels passes `consumerLabel` in the consumer with this logical cluster name.
+    pub fn is_for<'a>(&self, cluster: &str, label: impl Fn(&str) -> Option<&'a str>) -> bool {
+        self.spec.consumer_label.as_ref().is_none_or(|key| label(key) == Some(cluster))
+    }
+
+    /// The fields that any of these replicas keeps. `None` if one of them keeps all.
+    pub fn kept_by_any<'a>(replicas: impl IntoIterator<Item = &'a Arc<Self>>) -> Option<Keep> {
+        let lists: Option<Vec<_>> = replicas.into_iter().map(|it| it.spec.keep.as_ref()).collect();
+        Some(Keep::new(lists?.into_iter().flatten()))
     }
 
     pub fn resource(&self) -> String {

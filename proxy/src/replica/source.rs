@@ -151,7 +151,7 @@ impl Sources {
         if served.namespaced && spec.namespaced == Namespaced::Reject {
             return Err(SourceError::NotClusterScoped(replica.resource()));
         }
-        if !served.namespaced && spec.namespaces.is_some() {
+        if !served.namespaced && spec.names_namespaces() {
             return Err(SourceError::NotNamespaced(replica.resource()));
         }
         let new_limit = async || (Arc::new(ListLimit::new(max_lists)), FOREVER);

@@ -3,23 +3,30 @@
 mod driver;
 mod listed;
 mod relay;
+mod retry;
 mod start;
 mod stop;
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    pin::{Pin, pin},
+    sync::Arc,
+    time::Duration,
+};
 
 use driver::Driver;
+pub use driver::PART_BYTES;
 use futures_util::future::OptionFuture;
 use http::StatusCode;
-use stop::Stop;
+pub use retry::Outage;
+pub use stop::Stop;
 use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::sync::CancellationToken;
 
-use super::{Freshness, Replica, ReplicaMatch, Replicas, SourceError, copy::Lease, read::Read};
+use super::{Candidates, Freshness, ReplicaMatch, Replicas, SourceError, copy::Lease, read::Read};
 use crate::{
     api::{
         Response, Status,
-        body::{self, Backlog, BoxError},
+        body::{self, Backlog, BoxError, Writer},
         json_response,
         query::Query,
     },
@@ -30,7 +37,7 @@ use crate::{
 
 /// How long past its timeout a watch may take to end by itself.
 const GRACE: Duration = Duration::from_secs(3);
-const TICK: Duration = Duration::from_secs(10);
+pub const TICK: Duration = Duration::from_secs(10);
 
 /// The source's response, which is requested before the client gets its 200.
 enum Opening {
@@ -56,14 +63,9 @@ pub async fn serve(
     let backlog = Backlog::new();
     let extension = backlog.clone();
     let mut response = json_response(body::streamed(async move |writer| {
-        let deadline = read.options.timeout.map(|timeout| Instant::now() + timeout);
-        let consumer = read.consumer.clone();
-        let rerouted = read
-            .rerouted
-            .as_ref()
-            .map(|rerouted| (rerouted.replica.clone(), rerouted.source.served.namespaced));
-        let copy = read.copy().map(Lease::dropped);
-        let streaming = async {
+        let lifetime = Lifetime::of(&read, read.rerouted.iter().map(|it| it.replica.clone()).collect());
+        let deadline = lifetime.deadline;
+        let streaming = pin!(async {
             match opening {
                 Opening::Merged(opening) => {
                     Driver::new(&replicas, &mut read, &writer, backlog, deadline).run(opening).await
@@ -72,18 +74,53 @@ pub async fn serve(
                     Box::pin(relay::run(&mut read, *opening, &writer, deadline)).await
                 }
             }
-        };
+        });
+        lifetime.run(&replicas, &review, &writer, streaming).await
+    }));
+    response.extensions_mut().insert(extension);
+    Ok(response)
+}
+
+/// What ends a watch from outside its stream of events.
+pub struct Lifetime {
+    pub deadline: Option<Instant>,
+    copy: Option<CancellationToken>,
+    consumer: Arc<Workspace>,
+    replicas: Candidates,
+    is_namespaced: bool,
+}
+
+impl Lifetime {
+    /// Boxed, so that an idle watch has no room for two copies of it.
+    pub fn of(read: &Read, replicas: Candidates) -> Box<Self> {
+        Box::new(Self {
+            deadline: read.options.timeout.map(|timeout| Instant::now() + timeout),
+            copy: read.copy().map(Lease::dropped),
+            consumer: read.consumer.clone(),
+            replicas,
+            is_namespaced: read.is_namespaced(),
+        })
+    }
+
+    /// Runs `streaming` until it or the watch ends, and sends the last ERROR event if there is one.
+    pub async fn run(
+        &self,
+        replicas: &Replicas,
+        review: &AccessReview,
+        writer: &Writer,
+        streaming: Pin<&mut impl Future<Output = Result<(), Stop>>>,
+    ) -> Result<(), BoxError> {
         let interrupted = Seldom::new(Box::pin(async {
             tokio::select! {
                 biased;
-                () = until(deadline.map(|deadline| deadline + GRACE)) => Ok(()),
+                () = until(self.deadline.map(|deadline| deadline + GRACE)) => Ok(()),
                 // The client resumes without the copy, and the source decides what it gets.
-                Some(()) = OptionFuture::from(copy.map(CancellationToken::cancelled_owned)) => Ok(()),
-                status = replicas.services.authorizer.revoked(&review) => Err(Stop::Error(status)),
-                Some(why) = superseded(&replicas, rerouted, consumer) => Err(Stop::relist(&why)),
+                Some(()) = OptionFuture::from(self.copy.as_ref().map(CancellationToken::cancelled)) => Ok(()),
+                status = replicas.services.authorizer.revoked(review) => Err(Stop::Error(status)),
+                Some(why) = self.superseded(replicas) => Err(Stop::relist(&why)),
             }
         }));
-        // Only whole events are sent, so the stream may be dropped at any point.
+        // Only whole events are sent, so the stream may be abandoned at any point.
         let outcome = tokio::select! {
             biased;
             outcome = interrupted => outcome,
@@ -100,28 +137,25 @@ pub async fn serve(
             }
             Err(Stop::Source(error)) => Err(BoxError::from(error)),
         }
-    }));
-    response.extensions_mut().insert(extension);
-    Ok(response)
-}
+    }
 
-/// Returns the reason once the consumer serves the type itself, or the type's scope has changed. A removed
-/// or unbound type is handled by the stream instead, which still has DELETED events to send.
-async fn superseded(
-    replicas: &Replicas,
-    rerouted: Option<(Arc<Replica>, bool)>,
-    consumer: Arc<Workspace>,
-) -> Option<String> {
-    let (replica, namespaced) = rerouted?;
-    loop {
-        sleep(TICK).await;
-        if let Ok(ReplicaMatch::Conflict) = Box::pin(replicas.match_in(&replica, &consumer)).await {
-            return Some(format!("the workspace now serves {} itself", replica.resource()));
-        }
-        match Box::pin(replicas.sources.info(&replica, Freshness::Cached)).await {
-            Ok(now) if now.served.namespaced == namespaced => {}
-            Err(SourceError::Unavailable(_) | SourceError::TypeNotFound(_)) => {}
-            _ => return Some(format!("{} has changed its scope", replica.resource())),
+    /// Returns the reason once the consumer serves the type itself, or the type's scope has changed. A removed
+    /// or unbound type is handled by the stream instead, which still has DELETED events to send.
+    async fn superseded(&self, replicas: &Replicas) -> Option<String> {
+        self.replicas.first()?;
+        loop {
+            sleep(TICK).await;
+            for replica in &self.replicas {
+                if let Ok(ReplicaMatch::Conflict) = Box::pin(replicas.match_in(replica, &self.consumer)).await
+                {
+                    return Some(format!("the workspace now serves {} itself", replica.resource()));
+                }
+                match Box::pin(replicas.sources.info(replica, Freshness::Cached)).await {
+                    Ok(now) if now.served.namespaced == self.is_namespaced => {}
+                    Err(SourceError::Unavailable(_) | SourceError::TypeNotFound(_)) => {}
+                    _ => return Some(format!("{} has changed its scope", replica.resource())),
+                }
+            }
         }
     }
 }

@@ -9,7 +9,7 @@ use time::{OffsetDateTime, format_description::well_known::Rfc3339};
 use super::{Malformed, Template};
 
 /// How the API server describes the Age column of a built-in type, and of a CRD that has no columns.
-const DEFAULT_AGE: &str =
+pub(super) const DEFAULT_AGE: &str =
     "CreationTimestamp is a timestamp representing the server time when this object was created.";
 /// How it describes a CRD's column that shows the age, unless the CRD has a description.
 const CUSTOM_AGE: &str =
@@ -48,11 +48,7 @@ impl AgeColumns {
 
     pub fn refresh(&self, row: &Template, now: SystemTime) -> Result<Template, Malformed> {
         let created = row.metadata()?.text("creationTimestamp")?.unwrap_or_default().into_owned();
-        let age = match OffsetDateTime::parse(&created, &Rfc3339) {
-            Ok(created) => human_duration((OffsetDateTime::from(now) - created).whole_seconds()),
-            Err(_) => "<unknown>".into(),
-        };
-        let (age, created) = (format!("\"{age}\""), format!("\"{created}\""));
+        let (age, created) = (format!("\"{}\"", age(&created, now)), format!("\"{created}\""));
         row.with_cells(|cells| {
             let cells: Vec<&RawValue> = serde_json::from_str(cells)?;
             let cells = cells.iter().enumerate().map(|(position, cell)| match cell.get() {
@@ -62,6 +58,14 @@ impl AgeColumns {
             });
             Ok(format!("[{}]", cells.collect::<Vec<_>>().join(",")))
         })
+    }
+}
+
+/// The text of a cell that shows the time since `timestamp`.
+pub(super) fn age(timestamp: &str, now: SystemTime) -> String {
+    match OffsetDateTime::parse(timestamp, &Rfc3339) {
+        Ok(then) => human_duration((OffsetDateTime::from(now) - then).whole_seconds()),
+        Err(_) => "<unknown>".into(),
     }
 }
 

@@ -47,6 +47,8 @@ pub struct Edit<'a> {
     /// The `kind` and `apiVersion` to add if the object has none. Items in lists of built-in types have none,
     /// but objects in events need them.
     pub type_meta: Option<&'a TypeMeta>,
+    /// The `namespace` and the `uid` that replace the object's own.
+    pub moved_to: Option<[&'a str; 2]>,
     /// Write a row as `includeObject=None` would.
     pub omit_row_object: bool,
 }
@@ -108,6 +110,10 @@ impl<'a> Item<'a> {
 
     pub fn namespace(&self) -> Result<Option<Cow<'a, str>>, Malformed> {
         self.metadata.text("namespace")
+    }
+
+    pub fn uid(&self) -> Result<Option<Cow<'a, str>>, Malformed> {
+        self.metadata.text("uid")
     }
 
     pub fn resource_version(&self) -> Result<Option<Cow<'a, str>>, Malformed> {
@@ -189,7 +195,8 @@ impl<'a> Item<'a> {
         let mut has_instance_label = false;
         for member in self.metadata.members() {
             let keep = match member.key {
-                "name" | "namespace" | "uid" => true,
+                "name" => true,
+                "namespace" | "uid" => edit.moved_to.is_none(),
                 "annotations" => false,
                 "resourceVersion" => edit.resource_version.is_none(),
                 "ownerReferences" if edit.drop_bookkeeping => false,
@@ -203,6 +210,10 @@ impl<'a> Item<'a> {
             if keep {
                 metadata.member(member.raw);
             }
+        }
+        if let Some([namespace, uid]) = edit.moved_to {
+            metadata.text("namespace", namespace);
+            metadata.text("uid", uid);
         }
         if let Some(resource_version) = edit.resource_version {
             metadata.text("resourceVersion", resource_version);

@@ -102,6 +102,14 @@ impl Version {
         verbs.any(|verb| matches!(verb.as_str(), Some("create" | "update" | "delete")))
     }
 
+    /// Whether `name`, in lower case, is the resource's singular, its kind or one of its short names.
+    pub fn is_called(&self, name: &str) -> bool {
+        let mut short_names = self.resource["shortNames"].as_array().into_iter().flatten();
+        self.resource["singularName"] == name
+            || self.kind().eq_ignore_ascii_case(name)
+            || short_names.any(|it| it == name)
+    }
+
     pub fn kind(&self) -> &str {
         self.resource["kind"].as_str().unwrap_or_default()
     }

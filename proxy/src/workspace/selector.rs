@@ -50,10 +50,9 @@ impl WorkspaceSelector {
         authorize: impl FnOnce() -> F,
     ) -> Result<Match, Status> {
         match (self.evaluate_path_and_type(workspace, workspaces).await?, &self.bound_to) {
-            (Match::Yes(_), Some(_)) if !workspace.backend.is_kcp() => Ok(Match::No),
             (Match::Yes(_), Some(bound_to)) => {
                 Box::pin(authorize()).await?;
-                Box::pin(evaluate_binding(bound_to, workspace, workspaces)).await
+                Box::pin(bound_to.evaluate(workspace, workspaces)).await
             }
             (result, _) => Ok(result),
         }
@@ -124,26 +123,31 @@ impl WorkspaceSelector {
     }
 }
 
-async fn evaluate_binding(
-    bound_to: &BoundTo,
-    workspace: &Arc<Workspace>,
-    workspaces: &Workspaces,
-) -> Result<Match, Status> {
-    workspaces.trackers.make_room_for(workspace);
-    let mut follower = workspaces.trackers.follow_bindings(workspace).await?;
-    let (export, bindings) = (workspaces.export(bound_to).await, follower.current()?);
-    let export = match export {
-        Ok(export) => export,
-        Err(LookupError::NotFound(_)) => return Ok(Match::No),
-        // A provider's outage must not fail requests in workspaces that never bound its export.
-        Err(_) if !bindings.has_export_named(&bound_to.export) => return Ok(Match::No),
-        Err(error) => return Err(error.into()),
-    };
-    let (is_bound, has_binding) = (bindings.bound_to(&export).is_some(), bindings.has_export(&export));
-    let watch = BindingWatch::of_export(follower, export);
-    Ok(match (is_bound, has_binding) {
-        (true, _) => Match::Yes(Some(watch)),
-        (false, true) => Match::BindingPending(watch),
-        (false, false) => Match::NotBound(watch),
-    })
+impl BoundTo {
+    pub async fn evaluate(
+        &self,
+        workspace: &Arc<Workspace>,
+        workspaces: &Workspaces,
+    ) -> Result<Match, Status> {
+        if !workspace.backend.is_kcp() {
+            return Ok(Match::No);
+        }
+        workspaces.trackers.make_room_for(workspace);
+        let mut follower = workspaces.trackers.follow_bindings(workspace).await?;
+        let (export, bindings) = (workspaces.export(self).await, follower.current()?);
+        let export = match export {
+            Ok(export) => export,
+            Err(LookupError::NotFound(_)) => return Ok(Match::No),
+            // A provider's outage must not fail requests in workspaces that never bound its export.
+            Err(_) if !bindings.has_export_named(&self.export) => return Ok(Match::No),
+            Err(error) => return Err(error.into()),
+        };
+        let (is_bound, has_binding) = (bindings.bound_to(&export).is_some(), bindings.has_export(&export));
+        let watch = BindingWatch::of_export(follower, export);
+        Ok(match (is_bound, has_binding) {
+            (true, _) => Match::Yes(Some(watch)),
+            (false, true) => Match::BindingPending(watch),
+            (false, false) => Match::NotBound(watch),
+        })
+    }
 }

@@ -35,6 +35,14 @@ impl Pieces {
         self.frames.extend(range.clone().step_by(FRAME_BYTES).map(frame));
     }
 
+    /// Moves `other` to the end, without copying what it shares.
+    pub fn append(&mut self, mut other: Self) {
+        while let Some(frame) = other.frames.pop_front() {
+            self.share(&frame, 0..frame.len());
+        }
+        self.push(&other.buffer);
+    }
+
     pub fn len(&self) -> usize {
         self.framed + self.buffer.len()
     }

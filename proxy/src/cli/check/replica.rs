@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, sync::Arc};
 use crate::{
     auth::Attributes,
     checker::{Checker, READ},
-    config::{BoundTo, is_literal, matches},
+    config::{BoundTo, ReplicaSpec},
     replica::{Freshness, Replica, ReplicaMatch, Replicas, SourceError, SourceInfo},
     workspace::{LookupError, Workspace},
 };
@@ -19,7 +19,8 @@ const SLICE_TYPES: [&str; 4] = [
 ];
 
 impl Checker {
-    pub(super) async fn replica(&mut self, replicas: &Replicas, replica: &Replica, key: &str) {
+    /// Returns the paths of the workspaces that get the replica.
+    pub(super) async fn replica(&mut self, replicas: &Replicas, replica: &Replica, key: &str) -> Vec<String> {
         let spec = &replica.spec;
         let before = self.problems;
         let source = self.source(replicas, replica, key).await;
@@ -28,29 +29,50 @@ impl Checker {
         }
 
         let patterns = spec.consumers.paths.as_deref().unwrap_or_default();
-        for (index, pattern) in patterns.iter().enumerate() {
-            if !is_literal(pattern) && !self.existing.iter().any(|path| matches(pattern, path)) {
-                let key = format!("{key}.consumers.paths[{index}]");
-                self.warn(&key, format!("no workspace was found that matches {pattern}"));
-            }
-        }
+        self.expect_workspaces(&spec.consumers, &format!("{key}.consumers")).await;
         let mut paths = self.paths(&spec.consumers);
         paths.remove(spec.source.path());
         self.types(replica, &paths, key).await;
-        let key = format!("{key}.consumers{}", if patterns.is_empty() { "" } else { ".paths" });
-        let mut served = 0;
+        let at = format!("{key}.consumers{}", if patterns.is_empty() { "" } else { ".paths" });
+        let mut served = Vec::new();
         for path in paths {
-            served += usize::from(self.consumer(replicas, replica, source.as_deref(), &path, &key).await);
+            let is_served = self.consumer(replicas, replica, source.as_deref(), &path, &at).await;
+            served.extend(is_served.then_some(path));
         }
-        if self.problems == before && served == 0 {
-            self.warn(&key, format!("no workspace gets the replica {} now", spec.name));
-        } else if self.problems == before {
-            let plural = if served == 1 { "" } else { "s" };
-            let (name, resource) = (&spec.name, replica.resource());
-            self.ok(format!(
-                "replica {name}: {resource} from {}, in {served} workspace{plural}",
-                spec.source
-            ));
+        if self.problems > before {
+            return served;
+        }
+        if let Some(source) = &source {
+            self.shared_objects(replica, source, key).await;
+        }
+        self.hidden_objects(replica, &served, key).await;
+        let (name, resource, plural) =
+            (&spec.name, replica.resource(), if served.len() == 1 { "" } else { "s" });
+        match served.len() {
+            0 => self.warn(&at, format!("no workspace gets the replica {name} now")),
+            count => self
+                .ok(format!("replica {name}: {resource} from {}, in {count} workspace{plural}", spec.source)),
+        }
+        served
+    }
+
+    /// Reports a workspace that gets several replicas of one type. `specs` have their positions in the config.
+    pub(super) fn claims(&mut self, path: &str, resource: &str, specs: &[(usize, &ReplicaSpec)]) {
+        let overlap = |a: &ReplicaSpec, b: &ReplicaSpec| {
+            let named = a.namespaces.iter().chain(&b.namespaces).flatten().map(|name| Some(name.as_str()));
+            named.chain([None]).any(|namespace| a.claims(namespace) && b.claims(namespace))
+        };
+        for (position, (index, later)) in specs.iter().enumerate() {
+            let mut earlier =
+                specs[..position].iter().map(|(_, it)| it).filter(|it| overlap(it, later)).peekable();
+            let Some(first) = earlier.peek().map(|it| &it.name) else { continue };
+            match earlier.find_map(|it| Some((&it.name, it.why_not_with(later)?))) {
+                Some((name, why)) => {
+                    let message = format!("replica {name:?} also claims {resource} in {path}; {why}");
+                    self.problem(&format!("replicas[{index}].consumers"), message);
+                }
+                None => self.ok(format!("in {path}, the replica {} adds to {first}", later.name)),
+            }
         }
     }
 
@@ -129,7 +151,7 @@ impl Checker {
             Ok(ReplicaMatch::Conflict) => {
                 let resource = replica.resource();
                 let conflict = format!(
-                    "conflict: {path} serves {resource} itself, and its own wins; set namespaces or shadow"
+                    "conflict: {path} serves {resource} itself, and its own wins; set merge to show both"
                 );
                 // Any tenant that matches a pattern can cause a conflict, so only a literal path fails the check.
                 if is_named { self.problem(key, conflict) } else { self.warn(key, conflict) }
@@ -166,7 +188,7 @@ impl Checker {
             }
         };
         if !is_slice {
-            for namespace in spec.namespaces.clone().unwrap_or(vec![String::new()]) {
+            for namespace in replica.reads.namespaces.clone().unwrap_or(vec![String::new()]) {
                 let objects = Attributes { namespace, ..Attributes::on(&spec.group, &spec.resource) };
                 self.needs(&workspace, &source_key, objects, READ).await;
             }

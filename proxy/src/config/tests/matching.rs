@@ -79,7 +79,8 @@ fn between<'a>(line: &'a str, before: &str, after: &str) -> &'a str {
 fn replicas_conflict(a: &ReplicaSpec, b: &ReplicaSpec, path: &str) -> bool {
     let exports = a.consumers.bound_to.as_ref().zip(b.consumers.bound_to.as_ref());
     a.resource == b.resource
-        && intersect(&a.namespaces, &b.namespaces)
+        && (a.source != b.source || a.merge != b.merge)
+        && (intersect(&a.namespaces, &b.namespaces) || a.claims(None) && b.claims(None))
         && intersect(&a.consumers.types, &b.consumers.types)
         && exports.is_none_or(|(a, b)| a == b)
         && [a, b].iter().all(|replica| replica.has_consumer(path))
@@ -132,12 +133,12 @@ proptest! {
 
     #[test]
     fn replica_conflicts_agree_with_brute_force(
-        keys in vec(("[ab]", selector(), option::weighted(0.8, vec("[a-f]", 1..3)), "root:[ab]:[ab]:a"), 2..14),
+        keys in vec(("[ab]", selector(), option::weighted(0.8, vec("[a-f]", 1..3)), "root:[ab]:[ab]:a", any::<bool>()), 2..14),
     ) {
-        let replicas = keys.into_iter().enumerate().map(|(index, (resource, consumers, namespaces, source))| {
+        let replicas = keys.into_iter().enumerate().map(|(index, (resource, consumers, namespaces, source, merge))| {
             without_nulls(json!({
                 "name": format!("r{index}"), "group": "a.io", "resource": resource,
-                "source": {"workspace": source}, "consumers": consumers, "namespaces": namespaces,
+                "source": {"workspace": source}, "consumers": consumers, "namespaces": namespaces, "merge": merge,
             }))
         });
         let loaded = load(json!({"upstream": {"kubeconfig": "k"}, "replicas": Value::from_iter(replicas)}).to_string());
@@ -184,7 +185,7 @@ fn matching_does_not_slow_down_with_more_patterns() {
 
 /// One replica for each of `consumers`, all of the same resource.
 fn replicas(consumers: impl Iterator<Item = Value>) -> Value {
-    let replica = |(index, consumers)| json!({"name": format!("r{index}"), "group": "a.io", "resource": "a", "source": {"workspace": "root"}, "consumers": consumers});
+    let replica = |(index, consumers)| json!({"name": format!("r{index}"), "group": "a.io", "resource": "a", "source": {"workspace": format!("user:s{index}")}, "consumers": consumers});
     json!({"replicas": Value::from_iter(consumers.enumerate().map(replica))})
 }
 

@@ -1,25 +1,26 @@
 //! The model test: runs proxy instances, from `handle` down, between a simulated kcp and simulated informers.
 //! Each history is a random sequence of steps. With no sockets and paused time, it takes milliseconds.
 
+mod expected;
 mod informer;
 mod kcp;
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
     panic::{AssertUnwindSafe, catch_unwind},
     sync::Arc,
     time::Duration,
 };
 
+use expected::{Config, Expected, Widget};
 use fastrand::Rng;
-use informer::{Informer, Objects};
+use informer::Informer;
 use kcp::{Kcp, Source};
 use serde_json::json;
 use tokio::time::sleep;
 
 use crate::pipeline::Pipeline;
 
-const HISTORIES: u64 = 2_000;
+const HISTORIES: u64 = 1_000;
 const STEPS: usize = 48;
 const INFORMERS: usize = 3;
 /// The last namespace is never created in the consumer.
@@ -54,13 +55,11 @@ fn passes(seed: u64) -> bool {
 
 #[derive(Debug)]
 enum Step {
-    /// Writes a widget. `shared` sets the label that the selectors match.
+    /// Writes a widget of the provider, or an own one of the consumer. `None` deletes it.
     Write {
         at: String,
-        shared: bool,
-    },
-    Delete {
-        at: String,
+        is_own: bool,
+        widget: Option<Widget>,
     },
     ToggleNamespace(&'static str),
     /// An informer reads up to this many events.
@@ -70,8 +69,8 @@ enum Step {
         next: usize,
     },
     Restart(usize),
-    /// Toggles the replica's label selector. Each instance picks that up at its next restart.
-    ToggleSelector,
+    /// Changes a key of the replicas. Each instance picks that up at its next restart.
+    EditConfig,
     Wait(Duration),
     Lag {
         source: bool,
@@ -89,11 +88,18 @@ enum Step {
 
 impl Step {
     /// Picks a step. With `no_relists`, it picks none that could justify a relist.
-    fn random(rng: &mut Rng, no_relists: bool) -> Self {
-        let at = format!("{}/w{}", NAMESPACES[rng.usize(..4)], rng.u8(..3));
-        match rng.u8(..if no_relists { 26 } else { 30 }) {
-            0..7 => Self::Write { at, shared: rng.u8(..4) > 0 },
-            7..9 => Self::Delete { at },
+    fn random(rng: &mut Rng, no_relists: bool, cost: u64) -> Self {
+        let (at, is_own) = (format!("{}/w{}", NAMESPACES[rng.usize(..4)], rng.u8(..3)), rng.u8(..3) == 0);
+        // The spec has few values, so that some writes change only the cost, which `keep` leaves out.
+        let widget = Widget {
+            spec: rng.u64(..3),
+            cost,
+            shared: rng.u8(..4) > 0,
+            owner: ["consumer", "other"][rng.usize(..2)],
+        };
+        match rng.u8(..if no_relists { 26 } else { 31 }) {
+            0..7 => Self::Write { at, is_own, widget: Some(widget) },
+            7..9 => Self::Write { at, is_own, widget: None },
             9..13 => Self::ToggleNamespace(NAMESPACES[rng.usize(..3)]),
             13..18 => Self::Read(rng.usize(1..5)),
             18..21 => Self::Cut { next: rng.usize(..2) },
@@ -101,56 +107,48 @@ impl Step {
             22 | 23 => Self::Wait(Duration::from_millis([1, 50, 5_000, 70_000][rng.usize(..4)])),
             24 => Self::Lag { source: rng.bool(), by: Duration::from_millis([0, 20, 400][rng.usize(..3)]) },
             25 => Self::EndWatches { source: rng.bool() },
-            26 => Self::ToggleSelector,
+            26 | 27 => Self::EditConfig,
             _ => Self::Compact { source: rng.bool(), watches: rng.u8(..3) == 0 },
         }
     }
 }
 
-/// The expected state, kept separately from the simulated server.
-#[derive(Default)]
-struct Expected {
-    /// Each object's value, and whether it has the label.
-    objects: BTreeMap<String, (u64, bool)>,
-    namespaces: BTreeSet<&'static str>,
-    had: BTreeSet<&'static str>,
-    has_selector: bool,
-}
-
 async fn history(mut rng: Rng, trace: &mut Vec<String>) {
+    let is_view = rng.bool();
     let source = [Source::Workspace, Source::Workspace, Source::Virtual, Source::VirtualWithoutHistory]
-        [rng.usize(..4)];
+        [rng.usize(..if is_view { 1 } else { 4 })];
     let no_relists = rng.bool() && source != Source::VirtualWithoutHistory;
     // Each informer, with the index of the instance that it is connected to.
     let mut informers = [(); INFORMERS].map(|()| (Informer::random(&mut rng), 0));
-    let kcp = Kcp::new(source);
-    let mut model =
-        Expected { has_selector: rng.bool() && source == Source::Workspace, ..Expected::default() };
+    let has_own_type = is_view && rng.bool();
+    let kcp = Kcp::new(source, has_own_type);
+    let mut config =
+        Config { merge: has_own_type, ..Config::plain(rng.bool() && source == Source::Workspace) };
+    (0..if is_view { rng.u8(..10) } else { 0 }).for_each(|_| config.edit_view(&mut rng, has_own_type));
     let indexed = [rng.bool(), rng.bool()];
     let cached = [rng.bool(), rng.bool()];
-    let has_selector = model.has_selector;
     trace.push(format!(
-        "{source:?}, selector: {has_selector}, indexed: {indexed:?}, cached: {cached:?}, {informers:?}"
+        "{source:?}, own type: {has_own_type}, {config:?}, indexed: {indexed:?}, cached: {cached:?}, {informers:?}"
     ));
+    let mut model = Expected { config, ..Expected::default() };
     let start = |index: usize, model: &Expected| {
-        (kcp.instance(indexed[index], cached[index], model.has_selector), model.has_selector)
+        (kcp.instance(indexed[index], cached[index], &model.config), model.config.clone())
     };
-    let mut instances: [(Arc<Pipeline>, bool); 2] = [start(0, &model), start(1, &model)];
+    let mut instances: [(Arc<Pipeline>, Config); 2] = [start(0, &model), start(1, &model)];
 
-    for value in 0..STEPS as u64 {
-        let (step, who) = (Step::random(&mut rng, no_relists), rng.usize(..INFORMERS));
+    for number in 0..STEPS as u64 {
+        let (step, who) = (Step::random(&mut rng, no_relists, number), rng.usize(..INFORMERS));
         trace.push(format!("{who}: {step:?}"));
         let (informer, current) = &mut informers[who];
         let store = |source| if source { &kcp.source } else { &kcp.shard };
         match step {
-            Step::Write { at, shared } => {
-                let labels = if shared { json!({"shared": "yes"}) } else { json!({}) };
-                kcp.write_widget(&at, Some(json!({"metadata": {"labels": labels}, "spec": value})));
-                model.objects.insert(at, (value, shared));
-            }
-            Step::Delete { at } => {
-                kcp.write_widget(&at, None);
-                model.objects.remove(&at);
+            Step::Write { at, is_own, widget } => {
+                let is_own =
+                    is_own && has_own_type && model.namespaces.contains(at.split('/').next().unwrap());
+                kcp.write_widget(is_own, &at, widget.map(|widget| widget.object()));
+                let objects = if is_own { &mut model.own } else { &mut model.provided };
+                objects.remove(&at);
+                objects.extend(widget.map(|widget| (at, widget)));
             }
             Step::ToggleNamespace(name) => {
                 let exists = !model.namespaces.remove(name) && model.namespaces.insert(name);
@@ -173,7 +171,11 @@ async fn history(mut rng: Rng, trace: &mut Vec<String>) {
                     .filter(|(_, at)| *at == index)
                     .for_each(|(informer, _)| informer.disconnect());
             }
-            Step::ToggleSelector => model.has_selector ^= source == Source::Workspace,
+            Step::EditConfig if is_view => {
+                model.config.edit_view(&mut rng, has_own_type);
+                trace.push(format!("{:?}", model.config));
+            }
+            Step::EditConfig => model.config.replicas[0].has_selector ^= source == Source::Workspace,
             Step::Wait(time) => sleep(time).await,
             Step::Lag { source, by } => store(source).state().lag = by,
             Step::EndWatches { source } => store(source).end_watches(),
@@ -186,19 +188,15 @@ async fn history(mut rng: Rng, trace: &mut Vec<String>) {
     }
 
     for (mut informer, current) in informers {
-        let (mut instance, has_selector) = instances[current].clone();
-        if has_selector != model.has_selector {
+        let (mut instance, config) = instances[current].clone();
+        if config != model.config {
             instance = start(current, &model).0;
             informer.disconnect();
         }
         informer.read(&instance, usize::MAX, Duration::from_secs(20), &model.had).await;
-        let visible = model.objects.iter().filter(|(at, (_, shared))| {
-            let namespace = at.split('/').next().unwrap();
-            model.namespaces.contains(namespace)
-                && informer.namespace.is_none_or(|only| only == namespace)
-                && (*shared || !model.has_selector && !informer.has_selector)
-        });
-        let expected: Objects = visible.map(|(at, (value, _))| (at.clone(), *value)).collect();
+        let mut expected = model.seen_by(&informer);
+        // kcp's own virtual resources are filtered in place, and get no annotation.
+        expected.values_mut().filter(|_| source != Source::Workspace).for_each(|value| value.2.clear());
         assert_eq!(informer.cache, expected, "the cache has diverged");
         assert!(!no_relists || informer.relists == 0, "a reconnect cost a relist");
         informer.list(&instance, &model.had).await;

@@ -1,6 +1,6 @@
 //! CEL rules, which behave like a ValidatingAdmissionPolicy. No I/O.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use serde_json::Value;
 
@@ -57,13 +57,18 @@ impl Rule {
     }
 
     pub fn reads(&self, variable: &str, field: Option<&str>) -> bool {
+        self.expressions().any(|it| it.reads(variable, field))
+    }
+
+    /// The fields of `object` and `oldObject` that the rule reads, such as `spec.cores`.
+    pub fn fields(&self) -> BTreeSet<&str> {
+        self.expressions().flat_map(Expression::fields).collect()
+    }
+
+    fn expressions(&self) -> impl Iterator<Item = &Expression> {
         let validations =
             self.validations.iter().flat_map(|(expression, message)| message.iter().chain([expression]));
-        self.match_conditions
-            .iter()
-            .chain(&self.variables)
-            .chain(validations)
-            .any(|it| it.reads(variable, field))
+        self.match_conditions.iter().chain(&self.variables).chain(validations)
     }
 
     /// As in Kubernetes, an expression that cannot be evaluated counts as a failure under the rule's action.

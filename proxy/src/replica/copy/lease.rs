@@ -14,7 +14,7 @@ use crate::{
     api::request::Verb,
     replica::{
         Cursor,
-        merge::{NamespaceScope, View},
+        merge::{NamespaceScope, NamespaceView},
         options::{Options, Start},
         source::{SourceInfo, SourceObject},
     },
@@ -84,16 +84,25 @@ impl Lease {
     }
 
     /// The objects that `view` shows now.
-    pub fn select(&self, view: &View) -> Selection {
+    pub fn select(&self, view: &NamespaceView) -> Selection {
         let contents = lock(&self.loaded.contents);
         self.selection(contents.objects.revision, shown(view, &contents.objects), &contents)
     }
 
     /// The objects that `view` showed at `revision`, if the copy still knows the changes since.
-    pub fn select_past(&self, view: &View, revision: u64) -> Option<Selection> {
+    pub fn select_past(&self, view: &NamespaceView, revision: u64) -> Option<Selection> {
         let contents = lock(&self.loaded.contents);
         let shown = contents.objects.at(revision, shown(view, &contents.objects), |it| view.shows(it))?;
         Some(self.selection(revision, shown, &contents))
+    }
+
+    /// The objects of one namespace, or of all, now or at a revision that the copy still knows.
+    pub fn select_namespace(&self, namespace: Option<&str>, revision: Option<u64>) -> Option<Selection> {
+        let contents = lock(&self.loaded.contents);
+        let (objects, revision) = (&contents.objects, revision.unwrap_or(contents.objects.revision));
+        let present = namespace.map_or_else(|| objects.matching(|_| true), |name| objects.within([name]));
+        let past = objects.at(revision, present, |it| namespace.is_none() || it == namespace)?;
+        Some(self.selection(revision, past, &contents))
     }
 
     /// The objects that these namespaces had at `revision`, if they have not changed since.
@@ -109,7 +118,7 @@ impl Lease {
     }
 }
 
-fn shown(view: &View, objects: &Objects) -> Vec<Sorted> {
+fn shown(view: &NamespaceView, objects: &Objects) -> Vec<Sorted> {
     match &view.scope {
         NamespaceScope::Namespace(name) => objects.within(view.shows(Some(name)).then_some(name.as_str())),
         NamespaceScope::Cluster => objects.within([""]),

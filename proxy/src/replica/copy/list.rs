@@ -9,8 +9,8 @@ use crate::{
     },
     replica::{
         Cursor,
-        merge::View,
-        page::{Page, key, list_metadata},
+        merge::NamespaceView,
+        page::{Page, Starts, key, list_metadata},
     },
     rewrite::{Form, Gaps, ListWriter, Malformed},
 };
@@ -24,7 +24,7 @@ struct Parts {
     objects: Option<Selection>,
     /// How many more objects fit the page.
     room: usize,
-    view: View,
+    view: NamespaceView,
     form: Form,
     annotations: Vec<u8>,
     /// The previous object's namespace, and the cursor of that namespace's objects.
@@ -36,13 +36,13 @@ impl Lease {
     pub fn list(
         &self,
         mut objects: Selection,
-        view: View,
+        view: NamespaceView,
         page: Option<Page>,
         format: Format,
         form: Form,
         annotations: Vec<u8>,
     ) -> Result<Body, Malformed> {
-        let Page { limit, after } = page.unwrap_or(Page { limit: usize::MAX, after: None });
+        let Page { limit, after, .. } = page.unwrap_or(Page::WHOLE);
         after.inspect(|after| objects.skip_up_to(after));
         let mut writer = ListWriter::default();
         match format {
@@ -75,7 +75,7 @@ impl Parts {
     /// `last` is the last object's key, if another page follows.
     fn close(&self, mut out: Pieces, revision: u64, last: Option<&str>) -> Pieces {
         out.push(br#"],"metadata":"#);
-        out.push(&list_metadata(self.view.cursor(revision), last));
+        out.push(&list_metadata(self.view.cursor(revision), last, &Starts::NONE));
         out.push(b"}\n");
         out
     }

@@ -1,14 +1,15 @@
-//! The memory limit that all copies share.
+//! The memory limit that all copies share, or all reads of views.
 
 use std::sync::{
     Arc,
     atomic::{AtomicUsize, Ordering::Relaxed},
 };
 
-use crate::config::LiveLimits;
+use crate::config::{Limits, LiveLimits};
 
 pub struct Memory {
     pub limits: LiveLimits,
+    megabytes: fn(&Limits) -> usize,
     used: AtomicUsize,
 }
 
@@ -24,8 +25,8 @@ pub struct DoesNotFit {
 }
 
 impl Memory {
-    pub fn new(limits: LiveLimits) -> Self {
-        Self { limits, used: AtomicUsize::new(0) }
+    pub fn new(limits: LiveLimits, megabytes: fn(&Limits) -> usize) -> Self {
+        Self { limits, megabytes, used: AtomicUsize::new(0) }
     }
 
     pub fn room(&self) -> usize {
@@ -42,7 +43,7 @@ impl Memory {
     }
 
     fn limit(&self) -> usize {
-        self.limits.load().cache_megabytes << 20
+        (self.megabytes)(&self.limits.load()) << 20
     }
 }
 

@@ -1,11 +1,14 @@
 //! The objects of one copy, at one revision. No I/O.
 
-use std::{cmp::Ordering, collections::HashMap, ops::RangeInclusive, sync::Arc};
+use std::{collections::HashMap, ops::RangeInclusive, sync::Arc};
 
 use super::changes::{Changes, Undo};
 use crate::{
     api::snapshot::Snapshot,
-    replica::source::{Change, SourceObject},
+    replica::{
+        page::namespace_order,
+        source::{Change, SourceObject},
+    },
     rewrite::EventType,
 };
 
@@ -105,7 +108,7 @@ impl Objects {
             };
         }
         let mut past: Vec<_> = namespaces.into_iter().collect();
-        past.sort_unstable_by(|(a, _), (b, _)| list_order(a.unwrap_or_default(), b.unwrap_or_default()));
+        past.sort_unstable_by(|(a, _), (b, _)| namespace_order(a.unwrap_or_default(), b.unwrap_or_default()));
         Some(past.into_iter().map(|(_, objects)| objects).collect())
     }
 
@@ -134,7 +137,7 @@ impl Objects {
     pub fn within<'a>(&self, names: impl IntoIterator<Item = &'a str>) -> Vec<Sorted> {
         let mut found: Vec<_> =
             names.into_iter().filter_map(|name| self.namespaces.get_key_value(name)).collect();
-        found.sort_unstable_by(|(a, _), (b, _)| list_order(a, b));
+        found.sort_unstable_by(|(a, _), (b, _)| namespace_order(a, b));
         found.into_iter().map(|(_, namespace)| namespace.objects.clone()).collect()
     }
 
@@ -142,16 +145,14 @@ impl Objects {
     pub fn visible_to(&self, consumer: &Snapshot) -> Vec<Sorted> {
         match consumer.names().len() < self.namespaces.len() {
             true => self.within(consumer.names()),
-            false => {
-                self.within(self.namespaces.keys().map(AsRef::as_ref).filter(|it| consumer.contains(it)))
-            }
+            false => self.matching(|name| consumer.contains(name)),
         }
     }
-}
 
-/// Compares namespaces. A server sorts by `<namespace>/<name>`, so `a-b` comes before `a`.
-fn list_order(a: &str, b: &str) -> Ordering {
-    a.bytes().chain([b'/']).cmp(b.bytes().chain([b'/']))
+    /// Like `within`, for the namespaces that are `wanted`.
+    pub fn matching(&self, wanted: impl Fn(&str) -> bool) -> Vec<Sorted> {
+        self.within(self.namespaces.keys().map(AsRef::as_ref).filter(|name| wanted(name)))
+    }
 }
 
 /// Returns the object that it replaces.

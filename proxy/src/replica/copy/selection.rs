@@ -39,7 +39,7 @@ impl Filter {
             return Some(Self::default());
         }
         let fields =
-            fields.map_or(Some(FieldSelector::default()), |it| FieldSelector::parse(it, is_namespaced))?;
+            FieldSelector::parse(fields.unwrap_or_default()).filter(|it| it.is_on_keys(is_namespaced))?;
         Some(Self(Some(Arc::new((labels.map(str::parse).transpose().ok()?, fields)))))
     }
 
@@ -53,14 +53,12 @@ impl Filter {
 
     fn matches(&self, object: &SourceObject) -> Result<bool, Malformed> {
         let Some((labels, fields)) = self.0.as_deref() else { return Ok(true) };
-        if !fields.matches(object.namespace().unwrap_or_default(), object.name()) {
+        if !fields.matches(object.namespace().unwrap_or_default(), object.name(), |_| String::new()) {
             return Ok(false);
         }
         let Some(selector) = labels else { return Ok(true) };
-        let labels = object.template.labels()?;
-        // A label's value has no character that JSON escapes.
-        Ok(selector
-            .matches(|key| Some(labels.as_ref()?.iter().find(|(own, _)| *own == key)?.1.trim_matches('"'))))
+        let labels = object.labels()?;
+        Ok(selector.matches(|key| labels.get(key)))
     }
 }
 

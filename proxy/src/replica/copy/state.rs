@@ -136,7 +136,7 @@ impl Shared {
         ListParams {
             resource: &self.resource,
             namespace: self.variant.namespace.as_deref(),
-            label_selector: self.replica.selector.as_ref().map(|selector| selector.as_str().to_owned()),
+            label_selector: self.replica.reads.selector.as_ref().map(|selector| selector.as_str().to_owned()),
             field_selector: None,
             format: self.variant.format,
             include_object: self.variant.include_object,

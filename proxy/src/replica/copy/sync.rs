@@ -266,7 +266,7 @@ impl Syncer {
             TypeMeta { api_version: api_version(&spec.group, version), kind: kind.unwrap_or_default() };
         CommonEdits {
             type_meta: type_meta.in_format(self.shared.variant.format),
-            keep_bookkeeping: spec.keep_bookkeeping,
+            keep_bookkeeping: self.shared.replica.reads.keep_bookkeeping,
             is_rerouted: true,
         }
     }

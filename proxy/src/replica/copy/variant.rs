@@ -17,7 +17,7 @@ const WITH_PLAIN_TABLES: [&str; 2] = ["configmaps", "secrets"];
 #[derive(PartialEq)]
 pub struct Variant<'a> {
     pub version: Cow<'a, str>,
-    /// Set for a replica with `namespaces`, since the proxy's rights may be limited to those.
+    /// Set for a replica that reads only some namespaces, since the proxy's rights may be limited to those.
     pub namespace: Option<Cow<'a, str>>,
     /// `Object` or `Table`. Metadata is cut from whole objects.
     pub format: Format,
@@ -37,7 +37,7 @@ impl<'a> Variant<'a> {
             namespace: resource
                 .namespace
                 .as_deref()
-                .filter(|_| replica.spec.namespaces.is_some())
+                .filter(|_| replica.reads.namespaces.is_some())
                 .map(Cow::from),
             format: if is_table { options.format } else { Format::Object },
             include_object: options.include_object == IncludeObject::Object,

@@ -2,20 +2,17 @@
 
 use bytes::Bytes;
 
-use super::{Page, key, list_metadata, server_token};
+use super::{MAX_REQUEST_LIMIT, Page, Starts, key, list_metadata};
 use crate::{
     log::warn_once,
     metrics::METRICS,
     replica::{
-        merge::{NamespaceScope, View},
+        merge::NamespaceView,
         present::{LIST_FIELDS, Presenter, Versions, namespace_of},
         source::ListParams,
     },
     rewrite::{Edit, Fields, Item, ListMeta, ListPart, ListWriter, Malformed},
 };
-
-/// The most objects that one request asks the source for.
-const MAX_REQUEST_LIMIT: usize = 10_000;
 
 /// Where a request to the source begins.
 #[derive(PartialEq)]
@@ -38,7 +35,7 @@ struct SourcePage {
 
 pub struct PageFilter {
     presenter: Presenter,
-    view: View,
+    view: NamespaceView,
     versions: Versions,
     page: Page,
     /// The source's revision. On a first page, the first response gives it.
@@ -58,7 +55,13 @@ pub struct PageFilter {
 }
 
 impl PageFilter {
-    pub fn new(presenter: Presenter, view: View, versions: Versions, exact: Option<u64>, page: Page) -> Self {
+    pub fn new(
+        presenter: Presenter,
+        view: NamespaceView,
+        versions: Versions,
+        exact: Option<u64>,
+        page: Page,
+    ) -> Self {
         Self {
             presenter,
             view,
@@ -84,12 +87,7 @@ impl PageFilter {
         let list = list.with("limit", self.request_limit);
         match (&self.start, self.revision, &self.page.after) {
             (RequestStart::Token(token), ..) => list.with("continue", token),
-            (RequestStart::PreviousPage, Some(revision), Some(after)) => {
-                // A server's token is relative to the namespace in the URL.
-                let is_relative = matches!(self.view.scope, NamespaceScope::Namespace(_));
-                let name = after.split_once('/').filter(|_| is_relative).map(|(_, name)| name);
-                list.with("continue", server_token(revision, name.unwrap_or(after)))
-            }
+            (RequestStart::PreviousPage, Some(revision), Some(after)) => list.continuing_at(revision, after),
             (_, revision, _) => revision.into_iter().fold(list, ListParams::at),
         }
     }
@@ -192,7 +190,7 @@ impl PageFilter {
         self.writer.close();
         fields.iter().for_each(|(key, raw)| self.writer.field(key, raw));
         let last = self.last_shown.as_deref().filter(|_| self.has_more);
-        self.writer.field("metadata", &list_metadata(self.view.cursor(revision), last));
+        self.writer.field("metadata", &list_metadata(self.view.cursor(revision), last, &Starts::NONE));
         Ok(self.writer.finish())
     }
 }

@@ -9,10 +9,10 @@ use crate::{
     rewrite::{MAX_DEPTH, MAX_OBJECT_BYTES, Split, WatchSplitter},
 };
 
-fn view() -> View {
+fn view() -> NamespaceView {
     let mut namespaces = Snapshot::default();
     namespaces.insert("shown");
-    View { config_digest: 1, scope: NamespaceScope::AllNamespaces, namespaces }
+    NamespaceView { config_digest: 1, scope: NamespaceScope::AllNamespaces, namespaces }
 }
 
 fn chunks<'a>(bytes: &'a [u8], sizes: &[usize]) -> Vec<&'a [u8]> {

@@ -8,7 +8,7 @@ use crate::{
         json_response,
     },
     replica::{
-        merge::View,
+        merge::NamespaceView,
         options::Start,
         page::{Page, PageFilter},
         present::{ListFilter, Versions},
@@ -51,7 +51,11 @@ impl Read {
         Ok(json_response(body))
     }
 
-    async fn stream_whole(mut self: Box<Self>, view: View, exact: Option<u64>) -> Result<Body, Status> {
+    async fn stream_whole(
+        mut self: Box<Self>,
+        view: NamespaceView,
+        exact: Option<u64>,
+    ) -> Result<Body, Status> {
         let reader = self.list_source(&view, exact).await;
         let mut reader = reader.map_err(|error| self.status(error))?;
         let mut filter = ListFilter::new(self.presenter.clone(), view, self.versions, exact);
@@ -67,7 +71,7 @@ impl Read {
 
     async fn stream_page(
         mut self: Box<Self>,
-        view: View,
+        view: NamespaceView,
         exact: Option<u64>,
         page: Page,
     ) -> Result<Body, Status> {

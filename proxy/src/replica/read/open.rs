@@ -15,7 +15,7 @@ use crate::{
         Cursor, Replica,
         consumers::MatchedReplica,
         copy::Copies,
-        merge::{NamespaceScope, View},
+        merge::{NamespaceScope, NamespaceView},
         options::{IncludeObject, Options, Start},
         present::{Presenter, Versions},
         source::{Origin, SourceError, SourceInfo, Sources},
@@ -28,14 +28,17 @@ use crate::{
 impl Read {
     pub async fn of_replica(
         sources: &Sources,
-        copies: &Copies,
+        copies: Option<&Copies>,
         MatchedReplica { replica, mut binding }: MatchedReplica,
         consumer: Arc<Workspace>,
         mut resource: Resource,
         options: Options,
     ) -> Result<Box<Self>, Status> {
-        let (source, origin, keeps_history, objects) = match copies.lease(&replica, &resource, &options).await
-        {
+        let copy = match copies {
+            Some(copies) => copies.lease(&replica, &resource, &options).await,
+            None => None,
+        };
+        let (source, origin, keeps_history, objects) = match copy {
             Some(copy) => (copy.source().clone(), copy.source().origin.clone(), true, ReadFrom::Copy(copy)),
             None => {
                 let (source, origin, keeps_history) =
@@ -72,11 +75,11 @@ impl Read {
         let config_digest = digest::short(inputs.into_iter().chain(slice));
         let kind = source.served.version(&resource.version).map(|version| version.kind());
         Ok(Box::new(Self {
-            view: View { config_digest, scope, namespaces: consumer_state.current()? },
+            view: NamespaceView { config_digest, scope, namespaces: consumer_state.current()? },
             presenter: Presenter {
                 cluster: consumer.name.clone(),
                 replica: Some(spec.name.clone()),
-                keep_bookkeeping: spec.keep_bookkeeping,
+                keep_bookkeeping: replica.reads.keep_bookkeeping,
                 omit_row_objects: options.include_object == IncludeObject::None,
             },
             events: event_writer(&resource, &options, kind),
@@ -108,7 +111,7 @@ impl Read {
             (digest::short(inputs), confirmed.served.version(&resource.version).map(|version| version.kind()))
         });
         let mut read = Box::new(Self {
-            view: View { config_digest, scope, namespaces: consumer_state.current()? },
+            view: NamespaceView { config_digest, scope, namespaces: consumer_state.current()? },
             presenter: Presenter {
                 cluster: consumer.name.clone(),
                 replica: None,
@@ -187,7 +190,7 @@ async fn find_source(
 }
 
 /// `namespaced` is `None` if it is not known.
-fn scope(namespaced: Option<bool>, resource: &Resource) -> Result<NamespaceScope, Status> {
+pub fn scope(namespaced: Option<bool>, resource: &Resource) -> Result<NamespaceScope, Status> {
     match (namespaced, &resource.namespace) {
         (Some(false), None) => Ok(NamespaceScope::Cluster),
         (Some(true) | None, Some(namespace)) => Ok(NamespaceScope::Namespace(namespace.clone())),
@@ -197,7 +200,7 @@ fn scope(namespaced: Option<bool>, resource: &Resource) -> Result<NamespaceScope
     }
 }
 
-fn event_writer(resource: &Resource, options: &Options, kind: Option<&str>) -> EventWriter {
+pub fn event_writer(resource: &Resource, options: &Options, kind: Option<&str>) -> EventWriter {
     let api_version = api_version(&resource.group, &resource.version);
     EventWriter::new(options.format, TypeMeta { api_version, kind: kind.unwrap_or_default().to_owned() })
 }

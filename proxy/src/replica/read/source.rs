@@ -12,7 +12,7 @@ use crate::{
     },
     log::warn_once,
     replica::{
-        merge::View,
+        merge::NamespaceView,
         options::{IncludeObject, InvalidOptions},
         present::Versions,
         source::{ListParams, SmallLists, SourceError, SourceObject, Topic},
@@ -23,7 +23,7 @@ use crate::{
 
 impl Read {
     /// The caller's request. The replica's label selector is complete and comes first, so the caller's can only narrow it.
-    pub(super) fn params(&self) -> ListParams<'_> {
+    pub fn params(&self) -> ListParams<'_> {
         let labels = match (self.selector().map(|it| it.as_str()), self.options.label_selector.as_deref()) {
             (Some(own), Some(asked)) => Some([own, asked].join(",")),
             (own, asked) => own.or(asked).map(str::to_owned),
@@ -40,7 +40,11 @@ impl Read {
     }
 
     /// Lists the present state, or that at the `exact` revision. `view` is the filter that will be applied.
-    pub async fn list_source(&self, view: &View, exact: Option<u64>) -> Result<Reader<ListSplitter>, Error> {
+    pub async fn list_source(
+        &self,
+        view: &NamespaceView,
+        exact: Option<u64>,
+    ) -> Result<Reader<ListSplitter>, Error> {
         let mut params = exact.into_iter().fold(self.params(), ListParams::at);
         if self.versions == Versions::Untouched {
             params.options = params.options.and(&self.options.versions);
@@ -50,7 +54,7 @@ impl Read {
 
     pub(super) async fn send_list(
         &self,
-        view: &View,
+        view: &NamespaceView,
         mut params: ListParams<'_>,
     ) -> Result<Reader<ListSplitter>, Error> {
         if params.namespace.is_some() && !view.shows(params.namespace) {
@@ -77,7 +81,7 @@ impl Read {
     pub fn topic(&self) -> Topic {
         let mut params = self.params();
         if let Some(Rerouted { replica, .. }) = &self.rerouted {
-            params.namespace.take_if(|_| replica.spec.namespaces.is_none());
+            params.namespace.take_if(|_| replica.reads.namespaces.is_none());
             params.field_selector.take_if(|_| self.only_name().is_some());
         }
         // Metadata is cut from the whole objects that the copy's watch brings anyway.

@@ -2,7 +2,7 @@
 
 use crate::{
     api::CLUSTER_ANNOTATION,
-    rewrite::{Edit, Item, Malformed, Template, TypeMeta},
+    rewrite::{Edit, Fields, Item, Malformed, Template, TypeMeta},
 };
 
 pub const REPLICA_ANNOTATION: &str = "vwproxy/replica";
@@ -15,6 +15,8 @@ pub struct SourceObject {
     /// The object, or its Table row.
     pub template: Template,
 }
+
+pub struct Labels<'a>(Option<Fields<'a>>);
 
 /// The edits that are the same for every consumer.
 #[derive(Clone)]
@@ -58,6 +60,10 @@ impl SourceObject {
         &self.key[self.name_start..]
     }
 
+    pub fn labels(&self) -> Result<Labels<'_>, Malformed> {
+        self.template.labels().map(Labels)
+    }
+
     pub fn with_template(&self, template: Template) -> Self {
         Self { revision: self.revision, key: self.key.clone(), name_start: self.name_start, template }
     }
@@ -66,5 +72,12 @@ impl SourceObject {
     pub fn memory(&self) -> usize {
         const BOOKKEEPING: usize = 64;
         (self.template.len() + self.key.len()) * 9 / 8 + size_of::<Self>() + BOOKKEEPING
+    }
+}
+
+impl<'a> Labels<'a> {
+    pub fn get(&self, key: &str) -> Option<&'a str> {
+        // A label's value has no character that JSON escapes.
+        Some(self.0.as_ref()?.iter().find(|(own, _)| *own == key)?.1.trim_matches('"'))
     }
 }

@@ -24,6 +24,7 @@ use crate::{
         trace::Trace,
     },
     auth::Identity,
+    replica::page::server_token,
     rewrite::{Malformed, WatchSplitter},
     sync::lock,
     upstream::{Chunks, Client, Error, Reader},
@@ -78,6 +79,14 @@ impl ListParams<'_> {
     /// Selects the state at exactly `revision`.
     pub fn at(self, revision: u64) -> Self {
         self.with("resourceVersion", revision).with("resourceVersionMatch", "Exact")
+    }
+
+    /// Selects the state at `revision` from the object with this key on, by a continue token of the proxy's making.
+    /// The format of tokens is no part of the API, so the response counts only if it begins with that object.
+    pub fn continuing_at(self, revision: u64, key: &str) -> Self {
+        // A server's token is relative to the namespace in the URL.
+        let name = key.split_once('/').filter(|_| self.namespace.is_some()).map(|(_, name)| name);
+        self.with("continue", server_token(revision, name.unwrap_or(key)))
     }
 
     /// Selects no object. The response still has the source's revision, its columns, or its refusal.

@@ -2,7 +2,7 @@
 
 use std::sync::Mutex;
 
-use http::HeaderValue;
+use http::{HeaderMap, HeaderValue, header::WARNING};
 
 use crate::sync::lock;
 
@@ -23,11 +23,10 @@ impl Warnings {
         all.extend(of_type.take(MAX_PER_VERSION).map(|warning| (version.to_owned(), warning.clone())));
     }
 
-    pub fn of(&self, version: &str) -> Vec<HeaderValue> {
-        lock(&self.0)
-            .iter()
-            .filter(|(other, _)| other == version)
-            .map(|(_, warning)| warning.clone())
-            .collect()
+    /// Adds the warnings of this version to a response's headers.
+    pub fn add_to(&self, version: &str, headers: &mut HeaderMap) {
+        for (_, warning) in lock(&self.0).iter().filter(|(other, _)| other == version) {
+            headers.append(WARNING, warning.clone());
+        }
     }
 }

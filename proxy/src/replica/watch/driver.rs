@@ -2,12 +2,12 @@
 
 mod batches;
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use batches::Object;
 use tokio::time::{Instant, sleep, timeout_at};
 
-use super::{Stop, TICK, start::MergedStart};
+use super::{Outage, Stop, TICK, start::MergedStart};
 use crate::{
     api::body::{Backlog, Pieces, Writer},
     metrics::METRICS,
@@ -18,16 +18,12 @@ use crate::{
         read::Read,
         source::{Change, FeedGroup, SmallLists, Subscription},
     },
-    rewrite::Malformed,
     sync::Seldom,
-    upstream::{Backoff, Error},
+    upstream::Error,
 };
 
-/// How long the source may fail before the client is told. With a copy, the watch lasts as long as that does.
-const OUTAGE_TOLERANCE: Duration = Duration::from_secs(30);
-const MAX_BACKOFF: Duration = Duration::from_secs(4);
 /// Events are sent in parts of about this size, which is all that a client who stops reading is left with.
-const PART_BYTES: usize = 16 << 10;
+pub const PART_BYTES: usize = 16 << 10;
 
 /// Recovery from compaction. An idle source can compact the revision of a healthy watch, and a list at that
 /// revision then fails. The watch is advanced to the current revision once, before the client is sent a 410.
@@ -47,8 +43,8 @@ pub struct Driver<'w> {
     merge: Merge,
     /// The subscription, and when it began.
     source: Option<(Subscription, Instant)>,
-    /// When the source began to fail. Reset by an event, or by a watch that stays open.
-    outage: Option<(Instant, Backoff)>,
+    /// Reset by an event, or by a watch that stays open.
+    outage: Option<Outage>,
     catch_up: CatchUp,
     deadline: Option<Instant>,
     next_tick: Instant,
@@ -114,8 +110,8 @@ impl<'w> Driver<'w> {
             // A client that has stopped reading starts no feed. The wait for it is not part of an outage.
             let paused = Instant::now();
             self.writer.ready().await;
-            if let Some((since, _)) = &mut self.outage {
-                *since += paused.elapsed();
+            if let Some(outage) = &mut self.outage {
+                outage.since += paused.elapsed();
             }
             let events = match self.catch_up {
                 CatchUp::Until(_) => Box::pin(self.group.subscribe_briefly(self.merge.source)).await?,
@@ -177,25 +173,9 @@ impl<'w> Driver<'w> {
     }
 
     async fn back_off(&mut self, error: Error) -> Result<(), Stop> {
-        self.read.copy().inspect(|copy| copy.note_watch_error(&error, self.merge.source));
-        let (since, backoff) =
-            self.outage.get_or_insert_with(|| (Instant::now(), Backoff::up_to(MAX_BACKOFF)));
-        let delay = backoff.after(&error);
-        let is_too_long =
-            self.read.copy().is_none() && since.elapsed() + error.retry_after() > OUTAGE_TOLERANCE;
-        match &error {
-            Error::Malformed(malformed) if *malformed != Malformed::Truncated => Err(Stop::Source(error)),
-            _ if error.code() == Some(404) => {
-                Err(Stop::relist("the replica's source no longer serves the type"))
-            }
-            _ if is_too_long || matches!(error.code(), Some(400 | 403 | 410 | 422)) => {
-                Err(Stop::Error(self.read.status(error)))
-            }
-            _ => {
-                sleep(delay).await;
-                Ok(())
-            }
-        }
+        sleep(self.outage.get_or_insert_with(Outage::begin).delay(self.read, self.merge.source, error)?)
+            .await;
+        Ok(())
     }
 
     /// `readers` share the memory of the feed and of these events.

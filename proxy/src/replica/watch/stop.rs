@@ -19,6 +19,12 @@ impl Stop {
     }
 }
 
+impl From<Status> for Stop {
+    fn from(status: Status) -> Self {
+        Self::Error(status)
+    }
+}
+
 impl From<Error> for Stop {
     fn from(error: Error) -> Self {
         Self::Source(error)

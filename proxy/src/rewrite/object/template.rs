@@ -107,6 +107,11 @@ impl Template {
         &self.bytes
     }
 
+    /// The object alone, also if the template is a row.
+    pub fn object(&self) -> &[u8] {
+        &self.bytes[self.object.start as usize..self.object.end as usize]
+    }
+
     pub fn metadata(&self) -> Result<Fields<'_>, Malformed> {
         Fields::from_bytes(&self.bytes[self.metadata.start as usize..self.metadata.end as usize])
     }

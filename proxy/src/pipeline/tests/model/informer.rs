@@ -15,11 +15,11 @@ use tokio::time::timeout;
 use crate::{
     api::{Body, body},
     pipeline::{Peer, Pipeline, handle},
-    replica::Cursor,
+    replica::ViewCursor,
 };
 
-/// Each object's value, by `namespace/name`.
-pub type Objects = BTreeMap<String, u64>;
+/// Each object's spec, its cost, and the replica that shows it, by `namespace/name`.
+pub type Objects = BTreeMap<String, (u64, Option<u64>, String)>;
 type EverCreated = BTreeSet<&'static str>;
 
 /// The most requests in one `read`. Each step can still cost a list and a watch, if its event is delayed.
@@ -37,7 +37,8 @@ pub struct Informer {
     /// The objects of the pages so far, and the continue token. They outlast a disconnect.
     pages: Option<(Objects, String)>,
     pub cache: Objects,
-    /// The number of relists after a 410, not counting those after a disconnect inside a batch of events.
+    /// The number of relists after a 410, not counting those after a disconnect inside a batch of events or
+    /// right after an own object's.
     pub relists: usize,
     version: Option<String>,
     /// The cache that a WatchList is building.
@@ -115,10 +116,7 @@ impl Informer {
         }
         let items = list["items"].as_array().unwrap_or_else(|| panic!("{list}"));
         for item in items {
-            assert!(
-                objects.insert(key(item, had), item["spec"].as_u64().unwrap()).is_none(),
-                "twice: {item}"
-            );
+            assert!(objects.insert(key(item, had), value(item)).is_none(), "twice: {item}");
         }
         match list["metadata"]["continue"].as_str() {
             Some(token) => {
@@ -163,16 +161,16 @@ impl Informer {
         let (kind, object) = (event["type"].as_str().unwrap(), &event["object"]);
         if kind == "ERROR" {
             assert_eq!(object["code"], 410, "{object}");
-            let was_cut_in_a_batch =
-                self.version.take().and_then(|held| Cursor::parse(&held)).is_some_and(|held| held.interim);
-            self.relists += usize::from(!was_cut_in_a_batch);
+            let held = self.version.take();
+            let is_resumable = |held: String| ViewCursor::parse(&held).is_some_and(|it| !it.cursor.interim);
+            self.relists += usize::from(held.is_none_or(is_resumable));
             return self.disconnect();
         }
         let cache = self.initial.as_mut().unwrap_or(&mut self.cache);
         let was_held = match kind {
             "BOOKMARK" => true,
             "DELETED" => cache.remove(&key(object, had)).is_some(),
-            _ => cache.insert(key(object, had), object["spec"].as_u64().unwrap()).is_some(),
+            _ => cache.insert(key(object, had), value(object)).is_some(),
         };
         assert_eq!(was_held, kind != "ADDED", "{event} does not fit the cache");
         if object["metadata"]["annotations"]["k8s.io/initial-events-end"] == "true" {
@@ -182,8 +180,12 @@ impl Informer {
             let next = version(object);
             let [before, after] =
                 [self.version.as_deref(), Some(&next)].map(|version| version.map(|text| (text.len(), text)));
+            // An own object has its bare revision.
+            let is_own = |version: Option<(usize, &str)>| version.is_some_and(|(length, _)| length < 20);
             assert!(
-                before < after || kind == "BOOKMARK" && before == after,
+                before < after
+                    || kind == "BOOKMARK" && before == after
+                    || is_own(after) && value(object).2.is_empty(),
                 "{event} goes back from {before:?}"
             );
             self.version = Some(next);
@@ -195,6 +197,11 @@ fn key(object: &Value, had: &EverCreated) -> String {
     let text = |key: &str| object["metadata"][key].as_str().unwrap();
     assert!(had.contains(text("namespace")), "the consumer never had the namespace of {object}");
     format!("{}/{}", text("namespace"), text("name"))
+}
+
+fn value(object: &Value) -> (u64, Option<u64>, String) {
+    let replica = object["metadata"]["annotations"]["vwproxy/replica"].as_str().unwrap_or_default();
+    (object["spec"].as_u64().unwrap_or(u64::MAX), object["cost"].as_u64(), replica.to_owned())
 }
 
 fn version(object: &Value) -> String {

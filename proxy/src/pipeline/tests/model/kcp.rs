@@ -4,6 +4,7 @@ use std::{path::Path, sync::Arc};
 
 use serde_json::{Value, json};
 
+use super::expected::Config;
 use crate::pipeline::tests::{
     store::{Reply, Store},
     to_response,
@@ -27,16 +28,19 @@ pub enum Source {
 #[derive(Clone)]
 pub struct Kcp {
     kind: Source,
-    /// Stores the widgets.
+    /// Whether the consumer serves widgets itself.
+    has_own_type: bool,
+    /// Stores the provider's widgets.
     pub source: Store,
     /// Stores all other objects.
     pub shard: Store,
 }
 
 impl Kcp {
-    pub fn new(kind: Source) -> Self {
+    pub fn new(kind: Source, has_own_type: bool) -> Self {
         // Start at 92, so that versions soon pass 99 and any comparison of them as strings fails.
-        let kcp = Self { kind, source: Store::starting_at(92), shard: Store::starting_at(5_000) };
+        let kcp =
+            Self { kind, has_own_type, source: Store::starting_at(92), shard: Store::starting_at(5_000) };
         kcp.source.state().has_no_history = kind == Source::VirtualWithoutHistory;
         for cluster in ["provider", "consumer"] {
             let cluster_object =
@@ -60,30 +64,23 @@ impl Kcp {
         kcp
     }
 
-    pub fn write_widget(&self, at: &str, widget: Option<Value>) {
-        self.source.write(self.home(), "widgets", at, widget);
+    pub fn write_widget(&self, is_own: bool, at: &str, widget: Option<Value>) {
+        let (store, cluster) = if is_own { (&self.shard, "consumer") } else { (&self.source, self.home()) };
+        store.write(cluster, "widgets", at, widget);
     }
 
-    pub fn instance(&self, indexed: bool, cached: bool, has_selector: bool) -> Arc<Pipeline> {
-        static CONFIGS: std::sync::LazyLock<[config::Config; 3]> = std::sync::LazyLock::new(|| {
-            let replica = "name: widgets, group: example.io, resource: widgets, \
-                source: {workspace: 'root:provider'}, consumers: {paths: ['root:consumer']}";
+    pub fn instance(&self, indexed: bool, cached: bool, replicas: &Config) -> Arc<Pipeline> {
+        static BASE: std::sync::LazyLock<config::Config> = std::sync::LazyLock::new(|| {
             // Turn off the random relist delay, so that a seed always gives the same history.
-            let limits = "limits: {relistSpreadSeconds: 0}";
-            [String::new(), format!("{{{replica}}}"), format!("{{{replica}, labelSelector: shared}}")].map(
-                |replicas| {
-                    let text =
-                        format!("{{upstream: {{kubeconfig: none}}, replicas: [{replicas}], {limits}}}");
-                    let loaded =
-                        config::read(Path::new("model.yaml"), text.as_bytes(), &Overrides::default());
-                    assert!(loaded.report.is_clean(), "{}", loaded.report);
-                    loaded.config
-                },
-            )
+            let text = "{upstream: {kubeconfig: none}, limits: {relistSpreadSeconds: 0}}";
+            let loaded = config::read(Path::new("model.yaml"), text.as_bytes(), &Overrides::default());
+            assert!(loaded.report.is_clean(), "{}", loaded.report);
+            loaded.config
         });
-        let mut config =
-            CONFIGS[if self.kind == Source::Workspace { 1 + usize::from(has_selector) } else { 0 }].clone();
-        config.replicas.iter_mut().for_each(|replica| replica.cache = cached);
+        let mut config = BASE.clone();
+        if self.kind == Source::Workspace {
+            config.replicas = serde_json::from_value(replicas.specs(cached)).unwrap();
+        }
         let kcp = self.clone();
         let backends = Backends::in_memory(Arc::new(move |request| kcp.respond(&request, indexed)));
         Pipeline::new(Generation::new(config, backends, Authenticator::PassThrough, None).unwrap())
@@ -103,12 +100,13 @@ impl Kcp {
                 Reply::Json(201, json!({"status": {"allowed": true}}))
             }
             _ if !path.starts_with("/apis/example.io") => self.shard.respond(cluster, path),
-            _ if cluster != self.home() => Reply::Json(404, json!({})),
+            _ if cluster != self.home() && !self.has_own_type => Reply::Json(404, json!({})),
             "/apis/example.io" => Reply::Json(200, json!({"versions": [{"version": "v1"}]})),
             "/apis/example.io/v1" => Reply::Json(
                 200,
                 json!({"resources": [{"name": "widgets", "kind": "Widget", "namespaced": true}]}),
             ),
+            _ if cluster != self.home() => self.shard.respond(cluster, path),
             _ => self.source.respond(cluster, path),
         };
         to_response(reply)

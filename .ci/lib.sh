@@ -155,7 +155,7 @@ install_kcp() {
 install_test_tools() {
   local install=$repo/proxy/tests/servers/install.sh
   install_kcp
-  if has micromamba; then "$install" oldest-kubectl; fi
+  if has micromamba; then "$install" oldest-kubectl helm; fi
   if [[ $1 == default ]] && has micromamba; then "$install" prebuilt; else "$install" kube-apiserver etcd kubectl; fi
   "$repo/proxy/tests/clients/install.sh"
   if [[ $1 == full ]]; then "$repo/proxy/tests/clients/install.sh" java; fi

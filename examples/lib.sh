@@ -20,6 +20,8 @@ work=$(mktemp -d "${TMPDIR:-/tmp}/vwproxy.XXXXXX")
 port=$((${FIRST_PORT:-16443} - 1))
 pids=()
 names=()
+# The programs that an example needs besides kcp and kubectl.
+needs=()
 
 cleanup() {
   stop_background
@@ -170,7 +172,7 @@ EOF
 start_kcp() {
   local kcp_bin=kcp flags user
   [[ -z ${KCP_BIN:-} ]] || kcp_bin=$(program_in KCP_BIN)
-  prepare "$kcp_bin"
+  prepare "$kcp_bin" ${needs[@]+"${needs[@]}"}
   echo "Starting kcp with ${*%=*} (about 35 s)"
   add_user admin system:kcp:admin && add_user alice && add_user vwproxy
   flags=(--root-directory "$work/kcp" --token-auth-file "$work/tokens.csv" --bind-address 127.0.0.1)
@@ -218,6 +220,13 @@ show() {
 show_refusal() {
   if seen=$(with "${@:2}" 2>&1) || [[ $seen != *"$1"* ]]; then fail "expected '$1' from kubectl ${*:3}: $seen"; fi
   printf '%s$ kubectl %s\n%s\n' "$2" "${*:3}" "$seen"
+}
+
+# Prints what `vwproxy why` says, which has to have this text: show_why TEXT ARGUMENT...
+show_why() {
+  seen=$("$vwproxy_bin" why "${@:2}" --config "$work/proxy.yaml" 2>&1) || true
+  [[ $seen == *"$1"* ]] || fail "expected '$1' from vwproxy why ${*:2}: $seen"
+  printf '$ vwproxy why %s --config proxy.yaml\n%s\n' "${*:2}" "$seen"
 }
 
 # Fails unless the table just shown has these values in a column: expect COLUMN VALUES

@@ -10,5 +10,6 @@ replicas:
     source: {workspace: "root:provider"}
     cache: true
     labelSelector: shared=true
-    namespaces: [platform-trust]
+    fromNamespace: platform-trust
+    merge: true
     consumers: {paths: ["root:tenants:**"]}

@@ -16,7 +16,8 @@ const BETWEEN_KILLS: Duration = Duration::from_secs(6);
 const KILLS_BEFORE_RESTARTS: usize = 6;
 const NAMESPACES: [&str; 4] = ["n0", "n1", "n2", "n3"];
 
-pub async fn no_client_diverges(cache: bool) {
+/// With `merge`, the consumer writes widgets of the same names as the provider's.
+pub async fn no_client_diverges(cache: bool, merge: bool) {
     let (mut kcp, mut plain) = tokio::join!(Owned::kcp(&[]), Owned::plain());
     let upstreams = Upstreams {
         topology: Topology::PlainSource,
@@ -27,7 +28,10 @@ pub async fn no_client_diverges(cache: bool) {
     for name in NAMESPACES {
         s.provider.add_namespace(name).await;
     }
-    s.reconfigure(json!({"labelSelector": "colour in (red,green)", "cache": cache})).await;
+    if merge {
+        s.consumer.add_type(&s.group, "Widget", "Namespaced").await;
+    }
+    s.reconfigure(json!({"labelSelector": "colour in (red,green)", "cache": cache, "merge": merge})).await;
     let truth = async |s: &Scene| truth(s, "?labelSelector=colour+in+(red,green)").await;
 
     // The instances share their CA and nothing else.
@@ -44,7 +48,9 @@ pub async fn no_client_diverges(cache: bool) {
     informers.converge(async || truth(&s).await).await;
 
     let (started, stop) = (Instant::now(), CancellationToken::new());
-    let writes = tokio::spawn(write_widgets(s.provider.admin.clone(), s.group.clone(), stop.clone()));
+    let writes = tokio::spawn(write_widgets(s.provider.admin.clone(), s.group.clone(), 5, stop.clone()));
+    let own_writes = merge
+        .then(|| tokio::spawn(write_widgets(s.consumer.admin.clone(), s.group.clone(), 6, stop.clone())));
     let (consumer, mut rng) = (s.consumer.admin.clone(), fastrand::Rng::with_seed(4));
     let (mut kills, mut toggles) = (0, 0);
     // Namespaces change while an instance is down, and stay unchanged until the next kill. A watch that
@@ -64,7 +70,10 @@ pub async fn no_client_diverges(cache: bool) {
     for _ in 0..KILLS_BEFORE_RESTARTS {
         kill_one(&mut s).await;
     }
-    informers.assert_relists(0);
+    // A client without bookmarks has to list again if its last event was an own object's.
+    if !merge {
+        informers.assert_relists(0);
+    }
 
     let restarted = CancellationToken::new();
     let restarts = async {
@@ -79,6 +88,9 @@ pub async fn no_client_diverges(cache: bool) {
     });
     kill_one(&mut s).await;
     stop.cancel();
+    if let Some(own_writes) = own_writes {
+        assert!(own_writes.await.unwrap() > 50, "too few own objects were written");
+    }
     let (writes, lasted) = (writes.await.unwrap(), started.elapsed());
     informers.converge(async || truth(&s).await).await;
     assert!(
@@ -87,14 +99,14 @@ pub async fn no_client_diverges(cache: bool) {
     );
     println!(
         "chaos: {lasted:.0?}, {writes} writes, {toggles} namespace changes, {kills} kills; \
-        no relists before the servers restarted, then {:?}",
+        relists: {:?}",
         informers.relists()
     );
 }
 
 /// Creates, relabels and deletes widgets, some of which leave the replica's selector. Returns how many writes succeeded.
-async fn write_widgets(provider: Client, group: String, stop: CancellationToken) -> usize {
-    let (mut rng, mut taken) = (fastrand::Rng::with_seed(5), 0);
+async fn write_widgets(workspace: Client, group: String, seed: u64, stop: CancellationToken) -> usize {
+    let (mut rng, mut taken) = (fastrand::Rng::with_seed(seed), 0);
     while !stop.is_cancelled() {
         let (namespace, name) = (NAMESPACES[rng.usize(..4)], format!("w{}", rng.u8(..5)));
         let url = format!("/apis/{group}/v1/namespaces/{namespace}/widgets/{name}?fieldManager=chaos");
@@ -102,9 +114,9 @@ async fn write_widgets(provider: Client, group: String, stop: CancellationToken)
             json!({"name": name, "labels": {"colour": (["red", "green", "blue"][rng.usize(..3)])}});
         let widget = json!({"apiVersion": format!("{group}/v1"), "kind": "Widget", "metadata": metadata});
         let reply = match rng.u8(..5) {
-            0 => provider.try_send("DELETE", &url, Vec::new()).await,
+            0 => workspace.try_send("DELETE", &url, Vec::new()).await,
             _ => {
-                provider
+                workspace
                     .with("content-type", "application/apply-patch+yaml")
                     .try_send("PATCH", &url, widget.to_string().into())
                     .await

@@ -39,6 +39,8 @@ pub enum Kind {
     KubeRsWatchList,
     /// Watches over WebSocket, and keeps a cache of APIBindings too.
     Fabric8,
+    /// Keeps no cache, and reports which of two candidates have held a Lease.
+    Leader,
 }
 
 impl Kind {
@@ -79,6 +81,7 @@ impl Informers {
                 Kind::Dynamic | Kind::DynamicWatchList => (tool("clients"), "dynamic".into()),
                 Kind::Metadata | Kind::MetadataWatchList => (tool("clients"), "metadata".into()),
                 Kind::RetryWatcher => (tool("clients"), "retry-watcher".into()),
+                Kind::Leader => (tool("clients"), "leader".into()),
                 Kind::Pager => (tool("clients"), "pager".into()),
                 Kind::Manager => (tool("clients"), "manager".into()),
                 Kind::Python => {
@@ -215,10 +218,14 @@ async fn kube_rs(kind: Kind, kubeconfig: &Path, group: &str) -> Running {
 pub async fn truth(s: &Scene, query: &str) -> Value {
     let namespaces = s.consumer.admin.names("/api/v1/namespaces").await;
     let widgets = s.provider.admin.read(&format!("{}{query}", s.all())).await;
-    let entries = widgets["items"].as_array().unwrap().iter().filter_map(|widget| {
-        let namespace = namespaces.iter().find(|name| widget["metadata"]["namespace"] == **name)?;
-        let colour = widget["metadata"]["labels"]["colour"].as_str().unwrap_or_default();
-        Some((format!("{namespace}/{}", name(widget)), colour))
+    let mut widgets = widgets["items"].as_array().unwrap().clone();
+    widgets.retain(|widget| namespaces.iter().any(|name| widget["metadata"]["namespace"] == *name));
+    if s.proxy.setup.config["replicas"][0]["merge"] == true {
+        widgets.extend_from_slice(s.consumer.admin.read(&s.all()).await["items"].as_array().unwrap());
+    }
+    let entries = widgets.iter().map(|widget| {
+        let (namespace, colour) = (&widget["metadata"]["namespace"], &widget["metadata"]["labels"]["colour"]);
+        (format!("{}/{}", namespace.as_str().unwrap(), name(widget)), colour.as_str().unwrap_or_default())
     });
     entries.collect()
 }

@@ -36,8 +36,10 @@ mod gitops;
 mod harness;
 mod identity;
 mod imports;
+mod keep;
 mod kubeconfigs;
 mod like_a_server;
+mod merging;
 mod openapi_v2;
 mod policies;
 mod providers;
@@ -47,8 +49,10 @@ mod routing;
 mod shipping;
 mod stamping;
 mod system_bindings;
+mod views;
 mod watching;
 mod websockets;
+mod why;
 
 use std::{
     process::ExitCode,
@@ -106,8 +110,9 @@ fn main() -> ExitCode {
     let everywhere = [Kcp, PlainSource, PlainConsumer];
 
     // The slowest first, so that they overlap with the rest.
-    trial!("clients::chaos::no_client_diverges", chaos::no_client_diverges(false));
-    trial!("clients::chaos::no_client_diverges_with_a_copy", chaos::no_client_diverges(true));
+    trial!("clients::chaos::no_client_diverges", chaos::no_client_diverges(false, false));
+    trial!("clients::chaos::no_client_diverges_with_a_copy", chaos::no_client_diverges(true, false));
+    trial!("clients::chaos::no_client_diverges_on_a_merged_type", chaos::no_client_diverges(false, true));
     trial!(
         "clients::conformance::fabric8_follows_every_change_over_websocket",
         conformance::fabric8_follows_every_change_over_websocket()
@@ -177,6 +182,13 @@ fn main() -> ExitCode {
         initial_events_end_once,
         tables_stay_tables,
     );
+    staged!(everywhere, merging: own_objects_and_replicas_show_together);
+    staged!([Kcp, PlainConsumer], merging: own_objects_behave_as_without_the_proxy, a_leader_is_elected_beside_replicas);
+    staged!([PlainSource], merging: own_objects_outlast_the_source);
+    staged!([Kcp], merging: a_merged_list_has_only_what_the_caller_may_read);
+    staged!([Kcp, PlainSource], views: one_namespace_shows_in_all, replicas_add_up_and_labels_choose_consumers);
+    staged!([Kcp, PlainSource], keep: a_field_that_is_left_out_leaves_no_trace);
+    staged!([Kcp], why: each_cause_is_named_with_its_fix, check_warns_of_replicas_that_mislead);
     staged!(everywhere, websockets: a_replica_is_watched_over_a_websocket);
     staged!([Kcp, Routed], websockets: kcps_own_types_are_rewritten_over_a_websocket);
     staged!(everywhere, openapi_v2: kubectl_finds_a_replica_in_openapi_v2);

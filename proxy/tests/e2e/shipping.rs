@@ -17,10 +17,12 @@ use crate::{
     },
 };
 
-pub const EXAMPLES: [&str; 10] = [
+pub const EXAMPLES: [&str; 12] = [
     "quickstart",
-    "catalog",
+    "pull-secret",
     "ca-bundle",
+    "tiers",
+    "price-list",
     "provider-paths",
     "sidecar",
     "plain-clusters",

@@ -7,7 +7,8 @@ usage="usage: install.sh NAME...
   kcp, kcp-front-proxy           kcp 0.26.0, built with Go into .tools/bin
   kube-apiserver, kubectl, etcd  Kubernetes 1.37 and etcd 3.7, built with Go into .tools/bin
   prebuilt                       Kubernetes 1.34 and etcd 3.4, from conda-forge into .tools/prebuilt
-  oldest-kubectl                 kubectl 1.31, from conda-forge into .tools/oldest-kubectl"
+  oldest-kubectl                 kubectl 1.31, from conda-forge into .tools/oldest-kubectl
+  helm                           Helm 4.2, from conda-forge into .tools/bin"
 
 # Builds a program from one of the Go modules beside this script: build NAME MODULE PACKAGE MINUTES
 build() {
@@ -35,6 +36,7 @@ for name in "$@"; do
     etcd) build etcd kubernetes go.etcd.io/etcd/server/v3 1 ;;
     prebuilt) install_conda prebuilt kubernetes-server=1.34.3 kubernetes-client=1.34.3 etcd=3.4.16 ;;
     oldest-kubectl) install_conda oldest-kubectl kubernetes-client=1.31.4 ;;
+    helm) install_conda helm kubernetes-helm=4.2.0 && link_tool bin/helm "$installed/bin/helm" ;;
     -h | --help) echo "$usage" ;;
     *) printf 'install.sh: unknown name "%s"\n%s\n' "$name" "$usage" >&2 && exit 2 ;;
   esac

@@ -23,6 +23,7 @@ var clients = map[string]client{
 	"retry-watcher": retryWatcher,
 	"pager":         pagedLists,
 	"manager":       managerCache,
+	"leader":        electLeaders,
 }
 
 func main() {

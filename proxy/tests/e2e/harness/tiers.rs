@@ -7,7 +7,10 @@ use std::collections::{BTreeMap, HashSet};
 
 use libtest_mimic::{Arguments, Trial};
 
-use super::{process::oldest_kubectl, servers::has_cached_resources};
+use super::{
+    process::{oldest_kubectl, repository},
+    servers::has_cached_resources,
+};
 
 /// Further variants for the default tier: two revision histories, two shards, and the webhook.
 const ALSO_IN_DEFAULT: [&str; 7] = [
@@ -21,11 +24,12 @@ const ALSO_IN_DEFAULT: [&str; 7] = [
 ];
 
 /// Scenarios that wait for minutes, that need Java, or that keep both cores busy with hundreds of megabytes.
-const FULL_ONLY: [&str; 8] = [
+const FULL_ONLY: [&str; 9] = [
     "certificates::callers_are_verified_as_by_kcp",
     "fake_paused::paused_streams_end_nobodys_watch",
     "clients::chaos::no_client_diverges",
     "clients::chaos::no_client_diverges_with_a_copy",
+    "clients::chaos::no_client_diverges_on_a_merged_type",
     "clients::conformance::fabric8_follows_every_change_over_websocket",
     "fake_connections::an_idle_watch_outlives_every_timeout",
     "fake_bodies::a_huge_list_streams_under_the_memory_cap",
@@ -53,6 +57,8 @@ fn missing_requirement(name: &str) -> Option<&'static str> {
         )
     } else if name.ends_with(OLDEST_KUBECTL) && !oldest_kubectl().exists() {
         Some("kubectl 1.31 is not installed (./test.sh installs it if micromamba is on PATH)")
+    } else if name.starts_with("examples::pull-secret") && !repository().join(".tools/bin/helm").exists() {
+        Some("Helm is not installed (./test.sh installs it if micromamba is on PATH)")
     } else {
         None
     }

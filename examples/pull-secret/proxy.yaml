@@ -4,11 +4,12 @@ kind: ProxyConfig
 upstream:
   kubeconfig: vwproxy.kubeconfig
 replicas:
-  - name: instance-types
-    group: cloud.example.com
-    resource: instancetypes
+  - name: pull-secret
+    group: ""
+    resource: secrets
     source: {workspace: "root:provider"}
     cache: true
-    labelSelector: published=true
-    consumers: {paths: ["root:tenants:*"]}
-log: {access: replicas}
+    labelSelector: shared=true
+    namespaces: [default]
+    merge: true
+    consumers: {paths: ["root:tenants:**"]}

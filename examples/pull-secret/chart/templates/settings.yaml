@@ -1,0 +1,6 @@
+apiVersion: v1
+kind: Secret
+metadata:
+  name: {{ .Release.Name }}-settings
+stringData:
+  greeting: {{ .Values.greeting | quote }}

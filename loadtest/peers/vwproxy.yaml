@@ -7,7 +7,7 @@ replicas:
     resource: widgets
     source: {workspace: "root:provider"}
     consumers: {paths: ["root:*"]}
-    # @CACHE@
+    # @KEYS@
 # The limits are raised instead of switched off, so that the figures include the cost of the limiter.
 limits:
   perCaller: {requestsPerSecond: 1000000}

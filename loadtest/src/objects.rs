@@ -21,7 +21,11 @@ const DISTINCT: usize = 10_000;
 pub const PER_NAMESPACE: usize = 100;
 
 pub fn shown_namespaces() -> Vec<String> {
-    (0..NAMESPACES).map(|index| format!("shown-{index}")).collect()
+    namespaces(NAMESPACES)
+}
+
+pub fn namespaces(count: usize) -> Vec<String> {
+    (0..count).map(|index| format!("shown-{index}")).collect()
 }
 
 pub fn uid(random: &mut fastrand::Rng) -> String {
@@ -91,6 +95,13 @@ pub fn catalog(count: usize) -> Vec<Bytes> {
         namespace => format!(",{}", widget(&format!("hidden-{namespace}"), index)),
     };
     enclose([Bytes::from((0..count).map(item).collect::<String>()).slice(1..)], FIRST_REVISION)
+}
+
+/// Returns the chunks of a list of these objects of one namespace, sorted by name as a server sorts them.
+pub fn sorted(objects: impl IntoIterator<Item = Value>) -> Vec<Bytes> {
+    let mut objects: Vec<Value> = objects.into_iter().collect();
+    objects.sort_by_cached_key(|object| object["metadata"]["name"].as_str().map(str::to_owned));
+    enclose([objects.iter().map(Value::to_string).collect::<Vec<_>>().join(",").into()], FIRST_REVISION)
 }
 
 fn enclose(items: impl IntoIterator<Item = Bytes>, revision: u64) -> Vec<Bytes> {

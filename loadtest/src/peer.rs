@@ -34,6 +34,8 @@ pub enum Peer {
     Vwproxy,
     /// vwproxy with `cache: true` on its replica.
     Cached,
+    /// Like `Cached`, with this line of YAML too.
+    View(&'static str),
     /// vwproxy on all cores, with a worker for each, as it runs by default.
     AllCores,
     /// The build of vwproxy that `--baseline` names. Only the `baseline` scenario starts it.
@@ -84,6 +86,7 @@ impl Peer {
             Self::Nginx => "nginx",
             Self::NginxCache => "nginx, cache",
             Self::Cached => "vwproxy, cache",
+            Self::View(keys) => keys,
             Self::AllCores => "vwproxy, all cores",
             Self::FrontProxy => "kcp-front-proxy",
             Self::Vwproxy => "vwproxy",
@@ -201,7 +204,7 @@ impl TestEnv {
                 command.args(["--root-kubeconfig", &root, "--shards-kubeconfig", &root]);
                 command.arg(format!("--secure-port={port}"));
             }
-            Peer::Vwproxy | Peer::Cached | Peer::AllCores | Peer::Baseline => {
+            Peer::Vwproxy | Peer::Cached | Peer::View(_) | Peer::AllCores | Peer::Baseline => {
                 command = self.vwproxy(peer, port, upstream, "gateway", admin)?
             }
         }
@@ -211,7 +214,7 @@ impl TestEnv {
         retry(&mut process, STEP_TIMEOUT, async || server.get_json(&request).await)
             .await
             .with_context(|| format!("{} did not start", peer.name()))?;
-        if peer == Peer::Cached {
+        if matches!(peer, Peer::Cached | Peer::View(_)) {
             retry(&mut process, STEP_TIMEOUT, async || has_copy(admin).await)
                 .await
                 .context("no copy was loaded")?;
@@ -231,9 +234,13 @@ impl TestEnv {
     /// `--check` without `--baseline`, all are the same binary.
     pub fn vwproxy(&self, build: Peer, port: u16, upstream: u16, mode: &str, admin: u16) -> Result<Command> {
         // Each process has a file of its own, since it would reload one that is written again.
-        let (config, cache) =
-            (format!("{port}.yaml"), if build == Peer::Cached { "cache: true" } else { "" });
-        self.write(&config, &include_str!("../peers/vwproxy.yaml").replace("# @CACHE@", cache))?;
+        let config = format!("{port}.yaml");
+        let keys = match build {
+            Peer::Cached => "cache: true".into(),
+            Peer::View(key) => format!("cache: true\n    {key}"),
+            _ => String::new(),
+        };
+        self.write(&config, &include_str!("../peers/vwproxy.yaml").replace("# @KEYS@", &keys))?;
         let baseline = self.binaries.baseline.as_ref().filter(|_| build == Peer::Baseline);
         let mut command = self.command(baseline.unwrap_or(&self.binaries.vwproxy));
         command.args([

@@ -9,6 +9,7 @@ mod lists;
 mod real;
 mod rewriter;
 mod sidecar;
+mod views;
 mod watches;
 
 use std::{cell::Cell, path::PathBuf, time::Duration};
@@ -66,6 +67,7 @@ enum Scenario {
     Gets,
     Lists,
     Cache,
+    Views,
     Rewriter,
     Watches,
     Events,
@@ -194,6 +196,7 @@ impl Scenario {
             Self::Gets => gets::run(run).await,
             Self::Lists => lists::run(run).await,
             Self::Cache => cache::run(run).await,
+            Self::Views => views::run(run).await,
             Self::Idle => idle::run(run).await,
             Self::Rewriter => rewriter::run(run),
             Self::Watches => watches::idle(run).await,

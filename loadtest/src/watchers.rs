@@ -52,6 +52,11 @@ impl Watchers {
         Ok(watchers)
     }
 
+    /// Whether every watch is still open, and has had no event since the last measurement.
+    pub fn are_idle(&mut self) -> bool {
+        self.reading.try_join_next().is_none() && self.delays.lock().expect("no holder panics").count() == 0
+    }
+
     /// Calls `write` with `count` marks at the given rate; `write` must store each in `spec.mark`. Waits
     /// until every watch has received every event, and returns the delays.
     pub async fn measure_delivery(

@@ -5,7 +5,7 @@ use std::{
     collections::HashMap,
     convert::Infallible,
     sync::{
-        Mutex,
+        Mutex, OnceLock,
         atomic::{AtomicU64, Ordering::Relaxed},
     },
 };
@@ -35,6 +35,10 @@ pub struct FakeKcp {
     lists: Mutex<HashMap<usize, Vec<Bytes>>>,
     /// The list without a selector, from which a copy is loaded.
     stored: Mutex<Vec<Bytes>>,
+    /// A consumer's own widgets, which it also serves as Secrets.
+    own: OnceLock<Vec<Bytes>>,
+    /// The namespaces of each consumer, if not `objects::shown_namespaces`.
+    namespaces: OnceLock<Vec<String>>,
     requests: AtomicU64,
 }
 
@@ -47,6 +51,8 @@ impl FakeKcp {
             events: broadcast::Sender::new(EVENT_BUFFER),
             lists: Mutex::default(),
             stored: Mutex::new(objects::list(0, FIRST_REVISION)),
+            own: OnceLock::new(),
+            namespaces: OnceLock::new(),
             requests: AtomicU64::new(0),
         }
     }
@@ -59,6 +65,15 @@ impl FakeKcp {
 
     pub fn store(&self, list: Vec<Bytes>) {
         *self.stored.lock().expect("no holder panics") = list;
+    }
+
+    pub fn store_own(&self, list: Vec<Bytes>) {
+        self.own.get_or_init(|| list);
+    }
+
+    /// Has an effect only before a proxy has started.
+    pub fn set_namespaces(&self, names: Vec<String>) {
+        self.namespaces.get_or_init(|| names);
     }
 
     pub fn requests(&self) -> u64 {
@@ -82,7 +97,8 @@ impl FakeKcp {
         self.send(object, mark);
     }
 
-    fn send(&self, mut object: Value, mark: &Value) {
+    /// Like `modify`, with this object.
+    pub fn send(&self, mut object: Value, mark: &Value) {
         object["metadata"]["resourceVersion"] = (self.revision.fetch_add(1, Relaxed) + 1).to_string().into();
         object["spec"]["mark"] = mark.clone();
         drop(self.events.send(format!("{}\n", json!({"type": "MODIFIED", "object": object})).into()));
@@ -118,7 +134,10 @@ impl FakeKcp {
                     async |mut events: broadcast::Receiver<Bytes>| Some((events.recv().await.ok()?, events));
                 return Some(streamed(stream::unfold(self.events.subscribe(), next)));
             }
-            "widgets" if query.is_empty() => {
+            "widgets" | "secrets" if cluster != "provider" => {
+                return Some(streamed(stream::iter(self.own.get()?.clone())));
+            }
+            "widgets" if query.is_empty() || query == "labelSelector=tenant" => {
                 return Some(streamed(stream::iter(self.stored.lock().expect("no holder panics").clone())));
             }
             "widgets" if query.contains("limit=1") => {
@@ -142,7 +161,11 @@ impl FakeKcp {
             "selfsubjectaccessreviews" => json!({"status": {"allowed": true}}),
             "cluster" => object(cluster, "cluster"),
             "logicalclusters" => list(self.objects_named(cluster, query, &["cluster".into()])),
-            "namespaces" => list(self.objects_named(cluster, query, &objects::shown_namespaces())),
+            "namespaces" => list(self.objects_named(
+                cluster,
+                query,
+                self.namespaces.get_or_init(objects::shown_namespaces),
+            )),
             "apibindings" | "customresourcedefinitions" | "shards" => list(Vec::new()),
             "api" => json!({"kind": "APIVersions", "versions": ["v1"]}),
             "example.io" if cluster == "provider" => json!({"versions": [{"version": "v1"}]}),

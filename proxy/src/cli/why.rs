@@ -73,12 +73,17 @@ impl WhyArgs {
         let line = |mark: &str, check: &str, text: &str| {
             format!("{mark:<6}{check:<11}{}\n", text.replace(char::is_control, " "))
         };
-        let passed: String = explanation.passed.iter().map(|(check, text)| line("ok", check, text)).collect();
+        let mut passed = format!("Request: {}\n", request_line(&info));
+        passed.extend(explanation.passed.iter().map(|(check, text)| line("ok", check, text)));
         match verdict {
             Ok(seen) => print(&format!("{passed}\nVisible: {seen}\n")),
             Err(Failure { check, cause, fix }) => {
                 print(&format!("{passed}{}\nFix: {fix}\n", line("FAIL", check, &cause)))?;
-                bail!("{} is not visible in {}", self.resource, self.workspace)
+                bail!(
+                    "{} is not visible in {}, as far as these checks can tell",
+                    self.resource,
+                    self.workspace
+                )
             }
         }
     }
@@ -219,4 +224,13 @@ impl Inquiry<'_> {
         explanation.pass("rbac", format!("{user} may {action}"));
         Ok(())
     }
+}
+
+/// Says what the defaults have made of the arguments.
+fn request_line(info: &RequestInfo) -> String {
+    let Some(Resource { verb, group, resource, namespace, .. }) = info.resource() else {
+        return String::new();
+    };
+    let within = namespace.as_ref().map(|name| format!(" in the namespace {name}")).unwrap_or_default();
+    format!("{} {}{within}", verb.as_str(), qualified_resource(group, resource))
 }

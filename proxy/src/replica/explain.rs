@@ -3,6 +3,7 @@
 //! Each verdict comes from the function that a request calls. The code here only finds the words for it.
 
 mod objects;
+mod own;
 
 use std::{fmt::Display, sync::Arc};
 
@@ -20,6 +21,8 @@ use crate::{
 #[derive(Default)]
 pub struct Explanation {
     pub passed: Vec<(&'static str, String)>,
+    /// The replicas that a check has ruled out while others remained, each with its fix.
+    ruled_out: Vec<(Arc<Replica>, String)>,
 }
 
 pub struct Failure {
@@ -66,14 +69,16 @@ impl Remaining<'_> {
                 }
                 Err([cause, fix]) => {
                     ruled_out.push(format!("{}: {cause}", replica.spec.name));
-                    fixes.push(fix);
+                    fixes.push((replica.clone(), fix));
                 }
             }
         }
         if self.replicas.is_empty() {
+            let mut fixes: Vec<_> = fixes.into_iter().map(|(_, fix)| fix).collect();
             fixes.dedup();
-            return Err(Failure::new(check, ruled_out.join("; "), fixes.join("; or ")));
+            return Err(Failure::new(check, ruled_out.join("; "), fixes.join("\nOr:  ")));
         }
+        explanation.ruled_out.extend(fixes);
         let ruled_out = ruled_out.into_iter().map(|text| format!("not {text}"));
         explanation.pass(check, found.into_iter().chain(ruled_out).collect::<Vec<_>>().join("; "));
         Ok(())
@@ -125,6 +130,9 @@ impl Replicas {
             Ok(match self.match_in(replica, consumer).await? {
                 ReplicaMatch::Yes(_) if replica.spec.merge => {
                     Ok("an own object of the same name would win".into())
+                }
+                ReplicaMatch::Yes(_) if !replica.spec.yields() => {
+                    Ok("the replica takes the place of own objects".into())
                 }
                 ReplicaMatch::Yes(_) => Ok("no type of the workspace's own is in the way".into()),
                 ReplicaMatch::Conflict => Err([

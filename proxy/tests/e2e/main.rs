@@ -29,6 +29,7 @@ mod fake_shards;
 mod fake_sharing;
 mod fake_stamping;
 mod fake_telemetry;
+mod fake_upgrade;
 mod fake_virtual;
 mod faults;
 mod gateway;
@@ -188,7 +189,7 @@ fn main() -> ExitCode {
     staged!([Kcp], merging: a_merged_list_has_only_what_the_caller_may_read);
     staged!([Kcp, PlainSource], views: one_namespace_shows_in_all, replicas_add_up_and_labels_choose_consumers);
     staged!([Kcp, PlainSource], keep: a_field_that_is_left_out_leaves_no_trace);
-    staged!([Kcp], why: each_cause_is_named_with_its_fix, check_warns_of_replicas_that_mislead);
+    staged!([Kcp], why: each_cause_is_named_with_its_fix, no_fix_shares_an_object_with_more_tenants, check_warns_of_replicas_that_mislead);
     staged!(everywhere, websockets: a_replica_is_watched_over_a_websocket);
     staged!([Kcp, Routed], websockets: kcps_own_types_are_rewritten_over_a_websocket);
     staged!(everywhere, openapi_v2: kubectl_finds_a_replica_in_openapi_v2);
@@ -321,6 +322,7 @@ fn main() -> ExitCode {
         a_namespaces_list_is_shared_while_it_is_small,
         each_table_watch_gets_the_columns_once,
     );
+    alone!(fake_upgrade: a_released_cursor_still_resumes);
     alone!(fake_stamping: slow_paths_are_repaired, hanging_lookups_do_not_add_up, too_many_to_repair_means_a_relist);
     alone!(fake_scale:
         a_huge_namespace_streams_into_a_watch,

@@ -71,14 +71,46 @@ pub async fn each_cause_is_named_with_its_fix(mut s: Scene) {
     s.consumer.add_type(&s.group, "Widget", "Namespaced").await;
     s.proxy.restart().await;
     assert_hidden(&s, &both, "shown", "conflict", "merge: true").await;
-    s.reconfigure(json!({"merge": true})).await;
+    let own =
+        json!({"apiVersion": format!("{}/v1", s.group), "kind": "Widget", "metadata": {"name": "mine"}});
+    s.consumer.admin.create(&s.within(&both), own).await;
+    // Only an administrator may read the workspace's own objects.
+    let [of_own, as_admin] = ["", " --kubeconfig admin"].map(|flag| why.replace("shown", "mine") + flag);
+    s.reconfigure(json!({"shadow": true})).await;
+    assert_hidden(&s, &both, "mine", "source", "hides the workspace's own objects; merge: true").await;
+    assert_has(&s.proxy.setup.run(&as_admin).await.failed(), "has such an object itself");
+    s.reconfigure(json!({"merge": true, "shadow": null})).await;
     s.proxy.setup.run(&why).await.ok();
+    assert_has(&s.proxy.setup.run(&of_own).await.failed(), "An own object of that name would show");
+    assert_has(&s.proxy.setup.run(&as_admin).await.ok(), "Visible: the workspace's own object");
+}
+
+pub async fn no_fix_shares_an_object_with_more_tenants(mut s: Scene) {
+    let base = s.proxy.setup.config["replicas"][0].clone();
+    let replica = |tier: &str| {
+        let mut replica = base.clone();
+        (replica["name"], replica["labelSelector"]) = (tier.into(), format!("tier={tier}").into());
+        replica
+    };
+    let [base, mut gold, mut offers] = ["base", "gold", "offers"].map(replica);
+    (gold["consumers"]["paths"], offers["consumerLabel"]) = (json!(["root:other"]), "for".into());
+    s.proxy.setup.config["replicas"] = json!([base, gold, offers]);
+    s.proxy.restart().await;
+    s.add_widget(&s.both, "large", json!({"labels": {"tier": "gold"}})).await;
+    s.add_widget(&s.both, "offer", json!({"labels": {"tier": "offers", "for": "acme"}})).await;
+    assert_hidden(&s, &s.both, "large", "labels", "to consumers.paths of gold").await;
+    assert_hidden(&s, &s.both, "offer", "labels", "is for the logical cluster acme").await;
 }
 
 pub async fn check_warns_of_replicas_that_mislead(mut s: Scene) {
     let group = s.group.clone();
+    s.add_widget(&s.both, "offer", json!({"labels": {"for": "acme"}})).await;
     s.provider
-        .grant("vwproxy", None, json!({"apiGroups": [""], "resources": ["configmaps"], "verbs": READ}))
+        .grant(
+            "vwproxy",
+            None,
+            json!({"apiGroups": [""], "resources": ["configmaps", "secrets"], "verbs": READ}),
+        )
         .await;
     eventually!(s.provider.admin.get(&format!("/openapi/v3/apis/{group}/v1")).await.code == 200);
     let (replica, path) = (s.proxy.setup.config["replicas"][0].clone(), s.consumer.path.clone());
@@ -89,6 +121,11 @@ pub async fn check_warns_of_replicas_that_mislead(mut s: Scene) {
     };
     for (keys, warning) in [
         (json!({"labelSelector": "tier=glod"}), "has no object that matches tier=glod"),
+        (json!({"consumerLabel": "for"}), "an object has for=acme, and no workspace was found"),
+        (
+            json!({"resource": "secrets", "group": "", "labelSelector": "x", "merge": true, "keep": [["data"]]}),
+            "add [type]",
+        ),
         (json!({"fromNamespace": "nowhere"}), "has no object in the namespace nowhere"),
         (json!({"consumers": {"paths": [path], "except": ["root:nobody"]}}), "except[0]: no workspace"),
         (json!({"consumers": {"paths": [path, "root:nobody:*"]}}), "paths[1]: no workspace"),

@@ -1,13 +1,18 @@
 //! Warns of a replica that shows nothing, or other things than its author would expect.
 
+use std::collections::BTreeSet;
+
 use serde_json::Value;
 
 use crate::{
-    api::{collection_path, query::Query},
+    api::{collection_path, names::is_workspace, query::Query},
     checker::Checker,
     replica::{Replica, SourceInfo},
     workspace::ResourceType,
 };
+
+/// The objects whose `consumerLabel` is looked up.
+const SAMPLE: usize = 20;
 
 impl Checker {
     /// Looks for an object that the replica selects, and for the fields in `keep`.
@@ -25,6 +30,13 @@ impl Checker {
             )
             .await;
         }
+        let keeps_type = replica.keep.as_ref().is_none_or(|keep| keep.covers(["type"]));
+        if replica.resource() == "secrets" && !keeps_type {
+            self.warn(
+                &format!("{key}.keep"),
+                "leaves out a Secret's type, which a pull Secret needs; add [type]",
+            );
+        }
         let keys = [
             ("labelSelector", &spec.label_selector),
             ("consumerLabel", &spec.consumer_label),
@@ -32,7 +44,8 @@ impl Checker {
         ];
         let Some((selecting_key, _)) = keys.iter().find(|(_, value)| value.is_some()) else { return };
         let selector = replica.reads.selector.as_ref().map(|selector| selector.as_str());
-        let query = Query::default().with("limit", 1).with("labelSelector", selector.unwrap_or_default());
+        let query =
+            Query::default().with("limit", SAMPLE).with("labelSelector", selector.unwrap_or_default());
         let namespaces = replica.reads.namespaces.as_ref();
         for namespace in namespaces.map_or(vec![None], |all| all.iter().map(|it| Some(it.as_str())).collect())
         {
@@ -45,8 +58,9 @@ impl Checker {
                 .get_object(&source.workspace.url(&format!("{path}{query}")))
                 .await;
             // With a slice as its source, the proxy need not be allowed this list.
-            if !list.is_ok_and(|list| is_empty(&list)) {
-                return;
+            let Ok(list) = list else { return };
+            if !is_empty(&list) {
+                return self.consumer_labels(replica, &list, key).await;
             }
         }
         let matching = selector.map(|it| format!(" that matches {it}")).unwrap_or_default();
@@ -55,6 +69,21 @@ impl Checker {
         let message =
             format!("{} has no object{matching}{within}, so the replica shows nothing now", spec.source);
         self.warn(&format!("{key}.{selecting_key}"), message);
+    }
+
+    /// Warns of a value that names no workspace, such as a workspace's name in place of its logical cluster name.
+    async fn consumer_labels(&mut self, replica: &Replica, list: &Value, key: &str) {
+        let Some(label) = &replica.spec.consumer_label else { return };
+        let objects = list["items"].as_array().into_iter().flatten();
+        let values: BTreeSet<_> = objects.filter_map(|it| it["metadata"]["labels"][label].as_str()).collect();
+        for value in values {
+            if !is_workspace(value) || self.workspaces.resolve(value).await.is_err() {
+                let message = format!(
+                    "an object has {label}={value}, and no workspace was found with that logical cluster name"
+                );
+                self.warn(&format!("{key}.consumerLabel"), message);
+            }
+        }
     }
 
     /// Warns if the replica takes the place of objects that these consumers can have themselves.

@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, sync::Arc};
 
 use serde_json::{Value, json};
 
-use super::{Explanation, Failure, Remaining};
+use super::{Explanation, Failure, Remaining, own::OwnObject};
 use crate::{
     api::{
         Response, Status,
@@ -33,6 +33,19 @@ const MAX_NAMED: usize = 5;
 impl Replicas {
     /// Returns what the workspace sees.
     pub async fn explain_read(
+        &self,
+        matches: Matches,
+        resource: &Resource,
+        explanation: &mut Explanation,
+    ) -> Result<String, Failure> {
+        let own = OwnObject::find(&matches, resource).await;
+        if own.wins() {
+            return Ok("the workspace's own object, which hides any replica of that name".into());
+        }
+        own.amend(self.explain_replicas(matches, resource, explanation).await)
+    }
+
+    async fn explain_replicas(
         &self,
         mut matches: Matches,
         resource: &Resource,
@@ -67,7 +80,12 @@ impl Replicas {
             .await?;
         let labels =
             async |it: &Replica| Ok(explain_labels(it, &consumer, &stored_for(it), selected_by(it).len()));
-        remaining.check("labels", explanation, labels).await?;
+        if let Err(failure) = remaining.check("labels", explanation, labels).await {
+            let object = stored.iter().flat_map(|it| &it.1).next().filter(|_| resource.name.is_some());
+            let fix = object
+                .and_then(|it| fix_without_sharing_more(&it["labels"], &replicas, &consumer, explanation));
+            return Err(Failure { fix: fix.unwrap_or(failure.fix), ..failure });
+        }
         let namespaces =
             async |it: &Replica| self.explain_namespaces(it, &consumer, resource, &selected_by(it)).await;
         remaining.check("namespace", explanation, namespaces).await?;
@@ -77,15 +95,23 @@ impl Replicas {
             Options { field_selector: resource.name.as_deref().map(name_selector), ..Options::plain(FORMAT) };
         let seen = async { Ok(metadata_in(open(self.list(matches, list, options).await?).1).await?) };
         let seen = seen.await.map_err(Failure::unchecked("read"))?;
-        let by = seen.iter().filter_map(|it| it["annotations"][REPLICA_ANNOTATION].as_str());
+        let by: BTreeSet<_> =
+            seen.iter().filter_map(|it| it["annotations"][REPLICA_ANNOTATION].as_str()).collect();
+        let is_trimmed = replicas.iter().any(|it| it.keep.is_some() && by.contains(&*it.spec.name));
+        let from = format!(
+            "from the replica{} {}{}",
+            if by.len() > 1 { "s" } else { "" },
+            some_of(by.iter().copied()),
+            if is_trimmed { ", with only the fields that keep lists" } else { "" }
+        );
         match (seen.len(), &resource.name) {
             (0, _) => Err(Failure::new(
                 "read",
                 "a read gives nothing, although each check has passed",
                 "ask again, in case something has just changed",
             )),
-            (_, Some(name)) => Ok(format!("{name}, from the replica {}", some_of(by))),
-            (count, None) => Ok(format!("{}, from the replica {}", objects(count), some_of(by))),
+            (_, Some(name)) => Ok(format!("{name}, {from}")),
+            (count, None) => Ok(format!("{}, {from}", objects(count))),
         }
     }
 
@@ -198,7 +224,15 @@ fn explain_labels(
     let spec = &replica.spec;
     let for_consumer = spec.consumer_label.as_ref().map(|key| format!("{key}={}", consumer.name));
     let needed = spec.label_selector.iter().cloned().chain(for_consumer).collect::<Vec<_>>().join(",");
-    let fix = format!("in {}, label the object so that it matches {needed}", spec.source);
+    let audience = if spec.consumer_label.is_some() {
+        ""
+    } else {
+        ", which shares it with all of that replica's consumers"
+    };
+    let fix = format!(
+        "correct the selector of {}, or in {} label the object so that it matches {needed}{audience}",
+        spec.name, spec.source
+    );
     match (selected, stored) {
         _ if needed.is_empty() => Ok(format!("{} needs no label", spec.name)),
         (0, [only]) => {
@@ -211,6 +245,30 @@ fn explain_labels(
         (_, [_]) => Ok(format!("the object matches {needed}")),
         (count, _) => Ok(format!("{needed} matches {}", objects(count))),
     }
+}
+
+/// The fix for an object with these labels that a replica already shares with other workspaces. Giving it the
+/// labels of another replica could show it to every tenant.
+fn fix_without_sharing_more(
+    labels: &Value,
+    replicas: &[Arc<Replica>],
+    consumer: &Workspace,
+    explanation: &Explanation,
+) -> Option<String> {
+    let label = |key: &str| labels[key].as_str();
+    let offered = replicas.iter().filter(|it| it.selects(label)).find_map(|it| {
+        let key = it.spec.consumer_label.as_ref()?;
+        Some(format!(
+            "the object is for the logical cluster {}; to move it here, label it {key}={}",
+            label(key)?,
+            consumer.name
+        ))
+    });
+    let would_show = |it: &Replica| {
+        it.spec.source == replicas[0].spec.source && it.selects(label) && it.is_for(&consumer.name, label)
+    };
+    offered
+        .or_else(|| explanation.ruled_out.iter().find(|(it, _)| would_show(it)).map(|(_, fix)| fix.clone()))
 }
 
 /// The namespace, the labels and the replica of each object in a list.

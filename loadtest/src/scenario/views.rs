@@ -72,8 +72,9 @@ async fn consumer_label(run: &mut Run) -> Result<()> {
         let others = Watchers::open(&running.server, &groups[1..], 8).await?;
         subjects.push((format!("{tenants} tenants"), origin, running, first, others));
     }
-    let (count, changed) = ((run.sizes.time.as_secs_f64() * f64::from(EVENTS_PER_SECOND)) as u32, widget(0));
-    for _ in 0..run.sizes.rounds {
+    let (count, changed) =
+        (((run.sizes.time / TURNS).as_secs_f64() * f64::from(EVENTS_PER_SECOND)) as u32, widget(0));
+    for _ in 0..run.sizes.rounds as u32 * TURNS {
         for (row, origin, running, first, others) in &mut subjects {
             let before = running.proxy()?.cpu()?;
             let write = async |mark: Value| {

@@ -81,7 +81,11 @@ pub fn key(namespace: Option<&str>, name: &str) -> String {
 /// Like `key`, into a buffer that is used again.
 pub fn write_key(namespace: Option<&str>, name: &str, key: &mut String) {
     key.clear();
-    key.extend(namespace.into_iter().flat_map(|namespace| [namespace, "/"]).chain([name]));
+    if let Some(namespace) = namespace {
+        key.push_str(namespace);
+        key.push('/');
+    }
+    key.push_str(name);
 }
 
 /// The namespace and the name in a `key`.

@@ -19,7 +19,7 @@ use crate::{
         json_response,
     },
     replica::{
-        Replica, ViewCursor,
+        Cursor, Replica, ViewCursor,
         merge::NamespaceView,
         options::{IncludeObject, Start},
         page::{Page, list_metadata, split_key},
@@ -28,7 +28,7 @@ use crate::{
     rewrite::{Edit, Form, Item},
 };
 
-const PART_BYTES: usize = 128 << 10;
+const PART_BYTES: usize = 64 << 10;
 
 /// One page of a list, while it is written.
 struct Merger {
@@ -39,6 +39,8 @@ struct Merger {
     own: Option<SortedList>,
     names: OwnNames,
     renderer: Renderer,
+    /// The last replica's namespace, and `object_cursor` there, so that it is looked up once for each namespace.
+    last_namespace: Option<(Option<String>, Cursor)>,
 }
 
 /// `OwnRequests::all`. It is sent only once there is a replica that an own object could hide.
@@ -101,7 +103,7 @@ impl ViewRead {
             revision: own_revisions.map(|it| it[1]),
             ..OwnNames::default()
         };
-        let merger = Merger { view, page, shown, own, names, renderer };
+        let merger = Merger { view, page, shown, own, names, renderer, last_namespace: None };
         Ok(json_response(body::streamed(async move |writer| merger.write(&mut self, &writer).await)))
     }
 
@@ -188,7 +190,11 @@ impl Merger {
         let Some((shown, key)) = self.shown.current() else { return Ok(()) };
         let namespace = split_key(key).0;
         version.clear();
-        self.view.object_cursor(shown.object.revision, namespace).write(version);
+        self.last_namespace.take_if(|(last, _)| last.as_deref() != namespace);
+        let (_, cursor) = self
+            .last_namespace
+            .get_or_insert_with(|| (namespace.map(str::to_owned), self.view.object_cursor(0, namespace)));
+        Cursor { source: shown.object.revision, ..*cursor }.write(version);
         self.renderer.write(shown, Place { namespace, version }, out)?;
         if self.page.request_limit().is_some() {
             let Page { after, starts, .. } = &mut self.page;

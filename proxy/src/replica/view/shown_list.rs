@@ -68,7 +68,7 @@ impl ShownList {
         let after = page.after.clone();
         let mut list =
             Self { view, in_place, next_in_place: None, repeated, after, current: None, key: String::new() };
-        list.read_in_place(read).await?;
+        list.read_in_place(read, None).await?;
         list.advance(read).await.map(|()| list)
     }
 
@@ -91,7 +91,7 @@ impl ShownList {
             self.repeated.position += usize::from(is_repeated);
             let in_place = self.next_in_place.take_if(|_| is_in_place);
             if is_in_place {
-                self.read_in_place(read).await?;
+                self.read_in_place(read, in_place.as_deref()).await?;
             }
             let (namespace, name) = split_key(&self.key);
             if self.after.as_ref().is_none_or(|after| self.key > *after) {
@@ -101,7 +101,9 @@ impl ShownList {
                 };
                 self.current = read.projection.find(namespace, stored)?;
             }
-            tokio::task::coop::consume_budget().await;
+            if self.current.is_none() {
+                tokio::task::coop::consume_budget().await;
+            }
         }
         Ok(())
     }
@@ -117,11 +119,19 @@ impl ShownList {
         }
     }
 
-    async fn read_in_place(&mut self, read: &ViewRead) -> Result<(), Status> {
+    /// Reads up to the next object whose namespace the consumer has, as it has that of `previous`.
+    async fn read_in_place(
+        &mut self,
+        read: &ViewRead,
+        previous: Option<&SourceObject>,
+    ) -> Result<(), Status> {
         let Some(list) = &mut self.in_place else { return Ok(()) };
         loop {
             self.next_in_place = list.next(read).await?;
-            if self.next_in_place.as_ref().is_none_or(|object| self.view.shows(object.namespace())) {
+            let Some(namespace) = self.next_in_place.as_ref().map(|object| object.namespace()) else {
+                return Ok(());
+            };
+            if previous.is_some_and(|it| it.namespace() == namespace) || self.view.shows(namespace) {
                 return Ok(());
             }
             METRICS.hidden.inc();

@@ -158,6 +158,7 @@ impl Compare {
         );
         let mut run =
             Run { env: TestEnv::new(self.binaries)?, sizes, report: Report::default(), plots: Vec::new() };
+        let mut outcome = Ok(());
         for scenario in Scenario::value_variants() {
             let by_default = match scenario {
                 Scenario::Kcp | Scenario::Idle => !self.quick,
@@ -167,10 +168,12 @@ impl Compare {
             if (by_default && self.only.is_empty()) || self.only.contains(scenario) {
                 let name = format!("{scenario:?}").to_lowercase();
                 eprintln!("running {name}");
-                scenario.run(&mut run).await.context(name)?;
+                // The figures of the other scenarios are still worth printing.
+                outcome = outcome.and(scenario.run(&mut run).await.context(name));
             }
         }
         match (self.check, self.json) {
+            (true, _) if outcome.is_err() => {}
             (true, _) => println!("ok: every answer was right"),
             (_, true) => println!("{:#}", run.report.json(&machine())),
             _ => print!(
@@ -186,7 +189,7 @@ impl Compare {
             run.plots.iter().try_for_each(|plot| plot.draw(&folder))?;
             kept.inspect(|_| eprintln!("plots in {}: {}", folder.display(), run.plots.len()));
         }
-        Ok(())
+        outcome
     }
 }
 

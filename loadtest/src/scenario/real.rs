@@ -26,8 +26,8 @@ pub async fn run(run: &mut Run) -> Result<()> {
         all.push(run.env.start_in_front_of(peer, kcp.port, &stub).await?);
     }
     let (direct, vwproxy) = (&all[0], &all[Peer::ALL.len() - 1]);
-    let (mut writer, request) = (direct.server.connect(Protocol::Http2).await?, run.env.request(PASSED)?);
-    let object = read_body(writer.get(&request).await?).await?;
+    let request = run.env.request(PASSED)?;
+    let object = read_body(direct.server.connect(Protocol::Http2).await?.get(&request).await?).await?;
     for running in &all {
         let requests = vec![(request.clone(), Expect::Bytes(object.clone()))];
         subjects.push(Subject::new(running.peer.name(), running, Protocol::Http2, 16, requests).await?);
@@ -43,6 +43,8 @@ pub async fn run(run: &mut Run) -> Result<()> {
         &format!("{EVENTS_PER_SECOND} events a second from kcp to {} watchers", run.sizes.event_watchers);
     let source = format!("/clusters/root:provider/apis/example.io/v1/{WIDGETS}");
     let patch = run.env.request(&format!("{source}/one"))?;
+    // Connected only now, since kcp closes a connection that has been idle for 90 s.
+    let mut writer = direct.server.connect(Protocol::Http2).await?;
     for _ in 0..run.sizes.rounds {
         for (name, running, path) in
             [("direct", direct, &source), (REPLICA, vwproxy, &replica_path(0, WIDGETS))]

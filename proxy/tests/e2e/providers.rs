@@ -225,7 +225,8 @@ pub async fn paths_follow_the_life_of_a_workspace(topology: Topology) {
         until(&tenant, false).await;
         let claim = json!({"metadata": {"annotations": {"kcp.io/path": s.provider.path}}});
         tenant.admin.patch(LOGICAL_CLUSTER, claim.clone()).await;
-        tenant.admin.patch(&format!("{BINDINGS}/catalog"), claim).await;
+        // kcp refuses this if it learns of the first patch between its two phases of admission.
+        eventually!(tenant.admin.send("PATCH", &format!("{BINDINGS}/catalog"), &claim).await.code == 200);
         tenant.delete().await;
         until(&tenant, true).await;
     }

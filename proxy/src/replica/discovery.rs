@@ -166,7 +166,12 @@ impl Replicas {
         document: &Document,
         Matches { replicas, mut errors, .. }: Matches,
     ) -> Result<Vec<Status>, Status> {
-        let replicas: Vec<Arc<Replica>> = replicas.into_iter().map(|matched| matched.replica).collect();
+        let mut replicas: Vec<Arc<Replica>> = replicas.into_iter().map(|matched| matched.replica).collect();
+        // A type that is merged with the consumer's own adds nothing here, so its outage is no reason to warn.
+        let is_listed = |name: &str| {
+            own["resources"].as_array().is_some_and(|all| all.iter().any(|it| it["name"] == name))
+        };
+        replicas.retain(|replica| !replica.spec.merge || !is_listed(&replica.spec.resource));
         let (added, mut outages) = self.added_types(&replicas).await;
         let serves =
             |it: &AddedType<'_>, version: &str| it.is_available && it.served.version(version).is_some();

@@ -187,6 +187,8 @@ pub async fn own_objects_outlast_the_source(mut s: Scene) {
             s.via.get(&url).await.status(503);
         }
         s.via.delete(&url).await;
+        let resources = s.via.get(&format!("/apis/{}/v1", s.group)).await;
+        assert_eq!((resources.code, resources.headers.get("warning")), (200, None));
         // `ok` fails on a warning.
         s.kubectl().await.ok("get namespaces").await;
     }

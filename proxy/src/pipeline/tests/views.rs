@@ -108,3 +108,26 @@ async fn a_cursor_ends_with_410_once_its_view_has_gone() {
         assert_eq!(Watch::open(&edited, "root:consumer", &from).await.next().await, "ERROR 410", "{keys}");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_lost_binding_deletes_the_objects_of_every_view() {
+    let views = [
+        json!({"keep": [["spec"]]}),
+        json!({"fromNamespace": "a"}),
+        json!({"consumerLabel": "for"}),
+        json!({"merge": true}),
+    ];
+    for mut keys in views {
+        let kcp = Kcp::new();
+        add_tenant(&kcp, "tenant");
+        kcp.bind("tenant", "Bound");
+        let widget = json!({"metadata": {"labels": {"for": "tenant"}}});
+        kcp.store.write("provider", "widgets", "a/one", Some(widget));
+        keys["consumers"] = json!({"boundTo": {"workspace": "root:provider", "export": "catalog"}});
+        let proxy = proxy(&kcp, keys.clone(), json!({}));
+        let mut watch = Watch::open(&proxy, "root:tenant", "watch=1").await;
+        assert_eq!(watch.next().await, "ADDED one");
+        kcp.store.write("tenant", "apibindings", "/catalog", None);
+        assert_eq!([watch.next().await, watch.next().await], ["DELETED one", "ERROR 410"], "{keys}");
+    }
+}

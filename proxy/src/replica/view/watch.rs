@@ -128,6 +128,7 @@ impl<'w> Driver<'w> {
                 let all = state.shown_namespaces(EventType::Deleted);
                 self.output.send_namespaces(state, &read.projection, all, Some(from)).await?;
                 self.output.end_batch(None).await?;
+                self.output.flush().await;
             }
             return Err(Stop::unbound());
         }

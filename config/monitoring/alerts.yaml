@@ -22,6 +22,12 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.instance }} cannot connect to an upstream or a shard."
+      - alert: VwproxySharesUnknown
+        expr: vwproxy_shares_unknown > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} cannot watch a shard's Shares, and answers 503 where they may apply."
       - alert: VwproxyIndexStale
         expr: vwproxy_index_age_seconds > 30
         for: 5m

@@ -22,7 +22,7 @@ use crate::{
     },
     config::{self, Loaded, Mode, Overrides},
     files::Files,
-    log,
+    log, share,
 };
 
 /// A virtual workspace proxy for kcp: routed, filtered replicas and stamped APIBindings.
@@ -73,7 +73,7 @@ enum Command {
         #[command(flatten)]
         args: admit::AdmitArgs,
     },
-    /// Show a running proxy's upstreams, replicas with their conditions, policies, workspaces and watches
+    /// Show a running proxy's upstreams, replicas with their conditions, Shares, policies, workspaces and watches
     Status(status::StatusArgs),
     /// Print the configurations that make an API server call the admission webhook
     Webhook {
@@ -83,7 +83,11 @@ enum Command {
         args: webhook::WebhookArgs,
     },
     /// Print the JSON Schema of the config file
-    Schema,
+    Schema {
+        /// Print the APIResourceSchema and the APIExport of Shares instead
+        #[arg(long)]
+        shares: bool,
+    },
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
 }
@@ -153,7 +157,8 @@ impl Command {
             Self::Admit { config, args } => args.run(&config.read()?.config),
             Self::Status(args) => print(&args.render().await?),
             Self::Webhook { config, args } => print(&args.render(&config.read()?.config)?),
-            Self::Schema => print(&format!("{:#}\n", config::schema())),
+            Self::Schema { shares: true } => print(&share::manifests()?),
+            Self::Schema { shares: false } => print(&format!("{:#}\n", config::schema())),
             Self::Completions { shell } => {
                 let mut script = Vec::new();
                 clap_complete::generate(shell, &mut Cli::command(), "vwproxy", &mut script);

@@ -15,6 +15,7 @@ mod replicas;
 mod report;
 mod selector;
 mod shape;
+mod shares;
 mod system_bindings;
 #[cfg(test)]
 mod tests;
@@ -37,9 +38,10 @@ pub use self::{
     listeners::TlsFiles,
     log::{AccessLog, Log, LogFormat},
     pattern::{is_literal, matches},
-    replicas::{EndpointSlice, Namespaced, ReplicaSpec},
+    replicas::{EndpointSlice, Namespaced, ReplicaSpec, SourceSpec},
     report::Report,
     selector::{BoundTo, WorkspaceSelector},
+    shares::{ShareId, SharesSpec},
     system_bindings::{ExportReference, SystemBinding},
     timeouts::Timeouts,
 };
@@ -69,6 +71,7 @@ pub struct Config {
     #[schemars(transform = without_default)]
     pub default_workspace: Option<String>,
     pub replicas: Vec<ReplicaSpec>,
+    pub shares: Option<SharesSpec>,
     pub api_policies: Vec<ApiPolicy>,
     pub system_bindings: Vec<SystemBinding>,
     pub admission: AdmissionSpec,
@@ -124,6 +127,7 @@ pub fn read(path: &Path, bytes: &[u8], overrides: &Overrides) -> Loaded {
         admission::validate(&config.admission.rules, &root.get("admission.rules"));
         classes::validate(&config.classes, &root.get("classes"));
         replicas::validate(&config.replicas, &root.get("replicas"));
+        shares::validate(config.shares.as_ref(), &root.get("shares"));
     });
     Loaded { config, report }
 }

@@ -15,7 +15,7 @@ use sync_wrapper::SyncWrapper;
 use crate::{
     api::{
         Body, Request, Response, Rewritten, Status,
-        accept::Format,
+        accept::{self, Format},
         body,
         query::escape,
         request::{RequestInfo, Resource, Verb},
@@ -238,6 +238,21 @@ impl Exchange {
             }
         }
         self
+    }
+
+    /// Runs `serve` for a watch that the proxy may have to end with an event. None can be added to a tunnel, so
+    /// the proxy serves a WebSocket itself.
+    pub async fn without_tunnel<F: Future<Output = Result<Response, Status>>>(
+        self: Box<Self>,
+        serve: impl FnOnce(Box<Self>) -> F,
+    ) -> Result<Response, Status> {
+        if !self.is_upgrade() {
+            return serve(self).await;
+        }
+        let accept = accept::json_only(&self.head.headers)?;
+        let mut response = serve(self.without_upgrade().accepting(accept)).await?;
+        (response.status() == StatusCode::OK).then(|| response.extensions_mut().insert(Rewritten));
+        Ok(response)
     }
 
     pub fn accepting_json(self: Box<Self>) -> Box<Self> {

@@ -28,6 +28,7 @@ mod rate;
 mod replica;
 mod rewrite;
 mod server;
+mod share;
 mod socket;
 mod stamp;
 mod sync;

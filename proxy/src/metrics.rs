@@ -48,6 +48,12 @@ pub struct Metrics {
     pub admissions: By<Counter>,
     refusals: Family<[(&'static str, String); 3], Counter>,
     pub system_bindings: Counter,
+    pub shares: By<Gauge>,
+    pub shares_unknown: Gauge,
+    pub shares_compiled: Counter,
+    pub share_copies: Gauge,
+    pub share_bytes: Gauge,
+    pub share_writes: By<Counter>,
     pub tracked: Gauge,
     pub index_age: Gauge<f64, AtomicU64>,
     pub connections: Gauge,
@@ -76,6 +82,7 @@ pub struct ReplicaSample {
 pub struct Counted(Gauge);
 
 pub const ROUTES: [&str; 5] = ["pass", "replica", "stamp", "endpoints", "discovery"];
+pub const SHARE_STATES: [&str; 4] = ["Ready", "NotReady", "NotAccepted", "Unchecked"];
 const LIMITS: [&str; 9] = [
     "perCaller.requestsPerSecond",
     "perCaller.inFlight",
@@ -135,6 +142,15 @@ impl Metrics {
             admissions: metric!("admissions", "Writes that admission evaluated", "outcome": ["allowed", "warned", "denied"]),
             refusals: metric!("policy_refusals", "Requests that a rule denied or warned about"),
             system_bindings: metric!("system_bindings", "APIBindings made at a first create"),
+            shares: metric!("shares", "Shares that providers have made", "state": SHARE_STATES),
+            shares_unknown: metric!("shares_unknown", "Whether the Shares of some shard cannot be watched"),
+            shares_compiled: metric!(
+                "shares_compiled",
+                "New and changed Shares that were turned into replicas"
+            ),
+            share_copies: metric!("share_copies", "Copies of the objects of Shares"),
+            share_bytes: metric!("share_copy_bytes", "The memory of those copies"),
+            share_writes: metric!("share_status_writes", "Writes of a Share's status", "outcome": ["ok", "conflict", "failed"]),
             tracked: metric!("tracked_workspaces", "Workspaces that the proxy watches"),
             index_age: metric!(
                 "index_age_seconds",

@@ -34,6 +34,7 @@ use copy::Copies;
 pub use copy::IDLE_PERIOD;
 pub use cursor::{Cursor, ViewCursor};
 pub use explain::{Explanation, Failure};
+pub use own_first::split_own_request;
 #[cfg(any(test, feature = "fuzz"))]
 pub use present::filter_list;
 #[cfg(feature = "bench")]
@@ -42,7 +43,8 @@ pub use read_only::refuse_all_but_reads;
 use relists::Relists;
 pub use rule::{Candidates, Replica, ReplicaSet};
 use source::{Feeds, SmallLists, Sources};
-pub use source::{SourceError, SourceInfo};
+pub use source::{SourceError, SourceInfo, user_of};
+pub use view::Withdrawal;
 use view::{Dispatchers, Pool};
 use virtuals::Virtuals;
 

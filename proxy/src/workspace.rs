@@ -19,7 +19,7 @@ use std::sync::Arc;
 
 pub use backend::{Backend, Backends};
 pub use binding_watch::BindingWatch;
-pub use bindings::{Binding, Bindings, BoundResource, Export};
+pub use bindings::{Binding, Bindings, BoundResource, Export, SHARE_ANNOTATION};
 pub use destination::{Destination, Scope, Via, no_server, no_workspace};
 pub use directory::{LookupError, Workspaces};
 use index::Index;
@@ -30,7 +30,7 @@ pub use shards::{Shard, Shards};
 pub use tracker::{Follower, TrackerError};
 pub use trackers::Tracked;
 
-const LOGICAL_CLUSTERS: &str = "/apis/core.kcp.io/v1alpha1/logicalclusters";
+pub const LOGICAL_CLUSTERS: &str = "/apis/core.kcp.io/v1alpha1/logicalclusters";
 
 /// One logical cluster of kcp, or one plain cluster.
 pub struct Workspace {

@@ -47,19 +47,26 @@ pub fn is_rooted(path: &str) -> bool {
     path == "root" || path.starts_with("root:") || path.starts_with("user:")
 }
 
+/// The groups in `k8s.io` that kcp itself serves.
+const KUBERNETES: [&str; 9] = [
+    "admissionregistration",
+    "apiextensions",
+    "authentication",
+    "authorization",
+    "certificates",
+    "coordination",
+    "events",
+    "flowcontrol.apiserver",
+    "rbac.authorization",
+];
+
+/// The named groups of Kubernetes that kcp itself serves.
+pub fn built_in_groups() -> impl Iterator<Item = String> {
+    KUBERNETES.into_iter().map(|name| format!("{name}.k8s.io"))
+}
+
 /// Whether kcp itself serves `group` in every workspace. Such a group has no namespaced virtual resources.
 pub fn is_built_in(group: &str) -> bool {
-    const KUBERNETES: [&str; 9] = [
-        "admissionregistration",
-        "apiextensions",
-        "authentication",
-        "authorization",
-        "certificates",
-        "coordination",
-        "events",
-        "flowcontrol.apiserver",
-        "rbac.authorization",
-    ];
     const KCP: [&str; 5] = ["apis", "cache", "core", "tenancy", "topology"];
     group.is_empty()
         || group.strip_suffix(".k8s.io").is_some_and(|name| KUBERNETES.contains(&name))

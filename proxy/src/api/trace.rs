@@ -39,6 +39,11 @@ impl Trace {
         })
     }
 
+    /// The route for metrics. Only after it is planned does a request turn out to read a Share.
+    pub fn route_or(&self, planned: &'static str) -> &'static str {
+        if self.replica.get().is_some() { "replica" } else { planned }
+    }
+
     pub fn headers(&self) -> HeaderMap {
         // The capacity leaves room for the headers that a read adds.
         let mut headers = HeaderMap::with_capacity(6);

@@ -7,7 +7,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
-use super::{Credential, Identity};
+use super::{Credential, IMPERSONATE_USER, Identity};
 use crate::{
     api::{
         Status, collection_path, qualified_resource,
@@ -259,6 +259,16 @@ pub async fn proxy_is_allowed(
     attributes: &Attributes,
 ) -> Result<bool, Error> {
     attributes.review(&backend.own, backend, workspace, HeaderMap::new()).await
+}
+
+/// Whether the user that the proxy impersonates has a right. The result is not cached.
+pub async fn impersonated_is_allowed(
+    workspace: &Workspace,
+    user: &HeaderValue,
+    attributes: &Attributes,
+) -> Result<bool, Error> {
+    let headers = HeaderMap::from_iter([(IMPERSONATE_USER, user.clone())]);
+    attributes.review(&workspace.backend.own, &workspace.backend, &workspace.name, headers).await
 }
 
 /// Whether a user in these groups has a right. The proxy needs `create` on `subjectaccessreviews` for this.

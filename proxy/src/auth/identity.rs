@@ -14,6 +14,8 @@ use crate::{
 /// Browsers cannot set headers on a WebSocket, so they send the token as a protocol with this prefix.
 pub const TOKEN_PROTOCOL: &str = "base64url.bearer.authorization.k8s.io.";
 
+pub const IMPERSONATE_USER: HeaderName = HeaderName::from_static("impersonate-user");
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub enum Credential {
     #[default]
@@ -66,7 +68,7 @@ impl Identity {
     }
 
     pub fn impersonated_user(&self) -> Option<&HeaderValue> {
-        self.impersonation.iter().find(|(name, _)| name == "impersonate-user").map(|(_, user)| user)
+        self.impersonation.iter().find(|(name, _)| name == IMPERSONATE_USER).map(|(_, user)| user)
     }
 
     /// The connection pool for this identity. A client certificate beats a token, so a token must

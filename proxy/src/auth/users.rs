@@ -2,12 +2,20 @@
 
 use std::time::Duration;
 
+use http::HeaderMap;
 use k8s_openapi::api::authentication::v1::{SelfSubjectReview, UserInfo};
 use serde_json::json;
 
 use super::{Credential, Identity};
-use crate::{api::REMOTE_USER, cache::Cache, digest::Digest, upstream::Error, workspace::Backend};
+use crate::{
+    api::REMOTE_USER,
+    cache::Cache,
+    digest::Digest,
+    upstream::{Client, Error},
+    workspace::{Backend, Workspace},
+};
 
+const REVIEWS: &str = "/apis/authentication.k8s.io/v1/selfsubjectreviews";
 const MAX_CACHED: u64 = 100_000;
 const NAME_TTL: Duration = Duration::from_secs(300);
 const FAILURE_TTL: Duration = Duration::from_secs(1);
@@ -51,9 +59,16 @@ impl UserCache {
 }
 
 pub async fn user_info(identity: &Identity, backend: &Backend, workspace: &str) -> Result<UserInfo, Error> {
-    let url = backend.url(workspace, "/apis/authentication.k8s.io/v1/selfsubjectreviews");
-    let review = json!(SelfSubjectReview::default());
+    review(identity.client(backend), identity.headers(), &backend.url(workspace, REVIEWS)).await
+}
+
+/// The proxy's own user.
+pub async fn own_user_info(workspace: &Workspace) -> Result<UserInfo, Error> {
+    review(&workspace.backend.own, HeaderMap::new(), &workspace.url(REVIEWS)).await
+}
+
+async fn review(client: &Client, headers: HeaderMap, url: &str) -> Result<UserInfo, Error> {
     let review: SelfSubjectReview =
-        identity.client(backend).post_json(&url, identity.headers(), &review).await?;
+        client.post_json(url, headers, &json!(SelfSubjectReview::default())).await?;
     Ok(review.status.and_then(|status| status.user_info).unwrap_or_default())
 }

@@ -18,6 +18,7 @@ use crate::{
     exchange::Services,
     pipeline::RuleSet,
     replica::Replicas,
+    share::{Role, Shares},
     workspace::{Backend, Shards},
 };
 
@@ -41,13 +42,13 @@ pub async fn run(Inputs { loaded: Loaded { config, report }, backends, pair, .. 
     // If a server fails, everything behind it would fail for the same reason.
     if checker.problems == 0 {
         if let Some(shards) = &workspaces.shards {
-            checker.kcp(shards, !config.replicas.is_empty()).await;
+            checker.kcp(shards, !config.replicas.is_empty() || config.shares.is_some()).await;
             checker.gateway(&config, pair.as_ref(), shards).await;
         }
         let names_all = |it: &WorkspaceSelector| {
             it.paths.as_ref().is_some_and(|paths| paths.iter().chain(&it.except).all(|it| is_literal(it)))
         };
-        if !config.selectors().all(|selector| selector.is_some_and(names_all)) {
+        if config.shares.is_some() || !config.selectors().all(|selector| selector.is_some_and(names_all)) {
             checker.find_workspaces().await;
         }
         let mut by_consumer = BTreeMap::<_, Vec<_>>::new();
@@ -59,6 +60,9 @@ pub async fn run(Inputs { loaded: Loaded { config, report }, backends, pair, .. 
             checker.added_types.push(KnownType { group, resource, schema: None });
         }
         by_consumer.iter().for_each(|((path, resource), specs)| checker.claims(path, resource, specs));
+        if let Some(shares) = Shares::start(&config, &services, &replicas, Role::Command) {
+            shares.check(&mut checker).await;
+        }
         // Policies that add types come first, since the others may name those types.
         let mut policies = rules.policies.to_vec();
         policies.sort_by_key(|policy| policy.is_restrictive());

@@ -15,6 +15,7 @@ use crate::{
     files::Files,
     pipeline::{Handler, Plan, RuleSet},
     replica::refuse_all_but_reads,
+    share,
     upstream::kubeconfig,
     workspace::{Destination, Scope, Via, no_server},
 };
@@ -102,6 +103,10 @@ async fn explain(
     if info.target == Target::Classes {
         lines.push(("Answer", "the workspace's classes, from vwproxy, for a caller who may enter it".into()));
         return Ok(());
+    }
+    if config.shares.as_ref().is_some_and(|shares| share::may_apply(shares.secrets, &info, &to)) {
+        let effect = "a Share may apply, which only the live servers can tell; ask vwproxy why";
+        lines.push(("Rule", report.describe("shares", effect)));
     }
     let own = match &info.shard {
         Some(shard) => format!("the virtual workspaces of the shard {shard}, as the caller"),

@@ -84,6 +84,8 @@ fn tables(status: &Value) -> String {
     };
     let mut cached = entries("replicas");
     cached.retain(|entry| entry["cache"].is_object());
+    let mut shares = status["shares"]["items"].as_array().cloned().unwrap_or_default();
+    shares.sort_by_key(|entry| entry["message"].is_null());
     let sections = [
         table("NOT-RELOADED", errors.iter().map(|error| cells([error])), MAX_ROWS),
         table("UPSTREAM SERVER REACHABLE MESSAGE", entries("upstreams").iter().map(server), usize::MAX),
@@ -106,6 +108,21 @@ fn tables(status: &Value) -> String {
                 cells([&entry["name"]].into_iter().chain(keys.map(|key| &entry["cache"][key])))
             }),
             usize::MAX,
+        ),
+        table(
+            "SHARES-UNKNOWN",
+            status["shares"]["message"].as_str().map(|it| cells([&it.into()])).into_iter(),
+            MAX_ROWS,
+        ),
+        table(
+            "SHARE WORKSPACE RESOURCE EXPORT STATE HITS MISSES MESSAGE",
+            shares.iter().map(|entry| {
+                cells(
+                    ["name", "workspace", "resource", "export", "state", "hits", "misses", "message"]
+                        .map(|key| &entry[key]),
+                )
+            }),
+            MAX_ROWS,
         ),
         table(
             "POLICY NAME WORKSPACES DENIED WARNED EFFECT",

@@ -20,6 +20,7 @@ use crate::{
     exchange::Services,
     pipeline::RuleSet,
     replica::{Explanation, Failure, Freshness, Replicas},
+    share::{self, Role, Shares},
     workspace::{Destination, ResourceType, Workspace},
 };
 
@@ -65,13 +66,17 @@ impl WhyArgs {
         }
         // One read is not worth a copy.
         config.replicas.iter_mut().for_each(|replica| replica.cache = false);
-        let (services, rules) = (Services::new(&config, backends), RuleSet::compile(&config, None)?);
+        let (services, mut rules) = (Services::new(&config, backends), RuleSet::compile(&config, None)?);
         let replicas = Replicas::new(services.clone(), None);
+        rules.shares = Shares::start(&config, &services, &replicas, Role::Command);
         let inquiry = Inquiry { args: self, config, report, rules, services, replicas };
         let (info, mut explanation) = (inquiry.request().await?, Explanation::default());
         let verdict = inquiry.explain(&info, &mut explanation).await;
         let line = |mark: &str, check: &str, text: &str| {
             format!("{mark:<6}{check:<11}{}\n", text.replace(char::is_control, " "))
+        };
+        let print = |text: &str| {
+            print(&inquiry.rules.shares.iter().fold(text.to_owned(), |text, shares| shares.with_paths(text)))
         };
         let mut passed = format!("Request: {}\n", request_line(&info));
         passed.extend(explanation.passed.iter().map(|(check, text)| line("ok", check, text)));
@@ -114,9 +119,11 @@ impl Inquiry<'_> {
         let (name, group) =
             written.split_once('.').map_or((written, None), |(name, group)| (name, Some(group)));
         let mut found = BTreeMap::new();
-        for replica in
-            self.rules.replicas.all.iter().filter(|it| group.is_none_or(|group| group == it.spec.group))
-        {
+        let mut replicas = self.rules.replicas.all.clone();
+        if let Some(shares) = &self.rules.shares {
+            replicas.extend(shares.known_replicas(&self.args.workspace, name).await);
+        }
+        for replica in replicas.iter().filter(|it| group.is_none_or(|group| group == it.spec.group)) {
             let source = self.replicas.sources.info(replica, Freshness::Cached).await.ok();
             let served = source.map(|source| source.served.clone());
             if replica.spec.resource == name
@@ -155,8 +162,13 @@ impl Inquiry<'_> {
         let consumer = self.services.workspaces.resolve(&self.args.workspace).await;
         let fix = "check the spelling, and that config/rbac.yaml is applied on the workspace's shard";
         let consumer = consumer.map_err(|error| Failure::new("path", error, fix))?;
-        let matches =
-            self.replicas.explain_match(&self.rules.replicas, &consumer, resource, explanation).await?;
+        // Where Secrets cannot be shared, that is the answer for a Share of them.
+        let shared = match self.rules.shares.as_ref().filter(|_| share::may_apply(true, info, &to)) {
+            Some(shares) => shares.explain(&consumer, resource, &self.rules.replicas, explanation).await?,
+            None => None,
+        };
+        let replicas = shared.as_ref().unwrap_or(&self.rules.replicas);
+        let matches = self.replicas.explain_match(replicas, &consumer, resource, explanation).await?;
         self.explain_policies(info, &to, explanation).await?;
         self.explain_rbac(&consumer, resource, Attributes::of(resource, &info.query), explanation).await?;
         match matches {

@@ -34,6 +34,13 @@ pub fn with_root(config: &Config, report: &mut Report, validate: impl FnOnce(&Fi
     *report = shared.into_inner();
 }
 
+/// Validates something that is not in the config file, and returns its first error.
+pub fn first_error(key: &str, validate: impl FnOnce(&Field)) -> Option<String> {
+    let report = RefCell::default();
+    validate(&Field { key: key.into(), report: &report, servers: None });
+    report.into_inner().to_string().lines().next().map(str::to_owned)
+}
+
 impl Field<'_> {
     pub fn get(&self, name: &str) -> Self {
         Self { key: if self.key.is_empty() { name.into() } else { format!("{}.{name}", self.key) }, ..*self }
@@ -103,12 +110,16 @@ impl Field<'_> {
 
     /// Checks a reference to an object of kcp: the key `workspace`, and the key that holds the object's name.
     pub fn kcp_object(&self, path: &str, name_key: &str, name: &str) {
-        if self.servers.is_some_and(|servers| servers.cluster_paths.contains(path)) {
-            self.get("workspace").error(format!("{path} is a plain cluster; this needs a workspace of kcp"));
-        } else {
-            self.get("workspace").workspace(path, is_rooted);
-        }
+        self.get("workspace").kcp_workspace(path);
         self.get(name_key).object_name(name);
+    }
+
+    pub fn kcp_workspace(&self, path: &str) {
+        if self.servers.is_some_and(|servers| servers.cluster_paths.contains(path)) {
+            self.error(format!("{path} is a plain cluster; this needs a workspace of kcp"));
+        } else {
+            self.workspace(path, is_rooted);
+        }
     }
 
     pub fn workspace(&self, path: &str, fits_kcp: fn(&str) -> bool) {

@@ -40,6 +40,12 @@ pub struct Limits {
     /// The memory of the objects that all open reads of views hold. Beyond it, such a read gets 503.
     #[schemars(range(min = 1, max = 1_000_000))]
     pub view_megabytes: usize,
+    /// The most Shares of one provider. Later ones get Accepted=False.
+    #[schemars(range(min = 1, max = 500))]
+    pub shares_per_provider: usize,
+    /// The size of the objects in all Shares of one provider, as JSON. A Share that exceeds it gets Accepted=False.
+    #[schemars(range(min = 1, max = 100_000))]
+    pub share_megabytes: usize,
     /// How long a copy is still served while its source is unreachable.
     #[schemars(range(min = 0, max = 86_400))]
     pub stale_seconds: u64,
@@ -119,6 +125,8 @@ impl Default for Limits {
             review_seconds: None,
             cache_megabytes: 256,
             view_megabytes: 128,
+            shares_per_provider: 100,
+            share_megabytes: 16,
             stale_seconds: 300,
             unread_megabytes: 64,
             probe_seconds: 60,

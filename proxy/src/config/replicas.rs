@@ -5,9 +5,10 @@ use serde::Deserialize;
 
 use super::{
     conflicts::{self, Entry, attribute},
-    field::Field,
+    field::{Field, first_error},
     pattern::PatternSet,
     selector::WorkspaceSelector,
+    shares::ShareId,
 };
 use crate::api::{
     labels::Selector,
@@ -54,6 +55,8 @@ pub struct ReplicaSpec {
     /// The only fields that a consumer gets, each as a list of keys, such as [spec, cores] or [data, ca.crt].
     pub keep: Option<Vec<Vec<String>>>,
     pub consumers: WorkspaceSelector,
+    #[serde(skip)]
+    pub share: Option<ShareId>,
 }
 
 /// Where the objects are read from. Set either workspace or endpointSlice.
@@ -90,12 +93,19 @@ impl ReplicaSpec {
 
     /// Whether a consumer's own type of the same name takes precedence over the replica.
     pub fn yields(&self) -> bool {
-        !self.merge && !self.shadow && self.namespaces.is_none()
+        !self.merge && (self.share.is_some() || !self.shadow && self.namespaces.is_none())
     }
 
     /// Whether a consumer gets anything other than the source's selected objects, filtered by namespace.
+    /// A Share always counts, since only a view's watch can send DELETED events when the source no longer may be read.
     pub fn is_view(&self) -> bool {
-        self.merge || self.from_namespace.is_some() || self.consumer_label.is_some() || self.keep.is_some()
+        let is_shaped = self.from_namespace.is_some() || self.consumer_label.is_some() || self.keep.is_some();
+        self.merge || is_shaped || self.share.is_some()
+    }
+
+    /// Whether service-account tokens are left out, whatever their labels.
+    pub fn withholds_tokens(&self) -> bool {
+        self.share.is_some() && self.group.is_empty() && self.resource == "secrets"
     }
 
     /// Whether the replica's objects may show in this namespace of a consumer. `None` is the cluster scope.
@@ -105,7 +115,7 @@ impl ReplicaSpec {
 
     /// Whether the replica takes the requests that name this namespace, or with `None`, those that name none.
     pub fn claims(&self, namespace: Option<&str>) -> bool {
-        self.shows_in(namespace) || self.merge && namespace.is_none()
+        self.shows_in(namespace) || if self.merge { namespace.is_none() } else { self.share.is_some() }
     }
 
     /// Whether the replica makes sense only for a namespaced type.
@@ -124,7 +134,18 @@ impl ReplicaSpec {
 
     /// Whether the replica replaces all of a type that may also be in the consumer's own discovery.
     pub fn replaces(&self) -> bool {
-        self.shadow || self.consumers.bound_to.is_some() && self.yields()
+        self.shadow || self.consumers.bound_to.is_some() && self.share.is_none() && self.yields()
+    }
+
+    /// The first error in the keys that a Share's `spec` has in common with a replica of the config.
+    pub fn first_error_as_share(&self) -> Option<String> {
+        first_error("spec", |at| {
+            at.get("group").api_group(&self.group);
+            at.get("resource").resource_name(&self.resource);
+            self.validate_namespaces(&at.get("namespaces"));
+            self.validate_view(at);
+            self.consumers.validate(&at.get("consumers"));
+        })
     }
 
     fn validate_resource(&self, at: &Field) {

@@ -38,6 +38,15 @@ pub struct BoundTo {
 }
 
 impl WorkspaceSelector {
+    pub fn new(
+        paths: Option<Vec<String>>,
+        types: Option<Vec<String>>,
+        except: Vec<String>,
+        bound_to: BoundTo,
+    ) -> Self {
+        Self { paths, types, bound_to: Some(bound_to), except, indexes: Default::default() }
+    }
+
     /// Whether `paths` and `except` allow this verified path. The first call indexes long lists, for this
     /// selector and its later clones, so the lists must not change after it.
     pub fn has_path(&self, path: &str) -> bool {

@@ -69,6 +69,7 @@ impl Record {
     /// Turns the outcome into the final response. The line is logged first, so that nothing is read without it.
     pub async fn finish(self, outcome: Result<Response, Status>, users: &UserCache) -> Response {
         let Self { trace, started, is_head, route, verb, line } = self;
+        let route = trace.route_or(route);
         let response = outcome.unwrap_or_else(|status| {
             tracing::debug!(route, code = status.code.as_u16(), "{:?}", status.message);
             if status.code.is_server_error() {

@@ -110,7 +110,7 @@ async fn run_handler(
     exchange: Box<Exchange>,
     handler: Handler,
 ) -> Result<Response, Status> {
-    let Generation { services, replicas, rules, .. } = generation;
+    let Generation { replicas, rules, .. } = generation;
     let holds_cursor = exchange.info.query.get("resourceVersion").and_then(ViewCursor::parse).is_some();
     let verb = exchange.info.verb();
 
@@ -120,18 +120,12 @@ async fn run_handler(
             .then(|| Box::new((cached, exchange.to.workspace().map(str::to_owned), resource.clone())))
     });
 
-    // The other handlers are boxed, so that a forwarded request does not carry their large futures.
-    let outcome = match handler {
-        Handler::Forward if may_be_for_the_server(&exchange) => Box::pin(forward_to_server(exchange)).await,
-        Handler::Forward => exchange.forward().await,
-        Handler::NamespaceWrite => Box::pin(write_namespace(services, exchange)).await,
-        Handler::Replica(candidates) => Box::pin(replicas.serve(exchange, candidates)).await,
-        Handler::InPlace => Box::pin(replicas.serve_in_place(exchange)).await,
-        Handler::Discovery(document, candidates) => {
-            Box::pin(replicas.serve_document(exchange, *document, candidates)).await
+    let outcome = match rules.shares_for(&exchange.info, &exchange.to) {
+        Some(shares) => {
+            let otherwise = |exchange| call(generation, exchange, handler.clone()).boxed();
+            Box::pin(shares.serve(exchange, &rules.replicas, &otherwise)).await
         }
-        Handler::Stamp => Box::pin(stamp::serve(&services.workspaces, exchange)).await,
-        Handler::Endpoints => Box::pin(endpoints::serve(services, exchange)).await,
+        None => call(generation, exchange, handler).await,
     };
 
     // Copies learn of a write before its caller does. After a server error, it may have been made too.
@@ -156,6 +150,26 @@ async fn run_handler(
         }
         Some(Verb::List) => Err(expired),
         _ => Ok(response),
+    }
+}
+
+/// The handlers other than `Forward` are boxed, so that a forwarded request does not carry their large futures.
+async fn call(
+    Generation { services, replicas, .. }: &Generation,
+    exchange: Box<Exchange>,
+    handler: Handler,
+) -> Result<Response, Status> {
+    match handler {
+        Handler::Forward if may_be_for_the_server(&exchange) => Box::pin(forward_to_server(exchange)).await,
+        Handler::Forward => exchange.forward().await,
+        Handler::NamespaceWrite => Box::pin(write_namespace(services, exchange)).await,
+        Handler::Replica(candidates) => Box::pin(replicas.serve(exchange, candidates)).await,
+        Handler::InPlace => Box::pin(replicas.serve_in_place(exchange)).await,
+        Handler::Discovery(document, candidates) => {
+            Box::pin(replicas.serve_document(exchange, *document, candidates, Vec::new())).await
+        }
+        Handler::Stamp => Box::pin(stamp::serve(&services.workspaces, exchange)).await,
+        Handler::Endpoints => Box::pin(endpoints::serve(services, exchange)).await,
     }
 }
 

@@ -4,7 +4,12 @@ use std::sync::Arc;
 
 use super::RuleSet;
 use crate::{
-    auth::Authenticator, config::Config, exchange::Services, replica::Replicas, workspace::Backends,
+    auth::Authenticator,
+    config::Config,
+    exchange::Services,
+    replica::Replicas,
+    share::{Role, Shares},
+    workspace::Backends,
 };
 
 pub struct Generation {
@@ -27,7 +32,7 @@ impl Generation {
         authenticator: Authenticator,
         previous: Option<&Self>,
     ) -> anyhow::Result<Self> {
-        let rules = RuleSet::compile(&config, previous.map(|previous| &previous.rules))?;
+        let mut rules = RuleSet::compile(&config, previous.map(|previous| &previous.rules))?;
         let number = previous.map_or(1, |previous| previous.number + u64::from(previous.config != config));
         let has_same_servers = |previous: &&Self| {
             previous.backends.is_same_as(&backends)
@@ -42,6 +47,11 @@ impl Generation {
         };
         services.limits.store(Arc::new(config.limits));
         replicas.copies.retain(&rules.replicas);
+        let kept = previous
+            .filter(has_same_servers)
+            .and_then(|it| it.rules.shares.clone())
+            .filter(|it| it.is_for(&config));
+        rules.shares = kept.or_else(|| Shares::start(&config, &services, &replicas, Role::Server));
         Ok(Self { number, config, authenticator, backends, rules, services, replicas })
     }
 }

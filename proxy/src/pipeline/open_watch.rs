@@ -89,6 +89,11 @@ impl OpenWatch {
         {
             return false;
         }
+        let [shares_before, shares_after] =
+            [old, new].map(|it| it.rules.shares_for(info, to).map(Arc::as_ptr).map(<*const _>::addr));
+        if shares_before != shares_after {
+            return false;
+        }
         let (Ok(old_handler), Ok(plan)) = (old.rules.handler(info, to), new.rules.plan(info, to)) else {
             return false;
         };

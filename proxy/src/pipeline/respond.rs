@@ -20,6 +20,7 @@ use crate::{
         body::{self, Backlog},
         ending::{Ending, end_on},
         request::{Target, Verb},
+        trace::Trace,
     },
     exchange::Exchange,
     log::warn_once,
@@ -32,6 +33,7 @@ const HTTP1_BUFFER: usize = 320 << 10;
 /// What has to be remembered of a request, which is consumed when it is sent, to deliver its response.
 pub struct Responder {
     route: &'static str,
+    trace: Arc<Trace>,
     in_flight: Counted,
     /// False for what servers tell anyone, such as their health.
     needs_access: bool,
@@ -55,6 +57,7 @@ impl Responder {
         let may_gzip = config.listen.gzip && !is_long_running && exchange.head.method != Method::HEAD;
         Self {
             route: plan.handler.route(),
+            trace: exchange.trace.clone(),
             in_flight: Counted::new(&METRICS.in_flight),
             needs_access: !matches!(exchange.info.target, Target::Other),
             idle_timeout: (!is_long_running).then(|| Duration::from_secs(config.timeouts.answer_seconds)),
@@ -90,7 +93,7 @@ impl Responder {
             return Ok(response);
         }
         if let Some(watch) = self.watch.filter(|_| code == StatusCode::OK) {
-            let guard = (guard, Counted::new(&METRICS.watches.of(self.route)));
+            let guard = (guard, Counted::new(&METRICS.watches.of(self.trace.route_or(self.route))));
             let share = BudgetShare {
                 budget: pipeline.unread.clone(),
                 limit: limits.unread_megabytes << 20,

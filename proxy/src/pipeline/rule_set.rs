@@ -11,6 +11,7 @@ use crate::{
     exchange::Policy,
     policy::{admission::Admission, api_sets::ApiSets, system_bindings::SystemBindings},
     replica::{Candidates, ReplicaSet},
+    share::Shares,
     stamp::endpoints::has_endpoints,
     workspace::{Destination, Scope, no_workspace},
 };
@@ -18,6 +19,8 @@ use crate::{
 /// Never changes. A reload compiles a new one, which takes over the state of the rules that it keeps.
 pub struct RuleSet {
     pub replicas: ReplicaSet,
+    /// The replicas that providers publish, which change without a reload. Only a `Generation` sets this.
+    pub shares: Option<Arc<Shares>>,
     /// In the order in which they see a request.
     pub policies: Arc<[Arc<dyn Policy>]>,
     pub admission: Arc<Admission>,
@@ -32,6 +35,7 @@ pub struct Plan {
     pub is_restricted: bool,
 }
 
+#[derive(Clone)]
 pub enum Handler {
     Forward,
     /// Forwards a write of a namespace, which the workspace's next replica read must see.
@@ -60,6 +64,7 @@ impl RuleSet {
         let (system_bindings, admission) = (Arc::new(system_bindings), Arc::new(admission));
         Ok(Self {
             replicas: replicas.map_err(anyhow::Error::msg)?,
+            shares: None,
             policies: Arc::new([api_sets, system_bindings.clone(), admission.clone()]),
             admission,
             system_bindings,
@@ -85,6 +90,11 @@ impl RuleSet {
             (plan.has_policies, plan.is_restricted) = (false, false);
         }
         Ok(plan)
+    }
+
+    /// The Shares, if one could change the response that `handler` gives.
+    pub fn shares_for(&self, info: &RequestInfo, to: &Destination) -> Option<&Arc<Shares>> {
+        self.shares.as_ref().filter(|shares| shares.may_apply(info, to))
     }
 
     pub fn handler(&self, info: &RequestInfo, to: &Destination) -> Result<Handler, Status> {

@@ -9,6 +9,7 @@ mod pages;
 mod planning;
 mod reloads;
 mod selectors;
+mod shares;
 #[path = "../../tests/support/store.rs"]
 mod store;
 mod views;

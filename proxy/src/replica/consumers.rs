@@ -129,8 +129,8 @@ impl Replicas {
         };
         if let Some(mut watch) = binding.take() {
             let Some(bound) = watch.binding()? else { return Ok(ReplicaMatch::NotBound(watch)) };
-            // A type that comes from the export in boundTo is not the consumer's own.
-            if bound.resource(&spec.group, &spec.resource).is_some() {
+            // A type from the export in boundTo is not the consumer's own, but only the operator may replace it.
+            if spec.share.is_none() && bound.resource(&spec.group, &spec.resource).is_some() {
                 self.own_types.conflicts.remove(&(replica.view_key, consumer.to_string()));
                 return Ok(ReplicaMatch::Yes(Some(watch)));
             }

@@ -8,6 +8,7 @@ mod lease;
 mod list;
 mod memory;
 mod objects;
+mod providers;
 mod selection;
 mod state;
 mod sync;
@@ -26,6 +27,7 @@ use std::{
 use dashmap::DashMap;
 pub use lease::Lease;
 pub use memory::{Memory, Reservation};
+use providers::{ProviderUsage, Providers};
 use selection::Filter;
 pub use selection::Selection;
 use state::Shared;
@@ -60,6 +62,7 @@ pub struct Copies {
     sources: Arc<Sources>,
     feeds: Feeds,
     memory: Arc<Memory>,
+    providers: Providers,
 }
 
 struct SourceCopy {
@@ -74,6 +77,7 @@ impl Copies {
     pub(super) fn new(sources: Arc<Sources>, feeds: Feeds, limits: LiveLimits) -> Self {
         Self {
             by_key: DashMap::default(),
+            providers: Providers::default(),
             sources,
             feeds,
             memory: Arc::new(Memory::new(limits, |it| it.cache_megabytes)),
@@ -138,11 +142,34 @@ impl Copies {
         self.of(replica).iter().for_each(|copy| copy.shared.suspected.notify_one());
     }
 
-    /// Drops the copies that none of these replicas needs.
+    /// Like `note_write`, for the Shares of the provider with this logical cluster name.
+    pub fn note_providers_write(&self, cluster: &str, written: &Resource) {
+        let scope = Scope { namespace: written.namespace.clone(), name: written.name.clone() };
+        let copies = self.providers.copies(cluster).into_iter();
+        let of_type = copies.filter(|it| written.is(&it.replica.spec.group, &it.replica.spec.resource));
+        of_type.for_each(|copy| copy.note_write(Some(cluster), &scope));
+    }
+
+    pub fn usage_of_provider(&self, cluster: &str) -> ProviderUsage {
+        self.providers.usage(cluster)
+    }
+
+    /// Drops the copies of a provider's Shares that are not needed. `is_needed` is also told whether a copy is being read.
+    pub fn retain_of_provider(&self, cluster: &str, is_needed: impl Fn(&Replica, bool) -> bool) {
+        for copy in
+            self.providers.copies(cluster).iter().filter(|copy| !is_needed(&copy.replica, copy.is_leased()))
+        {
+            self.by_key.remove(&copy.replica.copy_key);
+        }
+    }
+
+    /// Drops the copies that none of these replicas needs, except those of Shares.
     pub fn retain(&self, replicas: &ReplicaSet) {
         let cached = replicas.all.iter().flat_map(Replica::and_combined).filter(|replica| replica.spec.cache);
         let wanted: HashSet<&Digest> = cached.map(|replica| &replica.copy_key).collect();
-        self.by_key.retain(|key, _| wanted.contains(key));
+        let is_of_share = |copy: &Arc<SourceCopy>| copy.shared.replica.spec.share.is_some();
+        self.by_key.retain(|key, copies| wanted.contains(key) || copies.iter().any(is_of_share));
+        self.providers.forget_unused();
     }
 
     /// Drops the copies that nobody has used since the last call.
@@ -183,7 +210,11 @@ impl Copies {
             return copy.clone();
         }
         let shared = Arc::new(Shared::new(replica.clone(), variant.into_owned()));
-        let (sources, feeds, memory) = (self.sources.clone(), self.feeds.clone(), self.memory.clone());
+        let memory = match &replica.spec.share {
+            Some(share) => self.providers.add(&share.cluster, &shared, &self.memory),
+            None => self.memory.clone(),
+        };
+        let (sources, feeds) = (self.sources.clone(), self.feeds.clone());
         let syncing = tokio::spawn(Syncer { shared: shared.clone(), sources, feeds, memory }.run());
         let _syncing = AbortOnDropHandle::new(syncing);
         let copy = Arc::new(SourceCopy { shared, was_used: true.into(), is_main: false.into(), _syncing });

@@ -54,11 +54,13 @@ impl Default for OpenApiCache {
 }
 
 impl Replicas {
+    /// `errors` say why further replicas may be missing from the `candidates`.
     pub async fn serve_document(
         self: &Arc<Self>,
         exchange: Box<Exchange>,
         document: Document,
         candidates: Candidates,
+        errors: Vec<Status>,
     ) -> Result<Response, Status> {
         let mut review = exchange.review(Attributes::workspace_access())?;
         // The server checks any impersonation when the document itself is requested.
@@ -68,7 +70,10 @@ impl Replicas {
         if let Err(refusal @ LookupError::Forbidden(_)) = consumer {
             return without_replicas(exchange, &document, refusal.into()).await;
         }
-        let found = self.find_matches(&mut review, candidates, Freshness::Cached).await.transpose();
+        let mut found = self.find_matches(&mut review, candidates, Freshness::Cached).await.transpose();
+        if let Some(Ok(matches)) = &mut found {
+            matches.errors.extend(errors);
+        }
         let Some(found) = found.filter(|found| !found.as_ref().is_ok_and(Matches::is_empty)) else {
             return exchange.forward().await;
         };

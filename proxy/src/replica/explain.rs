@@ -105,7 +105,7 @@ impl Replicas {
                 .served_types
                 .find(consumer, &resource.group, &resource.resource, Freshness::Cached)
                 .await;
-            let fix = "check its plural and its group, or add a replica to the config";
+            let fix = "check its plural and its group, or add a replica to the config, or have a provider make a Share";
             let unknown = || {
                 Failure::new(
                     "selector",

@@ -13,7 +13,8 @@ use crate::{
 impl Replicas {
     pub async fn serve_in_place(self: &Arc<Self>, exchange: Box<Exchange>) -> Result<Response, Status> {
         let resource = exchange.resource()?;
-        if let Some((consumer, mut follower)) = self.virtuals.followed(exchange.workspace()?)
+        if let Some((consumer, mut follower)) =
+            self.services.workspaces.followed_bindings(exchange.workspace()?)
             && let Ok(bindings) = follower.current()
         {
             match bindings.serving(&resource.group, &resource.resource).map(|(_, bound)| bound.is_stored) {

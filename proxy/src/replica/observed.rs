@@ -5,6 +5,8 @@ use std::sync::{
     atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
 };
 
+use tokio::sync::Notify;
+
 use crate::sync::lock;
 
 #[derive(Clone, Debug, thiserror::Error)]
@@ -30,6 +32,8 @@ pub struct Observed {
     is_ready: AtomicBool,
     /// Whether a read has contradicted the last probe.
     is_doubted: AtomicBool,
+    /// Notified when a copy is dropped or fails to load, and when a watch is refused.
+    pub source_lost: Notify,
 }
 
 impl Observed {

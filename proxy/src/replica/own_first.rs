@@ -18,29 +18,50 @@ use crate::{
     exchange::Exchange,
 };
 
+/// Returns the request for the workspace itself, and a copy of it if a 404 could be for a replica.
+pub fn split_own_request(
+    mut exchange: Box<Exchange>,
+) -> Result<(Box<Exchange>, Option<Box<Exchange>>), Status> {
+    let Resource { verb, name, subresource, ambiguous, .. } = exchange.resource()?;
+    let is_get = *verb == Verb::Get;
+    let may_be_replica = matches!(verb, Verb::Get | Verb::Update | Verb::Patch | Verb::Delete)
+        && name.is_some()
+        && subresource.as_deref().is_none_or(|name| name == "status")
+        && !ambiguous;
+    let again = may_be_replica.then(|| exchange.without_body());
+    // The server cannot parse a cursor, and its present state is at least as new.
+    if is_get && exchange.info.query.get("resourceVersion").and_then(ViewCursor::parse).is_some() {
+        exchange = exchange.with_parameter("resourceVersion", "")?;
+    }
+    Ok((exchange, again))
+}
+
 impl Replicas {
     pub(super) async fn serve_own_first(
         self: &Arc<Self>,
-        mut exchange: Box<Exchange>,
+        exchange: Box<Exchange>,
         candidates: Candidates,
     ) -> Result<Response, Status> {
-        let Resource { verb, name, subresource, ambiguous, .. } = exchange.resource()?;
-        let is_get = *verb == Verb::Get;
-        let may_be_replica = matches!(verb, Verb::Get | Verb::Update | Verb::Patch | Verb::Delete)
-            && name.is_some()
-            && subresource.as_deref().is_none_or(|name| name == "status")
-            && !ambiguous;
-        let again = may_be_replica.then(|| exchange.without_body());
-        // The server cannot parse a cursor, and its present state is at least as new.
-        if is_get && exchange.info.query.get("resourceVersion").and_then(ViewCursor::parse).is_some() {
-            exchange = exchange.with_parameter("resourceVersion", "")?;
-        }
+        let (exchange, again) = split_own_request(exchange)?;
         let own = self.forward(exchange).await?;
-        let Some(again) = again.filter(|_| own.status() == StatusCode::NOT_FOUND) else { return Ok(own) };
+        match again.filter(|_| own.status() == StatusCode::NOT_FOUND) {
+            Some(again) => self.serve_after_not_found(again, own, Ok(candidates)).await,
+            None => Ok(own),
+        }
+    }
+
+    /// `own` is the workspace's 404 for the request that `again` is a copy of.
+    pub async fn serve_after_not_found(
+        &self,
+        again: Box<Exchange>,
+        own: Response,
+        candidates: Result<Candidates, Status>,
+    ) -> Result<Response, Status> {
+        let is_get = again.info.verb() == Some(Verb::Get);
         // A server that lacks the type responds in plain text, which clients do not take for a missing object.
         let lacks_type =
             own.headers().get(CONTENT_TYPE).is_some_and(|it| it.as_bytes().starts_with(b"text/plain"));
-        match self.serve_if_visible(again, candidates, lacks_type).await {
+        match async { self.serve_if_visible(again, candidates?, lacks_type).await }.await {
             Ok(Some(response)) => Ok(response),
             // A 404 would say that the replica is gone, when it cannot be read.
             Err(status) if is_get && !matches!(status.code.as_u16(), 400 | 401 | 403 | 404) => Err(status),

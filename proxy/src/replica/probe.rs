@@ -5,8 +5,14 @@ use std::{collections::HashMap, sync::Arc};
 use futures_util::{StreamExt, stream};
 use serde::de::IgnoredAny;
 
-use super::{Freshness, Replica, ReplicaMatch, ReplicaSet, Replicas, SourceError, copy::Phase};
-use crate::api::collection_path;
+use super::{
+    Freshness, Replica, ReplicaMatch, ReplicaSet, Replicas, SourceError, copy::Phase, source::ListParams,
+};
+use crate::{
+    api::{accept::Format, collection_path, query::Query},
+    rewrite::{ListPart, ListSplitter},
+    upstream::{Error, Reader},
+};
 
 const CONCURRENT_PROBES: usize = 16;
 
@@ -26,6 +32,36 @@ impl Replicas {
         let probes = stream::iter(groups.into_values().collect::<Vec<_>>());
         probes.for_each_concurrent(CONCURRENT_PROBES, |group| self.probe_group(group)).await;
         replicas.all.iter().all(|replica| replica.observed.is_known_to_be_ready())
+    }
+
+    /// The size of the replica's objects as JSON. The list is cut short once that exceeds `limit`.
+    pub async fn measure(&self, replica: &Replica, limit: usize) -> Result<usize, Error> {
+        let source = match self.sources.info(replica, Freshness::Cached).await {
+            Err(SourceError::Unavailable(cause)) => return Err(Error::Broken(cause)),
+            Err(_not_served) => return Ok(0),
+            Ok(source) => source,
+        };
+        let resource = replica.collection(&source.served.versions[0].name);
+        let params = ListParams {
+            resource: &resource,
+            namespace: replica.reads.namespaces.iter().flatten().next().map(String::as_str),
+            label_selector: replica.reads.selector.as_ref().map(|selector| selector.as_str().to_owned()),
+            field_selector: None,
+            format: Format::Object,
+            include_object: false,
+            options: Query::default(),
+        };
+        let (mut list, mut bytes) = (Reader::<ListSplitter>::new(source.origin.list(&params).await?), 0);
+        while bytes <= limit
+            && let Some(parts) = list.next().await?
+        {
+            for part in parts {
+                if let ListPart::Item { raw, .. } = part {
+                    bytes += raw.len();
+                }
+            }
+        }
+        Ok(bytes)
     }
 
     async fn probe_group(&self, group: Vec<Arc<Replica>>) {

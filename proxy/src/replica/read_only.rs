@@ -34,7 +34,7 @@ pub fn refuse_all_but_reads(about: impl Fn() -> String, resource: &Resource) -> 
 }
 
 impl Replica {
-    pub(super) fn about(&self) -> String {
+    pub fn about(&self) -> String {
         format!("{} is the read-only replica {:?}", self.resource(), self.spec.name)
     }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use crate::{api::labels::Selector, config::ReplicaSpec, rewrite::is_tracking_label};
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Reads {
     /// The selector that the source applies.
     pub selector: Option<Selector>,
@@ -55,6 +55,7 @@ fn namespaces_of_view(specs: &[&ReplicaSpec]) -> Option<Vec<String>> {
         names.extend(spec.from_namespace.as_ref().map(std::slice::from_ref).or(spec.namespaces.as_deref())?);
     }
     // A request has one watch on the source. If it can need two namespaces, that has to be a watch of all.
-    let may_need_several = specs.iter().any(|spec| spec.merge || spec.from_namespace.is_some());
+    let may_need_several =
+        specs.iter().any(|spec| spec.merge || spec.from_namespace.is_some() || spec.share.is_some());
     (names.len() == 1 || !may_need_several).then(|| names.into_iter().cloned().collect())
 }

@@ -12,7 +12,7 @@ use crate::{
     api::{
         labels::Selector,
         qualified_resource,
-        request::{Document, Resource},
+        request::{Document, Resource, Verb},
     },
     config::{Namespaced, ReplicaSpec},
     digest::{self, Digest},
@@ -37,7 +37,7 @@ pub struct Replica {
     pub view_key: Digest,
     /// Equal for replicas that can share a copy.
     pub copy_key: Digest,
-    pub observed: Observed,
+    pub observed: Arc<Observed>,
 }
 
 #[derive(Default)]
@@ -67,10 +67,14 @@ impl ReplicaSet {
                 Some(&unchanged) => unchanged.clone(),
                 None => Arc::new(Replica::compile(spec.clone(), Reads::of(&[spec])?, combined.cloned())?),
             };
-            set.by_resource.entry(spec.resource.clone()).or_default().push(replica.clone());
-            set.all.push(replica);
+            set.add(replica);
         }
         Ok(set)
+    }
+
+    pub fn add(&mut self, replica: Arc<Replica>) {
+        self.by_resource.entry(replica.spec.resource.clone()).or_default().push(replica.clone());
+        self.all.push(replica);
     }
 
     /// The replicas of this type and namespace, whatever their consumers.
@@ -127,8 +131,10 @@ impl Replica {
             consumer_label,
             keep,
             consumers,
+            share,
         } = &spec;
-        let of_source = format!("{:?}", (group, resource, source, namespaced, spec.names_namespaces()));
+        let of_source =
+            format!("{:?}", (group, resource, source, share, namespaced, spec.names_namespaces()));
         let of_selection = (name, label_selector, namespaces, shadow, keep_bookkeeping, &consumers.bound_to);
         let of_view = format!("{:?}", (of_selection, merge, from_namespace, consumer_label, keep));
         Ok(Self {
@@ -137,11 +143,40 @@ impl Replica {
             source_key: digest::of([&of_source]),
             copy_key: digest::of([&of_source, &format!("{reads:?}")]),
             view_key: digest::of([of_source, of_view]),
-            observed: Observed::default(),
+            observed: Arc::default(),
             spec,
             reads,
             combined,
         })
+    }
+
+    /// Compiles a replica that adds up with no other.
+    pub fn alone(spec: ReplicaSpec) -> Result<Self, String> {
+        let reads = Reads::of(&[&spec])?;
+        Self::compile(spec, reads, None)
+    }
+
+    /// This replica as one consumer gets it: in these namespaces, and perhaps read through `combined`.
+    /// It keeps its source and its copy.
+    pub fn for_consumer(
+        &self,
+        namespaces: Option<Vec<String>>,
+        combined: Option<Arc<Self>>,
+    ) -> Result<Self, String> {
+        let own =
+            Self::compile(ReplicaSpec { namespaces, ..self.spec.clone() }, self.reads.clone(), combined)?;
+        Ok(Self {
+            source_key: self.source_key,
+            copy_key: self.copy_key,
+            observed: self.observed.clone(),
+            ..own
+        })
+    }
+
+    /// Like `combine`, for Shares. The first one's user reads the objects of them all.
+    pub fn combine_shares(replicas: &[&Self]) -> Result<Self, String> {
+        let specs: Vec<_> = replicas.iter().map(|replica| &replica.spec).collect();
+        Ok(Self { observed: replicas[0].observed.clone(), ..Self::combine(&specs)? })
     }
 
     /// A stand-in that no consumer has, and through which the objects of all of `specs` are read.
@@ -180,12 +215,26 @@ impl Replica {
         qualified_resource(&self.spec.group, &self.spec.resource)
     }
 
+    /// A list of the replica's type in all namespaces.
+    pub fn collection(&self, version: &str) -> Resource {
+        Resource {
+            verb: Verb::List,
+            group: self.spec.group.clone(),
+            version: version.to_owned(),
+            namespace: None,
+            resource: self.spec.resource.clone(),
+            name: None,
+            subresource: None,
+            ambiguous: false,
+        }
+    }
+
     /// A source is never its own consumer.
     pub fn is_source(&self, path: &str) -> bool {
         path == self.spec.source.path()
     }
 
-    fn may_serve(&self, to: &Destination) -> bool {
+    pub fn may_serve(&self, to: &Destination) -> bool {
         let is_source = matches!(&to.scope, Scope::Path(path) if self.is_source(path));
         to.consumer().is_some() && !is_source && self.spec.consumers.may_match(to)
     }

@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     api::{
-        Response, Rewritten, Status, accept,
+        Response, Status,
         ending::{Ending, end_on},
         labels::as_if_absent,
         request::{Target, Verb},
@@ -130,7 +130,8 @@ impl Replicas {
         let (verb, options) =
             (resource.verb, Options::parse(&resource, &exchange.info.query, &exchange.head.headers)?);
         let caller = Some((&review.identity, exchange.trace.clone()));
-        let read = ViewRead::open(self, matches, resource, options, caller).await;
+        let mut read = ViewRead::open(self, matches, resource, options, caller).await;
+        read.iter_mut().for_each(|read| read.withdrawal = exchange.head.extensions.get().cloned());
         let served = read.as_ref().map(|read| Served::by(read.source())).unwrap_or_default();
         let outcome = match async { read?.respond(self, review).await }.await {
             // The source lacks the type or this version of it, so the workspace's own objects are all there is.
@@ -173,21 +174,13 @@ impl Replicas {
 
     async fn forward_until_bound(
         self: &Arc<Self>,
-        mut exchange: Box<Exchange>,
+        exchange: Box<Exchange>,
         not_bound: NotBound,
     ) -> Result<Response, Status> {
         if exchange.info.verb() != Some(Verb::Watch) || not_bound.is_empty() {
             return self.forward(exchange).await;
         }
-        // No event can be added to a tunnel, so the proxy serves this WebSocket itself.
-        let is_websocket = exchange.is_upgrade();
-        if is_websocket {
-            let accept = accept::json_only(&exchange.head.headers)?;
-            exchange = exchange.without_upgrade().accepting(accept);
-        }
-        let mut response = self.forward(exchange).await?;
-        (is_websocket && response.status() == StatusCode::OK)
-            .then(|| response.extensions_mut().insert(Rewritten));
+        let response = exchange.without_tunnel(|exchange| self.forward(exchange)).await?;
         Ok(end_when_bound(response, not_bound, true))
     }
 

@@ -15,7 +15,7 @@ use std::{
 };
 
 pub use feed::{Change, FeedGroup, Feeds, Subscription, Topic};
-use http::StatusCode;
+use http::{HeaderValue, StatusCode};
 pub use list_limit::ListLimit;
 pub use object::{CommonEdits, REPLICA_ANNOTATION, SourceObject};
 pub use origin::{History, ListParams, Origin};
@@ -29,7 +29,7 @@ pub use super::observed::SourceError;
 use crate::{
     api::Status,
     cache::{Cache, FOREVER},
-    config::{LiveLimits, Namespaced},
+    config::{LiveLimits, Namespaced, ShareId},
     digest::Digest,
     log::warn_once,
     sync::lock,
@@ -132,6 +132,7 @@ impl Sources {
         let spec = &replica.spec;
         let mut workspace =
             self.workspaces.resolve(spec.source.path()).await.map_err(SourceError::unavailable)?;
+        let user = spec.share.as_ref().map(|share| user_of(share, &workspace)).transpose()?;
         let mut slice = None;
         if let Some(reference) = &spec.source.endpoint_slice {
             let slice = slice.insert(Slice::read(&self.workspaces, &workspace, reference).await?);
@@ -157,7 +158,7 @@ impl Sources {
         let new_limit = async || (Arc::new(ListLimit::new(max_lists)), FOREVER);
         let lists = self.list_limits.get_or_load((spec.source.path().to_owned(), max_lists), new_limit).await;
         let info = SourceInfo {
-            origin: Origin::workspace(&workspace, None, state.history.clone()),
+            origin: Origin { user, ..Origin::workspace(&workspace, None, state.history.clone()) },
             workspace,
             served,
             endpoints: slice.map(|it| it.urls),
@@ -166,6 +167,15 @@ impl Sources {
         };
         Ok((info, ttl))
     }
+}
+
+/// The `Impersonate-User` header for reading a Share's objects.
+pub fn user_of(share: &ShareId, provider: &Workspace) -> Result<HeaderValue, SourceError> {
+    // That impersonation would take the place of this one, and the Share would be read with the proxy's rights.
+    if provider.backend.own.impersonates() {
+        return Err(SourceError::unavailable("Shares need an upstream.kubeconfig whose user has no `as`"));
+    }
+    share.user().try_into().map_err(SourceError::unavailable)
 }
 
 impl SourceError {

@@ -22,6 +22,7 @@ pub use held::Pool;
 use own::OwnRequests;
 use projection::Projection;
 use request::ListRequest;
+use tokio_util::sync::CancellationToken;
 pub use watch::Dispatchers;
 
 use super::{
@@ -58,7 +59,12 @@ pub struct ViewRead {
     /// For the replicas with `boundTo`, except the first replica's, which `source` has.
     bindings: Vec<BindingWatch>,
     pool: Arc<Pool>,
+    pub withdrawal: Option<Withdrawal>,
 }
+
+/// In a watch request's extensions. Once it is cancelled, the watch sends DELETED events for all replicas, and ends.
+#[derive(Clone, Default)]
+pub struct Withdrawal(pub CancellationToken);
 
 impl ViewRead {
     /// With a `caller`, a list or a watch of replicas with `merge` also has the objects that it reads in the consumer.
@@ -105,7 +111,8 @@ impl ViewRead {
         });
         let (bindings, pool) =
             (bindings.into_iter().flatten().map(|it| *it).collect(), replicas.pool.clone());
-        let read = Box::new(Self { source, projection, own, resource, options, bindings, pool });
+        let read =
+            Box::new(Self { source, projection, own, resource, options, bindings, pool, withdrawal: None });
         if read.own.is_none() && !read.projection.fields.is_on_keys(is_namespaced) {
             read.check_field_selector().await?;
         }
@@ -190,5 +197,6 @@ fn config_digest(source: &Read, replicas: &[Arc<Replica>]) -> u64 {
     });
     let clusters =
         [&source.consumer].into_iter().chain(source.rerouted.as_ref().map(|it| &it.source.workspace));
-    digest::short(clusters.map(|cluster| cluster.name.clone()).chain(described))
+    let shares = replicas.iter().filter_map(|replica| Some(replica.spec.share.as_ref()?.uid.clone()));
+    digest::short(clusters.map(|cluster| cluster.name.clone()).chain(described).chain(shares))
 }

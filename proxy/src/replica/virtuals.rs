@@ -90,13 +90,6 @@ impl Virtuals {
         }
     }
 
-    /// The workspace's APIBindings, if the proxy is already watching them. No I/O.
-    pub fn followed(&self, name_or_path: &str) -> Option<(Arc<Workspace>, Follower<Bindings>)> {
-        let consumer = self.workspaces.last_verified(name_or_path)?;
-        let bindings = self.workspaces.trackers.live_bindings(&consumer.name)?;
-        Some((consumer, bindings))
-    }
-
     /// Finds out how the workspace serves a type. `was_served` means that a read of it has just succeeded.
     /// Only then is "no binding serves it" cached, since the list of bindings is newer than that read.
     pub async fn find(

@@ -15,7 +15,7 @@ use std::{
 
 use driver::Driver;
 pub use driver::PART_BYTES;
-use futures_util::future::OptionFuture;
+
 use http::StatusCode;
 pub use retry::Outage;
 pub use stop::Stop;
@@ -115,7 +115,7 @@ impl Lifetime {
                 biased;
                 () = until(self.deadline.map(|deadline| deadline + GRACE)) => Ok(()),
                 // The client resumes without the copy, and the source decides what it gets.
-                Some(()) = OptionFuture::from(self.copy.as_ref().map(CancellationToken::cancelled)) => Ok(()),
+                Some(()) = self.copy_dropped() => Ok(()),
                 status = replicas.services.authorizer.revoked(review) => Err(Stop::Error(status)),
                 Some(why) = self.superseded(replicas) => Err(Stop::relist(&why)),
             }
@@ -137,6 +137,14 @@ impl Lifetime {
             }
             Err(Stop::Source(error)) => Err(BoxError::from(error)),
         }
+    }
+
+    async fn copy_dropped(&self) -> Option<()> {
+        self.copy.as_ref()?.cancelled().await;
+        if self.replicas.iter().any(|replica| replica.spec.share.is_some()) {
+            Box::pin(sleep(retry::WITHDRAWAL_WAIT)).await;
+        }
+        Some(())
     }
 
     /// Returns the reason once the consumer serves the type itself, or the type's scope has changed. A removed

@@ -15,6 +15,7 @@ use crate::{
     api::{Response, Status, body, json_response},
     metrics::METRICS,
     pipeline::{Generation, Pipeline},
+    share::Shares,
     sync::lock,
 };
 
@@ -69,6 +70,7 @@ async fn respond(admin: &AdminState, path: &str) -> Result<Response, Status> {
             let Generation { services, rules, replicas, .. } = &*generation;
             let trackers = &services.workspaces.trackers;
             let samples: Vec<_> = rules.replicas.all.iter().map(|replica| replicas.sample(replica)).collect();
+            Shares::sample(rules.shares.as_deref());
             METRICS.tracked.set(trackers.count() as i64);
             METRICS.index_age.set(trackers.longest_outage().as_secs_f64());
             text(METRICS.encode(&samples), OPEN_METRICS)

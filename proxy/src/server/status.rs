@@ -20,6 +20,7 @@ pub async fn document(
         "upstreams": upstreams,
         "shards": shards,
         "replicas": described,
+        "shares": rules.shares.as_ref().map(|shares| shares.describe()),
         "policies": rules.policies.iter().flat_map(|policy| policy.explain(None)).map(policy).collect::<Value>(),
         "virtualResources": replicas.describe_virtual_resources(),
         "trackedWorkspaces": workspaces.trackers.describe(),

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use bytes::Bytes;
 use futures_util::{TryFutureExt, future::BoxFuture};
 use http::{HeaderMap, HeaderValue, Method, StatusCode, Uri, header};
-use serde::de::DeserializeOwned;
+use serde::de::{DeserializeOwned, IgnoredAny};
 
 use super::{Chunks, Error, Login, Role, dial, retry::Outage, sender::Sender, with_timeout};
 use crate::{
@@ -166,6 +166,14 @@ impl Client {
     ) -> Result<T, Error> {
         headers.insert(header::CONTENT_TYPE, JSON);
         self.exchange_json(Method::POST, target, headers, body.to_string().into()).await
+    }
+
+    pub async fn merge_patch(&self, target: &str, patch: &serde_json::Value) -> Result<(), Error> {
+        let media_type = HeaderValue::from_static("application/merge-patch+json");
+        let headers = HeaderMap::from_iter([(header::CONTENT_TYPE, media_type)]);
+        self.exchange_json::<IgnoredAny>(Method::PATCH, target, headers, patch.to_string().into())
+            .await
+            .map(drop)
     }
 
     async fn exchange_json<T: DeserializeOwned>(

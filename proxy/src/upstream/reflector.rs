@@ -8,6 +8,7 @@ mod store;
 
 use std::{
     borrow::Cow,
+    collections::HashSet,
     sync::{Arc, Mutex},
     time::Duration,
 };
@@ -131,6 +132,17 @@ impl<T: Contents> Reflector<T> {
 
     pub fn state(&self, key: &str) -> State<T> {
         lock(&self.shared.store).state(key)
+    }
+
+    /// Returns the keys of the partitions that have changed since the last call, or at the first call, of all.
+    /// `signal` is notified of later changes.
+    pub fn take_changed(&self, signal: &Arc<Notify>) -> HashSet<Box<str>> {
+        lock(&self.shared.store).take_changed(signal)
+    }
+
+    /// Asks a failing reflector to try again soon.
+    pub fn request_retry(&self) {
+        self.shared.requested.notify_one();
     }
 }
 
@@ -273,8 +285,10 @@ impl<T: Contents> Shared<T> {
                     ListPart::Item { raw, .. } => {
                         let item = Item::parse(&raw, false)?;
                         let key = partition_key(&item, partition_by)?;
-                        listing.parts.entry(key.into()).or_default().put(&item.name()?, &raw)?;
-                        size += 1;
+                        let part = listing.parts.entry(key.into()).or_default();
+                        let before = part.len();
+                        part.put(&item.name()?, &raw)?;
+                        size = size + part.len() - before;
                     }
                     ListPart::Field(key, raw) if key == "metadata" => meta = Some(ListMeta::parse(&raw)?),
                     _ => {}

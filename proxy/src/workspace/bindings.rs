@@ -11,6 +11,11 @@ use crate::{
     upstream::reflector::Contents,
 };
 
+/// The start of an annotation with which a consumer asks for a Share of ConfigMaps or Secrets.
+pub const SHARE_ANNOTATION: &str = "sharing.vwproxy.io/";
+/// Those annotations of one binding count up to this size together.
+const MAX_ASKED_BYTES: usize = 16 << 10;
+
 #[derive(Clone, Default)]
 pub struct Bindings(Arc<BTreeMap<Box<str>, Arc<Binding>>>);
 
@@ -20,6 +25,10 @@ pub struct Binding {
     /// A digest of the binding's name and resourceVersion.
     version: u64,
     resources: Vec<BoundResource>,
+    /// Its `creationTimestamp`, which sorts as text.
+    pub created: Box<str>,
+    /// The annotations with which the consumer asks for Shares, as each Share's name and the value.
+    asked_for: Vec<(Box<str>, Box<str>)>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -42,6 +51,10 @@ impl Bindings {
     /// The binding to `export`, if its phase is `Bound`.
     pub fn bound_to(&self, export: &Export) -> Option<&Arc<Binding>> {
         self.0.values().find(|binding| binding.is_bound && binding.export == *export)
+    }
+
+    pub fn all_bound(&self) -> impl Iterator<Item = &Arc<Binding>> {
+        self.0.values().filter(|binding| binding.is_bound)
     }
 
     /// Whether there is a binding to `export`, in any phase.
@@ -71,6 +84,16 @@ impl Binding {
         self.resources.iter().find(|bound| bound.resource == resource && bound.group == group)
     }
 
+    /// The value of the annotation that asks for this Share.
+    pub fn asks_for(&self, share: &str) -> Option<&str> {
+        self.asked_for.iter().find(|(name, _)| **name == *share).map(|(_, value)| &**value)
+    }
+
+    /// Each Share's name, and the value of its annotation.
+    pub fn asked_for(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.asked_for.iter().map(|(name, value)| (&**name, &**value))
+    }
+
     /// Parses an APIBinding. The export's cluster is taken from the status, which tenants cannot write.
     fn read(object: &Value) -> Self {
         let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
@@ -83,7 +106,17 @@ impl Binding {
                 schema: text(&bound["schema"]["UID"]),
                 identity_hash: text(&bound["schema"]["identityHash"]),
             });
+        let annotations = object["metadata"]["annotations"].as_object().into_iter().flatten();
+        let mut bytes = 0;
+        let asked_for = annotations
+            .filter_map(|(key, value)| Some((key.strip_prefix(SHARE_ANNOTATION)?, value.as_str()?)))
+            .take_while(|(name, value)| {
+                bytes += SHARE_ANNOTATION.len() + name.len() + value.len();
+                bytes <= MAX_ASKED_BYTES
+            });
         Self {
+            asked_for: asked_for.map(|(name, value)| (name.into(), value.into())).collect(),
+            created: text(&object["metadata"]["creationTimestamp"]).into(),
             export: Export {
                 cluster: text(&status["apiExportClusterName"]),
                 name: text(&object["spec"]["reference"]["export"]["name"]),

@@ -5,7 +5,7 @@ use std::{borrow::Cow, sync::Arc, time::Duration};
 use tokio::{sync::Semaphore, task::JoinHandle, time::timeout};
 
 use super::{
-    Backend, Backends, Export, LOGICAL_CLUSTERS, Shards, Tracked, Workspace, router,
+    Backend, Backends, Bindings, Export, Follower, LOGICAL_CLUSTERS, Shards, Tracked, Workspace, router,
     served_types::ServedTypes, trackers::Trackers,
 };
 use crate::{
@@ -211,6 +211,13 @@ impl Workspaces {
             Some(plain) => Some(plain.clone()),
             None => self.verified.get(name_or_path),
         }
+    }
+
+    /// The workspace and its APIBindings, if connected watches already cover them. No I/O.
+    pub fn followed_bindings(&self, name_or_path: &str) -> Option<(Arc<Workspace>, Follower<Bindings>)> {
+        let workspace = self.last_verified(name_or_path)?;
+        let bindings = self.trackers.live_bindings(&workspace.name)?;
+        Some((workspace, bindings))
     }
 
     /// The workspace's path if that is known with no I/O, and otherwise `name_or_path` itself.

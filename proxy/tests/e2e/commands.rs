@@ -223,6 +223,11 @@ pub async fn shipped_files_are_current() {
     let config = repository().join("config");
     let shipped = std::fs::read_to_string(config.join("schema.json")).unwrap();
     assert!(setup.run("schema").await.ok() == shipped, "run: cargo run -- schema > config/schema.json");
+    let shipped = std::fs::read_to_string(config.join("shares/export.yaml")).unwrap();
+    assert!(
+        setup.run("schema --shares").await.ok() == shipped,
+        "run: cargo run -- schema --shares > config/shares/export.yaml"
+    );
     for sample in ["gateway.yaml", "sidecar.yaml"] {
         setup.write(sample, std::fs::read(config.join(sample)).unwrap());
         setup.run(&format!("check --offline --config {sample}")).await.ok();

@@ -14,6 +14,7 @@ pub mod replication;
 pub mod scene;
 pub mod servers;
 pub mod shards;
+pub mod sharing;
 pub mod space;
 #[path = "../support/store.rs"]
 pub mod store;

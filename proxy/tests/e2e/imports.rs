@@ -11,7 +11,7 @@ use regex::Regex;
 use crate::harness::process::repository;
 
 /// From the top down, as in `docs/architecture.md`. A module may use those after it.
-const LAYERS: &str = "fuzz bench cli app server pipeline policy replica stamp discovery exchange checker auth workspace \
+const LAYERS: &str = "fuzz bench cli app server pipeline policy share replica stamp discovery exchange checker auth workspace \
     upstream tls rewrite config expression api files fair_semaphore cache rate socket digest log metrics sync";
 
 pub async fn imports_go_downward() {

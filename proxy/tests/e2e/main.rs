@@ -47,6 +47,8 @@ mod providers;
 mod reading;
 mod replication;
 mod routing;
+mod share_guards;
+mod shares;
 mod shipping;
 mod stamping;
 mod system_bindings;
@@ -100,6 +102,13 @@ fn main() -> ExitCode {
             )+}
         };
     }
+    macro_rules! on {
+        ($topologies:expr, $module:ident: $($name:ident),+ $(,)?) => {
+            for topology in $topologies {$(
+                trial!(format!("{}::{} [{topology:?}]", stringify!($module), stringify!($name)), $module::$name(topology));
+            )+}
+        };
+    }
     macro_rules! with_admission_modes {
         ($stages:expr, $module:ident: $name:ident) => {
             for (topology, mode) in $stages {
@@ -130,20 +139,19 @@ fn main() -> ExitCode {
             conformance::every_client_follows_every_change(Scene::new(topology).await).await
         });
     }
-    for topology in [Sharded, Indexed, Routed] {
-        let name = format!("providers::a_controller_sees_every_shards_consumers [{topology:?}]");
-        trial!(name, providers::a_controller_sees_every_shards_consumers(topology));
-    }
-    for topology in [Kcp, Sharded, Routed] {
-        let name = format!("providers::published_urls_start_with_their_shards [{topology:?}]");
-        trial!(name, providers::published_urls_start_with_their_shards(topology));
-        let name = format!("providers::a_shard_written_back_keeps_its_url [{topology:?}]");
-        trial!(name, providers::a_shard_written_back_keeps_its_url(topology));
-    }
-    for topology in [Wildcard, Sharded, Routed] {
-        let name = format!("providers::paths_follow_the_life_of_a_workspace [{topology:?}]");
-        trial!(name, providers::paths_follow_the_life_of_a_workspace(topology));
-    }
+    alone!(share_guards: a_lost_shard_gives_503_and_spares_other_providers);
+    on!([Sharded], share_guards: a_proxy_in_masters_lends_no_rights, a_provider_made_again_inherits_no_consumers);
+    on!([Sharded], shares: shares_past_the_limits_are_refused_alone_and_instances_agree);
+    on!([Sharded, Routed], shares: three_users_go_from_nothing_to_kubectl_get);
+    on!([Sharded, Indexed], share_guards:
+        a_share_reaches_only_the_bound_and_takes_no_type_away,
+        configmaps_and_secrets_show_only_where_they_are_asked_for,
+        the_first_request_after_a_start_finds_the_share,
+    );
+    on!([Kcp], shares: the_schema_refuses_mistakes_at_write_time, check_names_what_shares_lack);
+    on!([Sharded, Indexed, Routed], providers: a_controller_sees_every_shards_consumers);
+    on!([Kcp, Sharded, Routed], providers: published_urls_start_with_their_shards, a_shard_written_back_keeps_its_url);
+    on!([Wildcard, Sharded, Routed], providers: paths_follow_the_life_of_a_workspace);
     staged!([Wildcard, Sharded, Indexed, Routed], consumers: a_binding_gives_and_takes_the_replica, only_a_verified_type_counts);
     staged!([Kcp, PlainSource], consumers: conditions_follow_the_type);
     staged!([Kcp], consumers: a_binding_leaves_a_consumers_own_type_alone);

@@ -11,6 +11,8 @@ pub struct Memory {
     pub limits: LiveLimits,
     megabytes: fn(&Limits) -> usize,
     used: AtomicUsize,
+    /// The larger limit that this one is a part of.
+    whole: Option<Arc<Self>>,
 }
 
 /// One copy's share, which is given back when this is dropped.
@@ -26,20 +28,40 @@ pub struct DoesNotFit {
 
 impl Memory {
     pub fn new(limits: LiveLimits, megabytes: fn(&Limits) -> usize) -> Self {
-        Self { limits, megabytes, used: AtomicUsize::new(0) }
+        Self { limits, megabytes, used: AtomicUsize::new(0), whole: None }
+    }
+
+    /// A part of this memory for one provider's Shares. Objects take more room than their JSON, and Tables come on top.
+    pub fn for_provider(self: &Arc<Self>) -> Arc<Self> {
+        Arc::new(Self {
+            whole: Some(self.clone()),
+            ..Self::new(self.limits.clone(), |it| 2 * it.share_megabytes)
+        })
     }
 
     pub fn room(&self) -> usize {
-        self.limit().saturating_sub(self.used.load(Relaxed))
+        let own = self.limit().saturating_sub(self.used.load(Relaxed));
+        self.whole.as_ref().map_or(own, |whole| own.min(whole.room()))
     }
 
     /// The bytes by which the copies exceed the limit, as they can after a reload.
     pub fn excess(&self) -> usize {
-        self.used.load(Relaxed).saturating_sub(self.limit())
+        let own = self.used.load(Relaxed).saturating_sub(self.limit());
+        self.whole.as_ref().map_or(own, |whole| own.max(whole.excess()))
     }
 
     pub fn reservation(self: &Arc<Self>) -> Reservation {
         Reservation { memory: self.clone(), bytes: 0 }
+    }
+
+    /// Changes one reservation from `own` to `bytes`. Shrinking never fails.
+    fn resize(&self, own: usize, bytes: usize) -> Result<(), DoesNotFit> {
+        let limit = self.limit();
+        let resized = |used: usize| Some(used - own + bytes).filter(|used| *used <= limit || bytes <= own);
+        let outcome = self.used.fetch_update(Relaxed, Relaxed, resized);
+        outcome.map_err(|used| DoesNotFit { room: limit.saturating_sub(used - own) })?;
+        let outcome = self.whole.as_ref().map_or(Ok(()), |whole| whole.resize(own, bytes));
+        outcome.inspect_err(|_| _ = self.used.fetch_sub(bytes - own, Relaxed))
     }
 
     fn limit(&self) -> usize {
@@ -49,10 +71,7 @@ impl Memory {
 
 impl Reservation {
     pub fn resize(&mut self, bytes: usize) -> Result<(), DoesNotFit> {
-        let (limit, own) = (self.memory.limit(), self.bytes);
-        let resized = |used: usize| Some(used - own + bytes).filter(|used| *used <= limit || bytes <= own);
-        let outcome = self.memory.used.fetch_update(Relaxed, Relaxed, resized);
-        outcome.map_err(|used| DoesNotFit { room: limit.saturating_sub(used - own) })?;
+        self.memory.resize(self.bytes, bytes)?;
         self.bytes = bytes;
         Ok(())
     }
@@ -64,6 +83,6 @@ impl Reservation {
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        self.memory.used.fetch_sub(self.bytes, Relaxed);
+        _ = self.resize(0);
     }
 }

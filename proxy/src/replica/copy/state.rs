@@ -21,7 +21,7 @@ use crate::{
     api::{
         accept::Format,
         query::{Query, name_selector},
-        request::{Resource, Verb},
+        request::Resource,
     },
     replica::{
         Replica,
@@ -100,16 +100,7 @@ pub struct Contents {
 
 impl Shared {
     pub fn new(replica: Arc<Replica>, variant: Variant<'static>) -> Self {
-        let resource = Resource {
-            verb: Verb::List,
-            group: replica.spec.group.clone(),
-            version: variant.version.to_string(),
-            namespace: None,
-            resource: replica.spec.resource.clone(),
-            name: None,
-            subresource: None,
-            ambiguous: false,
-        };
+        let resource = replica.collection(&variant.version);
         let (since, writes) = (Instant::now(), Writes::default());
         let state = State {
             phase: Phase::Loading,

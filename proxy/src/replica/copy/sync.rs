@@ -53,11 +53,13 @@ impl Syncer {
                 Stop::Dropped(why) => (Phase::Unavailable, why.clone()),
                 Stop::DoesNotFit(DoesNotFit { room }) => {
                     let kibibytes = room >> 10;
+                    let limit = match shared.replica.spec.share {
+                        Some(_) => "limits.cacheMegabytes or limits.shareMegabytes",
+                        None => "limits.cacheMegabytes",
+                    };
                     (
                         Phase::TooLarge,
-                        format!(
-                            "it needs more than the {kibibytes} KiB that limits.cacheMegabytes leaves it"
-                        ),
+                        format!("it needs more than the {kibibytes} KiB that {limit} leaves it"),
                     )
                 }
                 Stop::UnknownDates => (Phase::Unavailable, "its Tables have dates other than the age".into()),
@@ -68,6 +70,7 @@ impl Syncer {
                 warn_once(&format!("replica {name:?} has no copy of its {version} {held}: {message}"));
             }
             shared.unload(phase, message);
+            shared.replica.observed.source_lost.notify_one();
             if started.elapsed() > PROBE_INTERVAL {
                 backoff.reset();
             }

@@ -158,7 +158,10 @@ impl Read {
             Some(401 | 403) => {
                 let needed =
                     if source.endpoints.is_some() { "apiexports/content".into() } else { replica.resource() };
-                format!("vwproxy needs get, list and watch on {needed} there")
+                match &replica.spec.share {
+                    Some(share) => format!("{} needs list and watch on {needed} there", share.user()),
+                    None => format!("vwproxy needs get, list and watch on {needed} there"),
+                }
             }
             Some(code) => format!("it answered {code}"),
             None => error.to_string(),

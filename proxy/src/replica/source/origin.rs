@@ -23,7 +23,7 @@ use crate::{
         request::{Resource, Verb},
         trace::Trace,
     },
-    auth::Identity,
+    auth::{IMPERSONATE_USER, Identity},
     replica::page::server_token,
     rewrite::{Malformed, WatchSplitter},
     sync::lock,
@@ -43,6 +43,8 @@ pub struct Origin {
     pub(super) prefix: Arc<str>,
     /// With `None`, the proxy reads as itself.
     pub(super) caller: Option<Arc<Identity>>,
+    /// The user of a Share, which the proxy impersonates.
+    pub(super) user: Option<HeaderValue>,
     pub history: Arc<History>,
     /// The `Audit-ID` and `traceparent` of the caller's request.
     pub trace: Option<Arc<Trace>>,
@@ -125,6 +127,7 @@ impl Origin {
             backend: workspace.backend.clone(),
             prefix: workspace.url("").into(),
             caller: caller.map(Arc::new),
+            user: None,
             history,
             trace: None,
         }
@@ -234,9 +237,10 @@ impl Origin {
         }
     }
 
-    /// The whole URL of `target` as a cache key, or `None` if the response depends on the caller.
+    /// The user and the whole URL of `target` as a cache key, or `None` if the response depends on the caller.
     pub(super) fn shared_url(&self, target: &str) -> Option<String> {
-        self.caller.is_none().then(|| [self.backend.own.server(), &self.prefix, target].concat())
+        let user = self.user.as_ref().map_or(Some(""), |user| user.to_str().ok())?;
+        self.caller.is_none().then(|| [user, " ", self.backend.own.server(), &self.prefix, target].concat())
     }
 
     pub(super) async fn send(
@@ -257,7 +261,10 @@ impl Origin {
 
     fn identity(&self) -> (&Client, HeaderMap) {
         let mut headers = self.trace.as_deref().map(Trace::headers).unwrap_or_default();
-        let Some(caller) = &self.caller else { return (&self.backend.own, headers) };
+        let Some(caller) = &self.caller else {
+            headers.extend(self.user.clone().map(|user| (IMPERSONATE_USER, user)));
+            return (&self.backend.own, headers);
+        };
         headers.extend(caller.headers());
         (caller.client(&self.backend), headers)
     }

@@ -164,6 +164,7 @@ impl Sources {
                 backend: backend.clone(),
                 prefix: format!("{path}{identity}{}", consumer.url("")).into(),
                 caller: None,
+                user: None,
                 history: source.origin.history.clone(),
             }
         };

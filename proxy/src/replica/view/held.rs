@@ -14,6 +14,7 @@ use crate::{
     api::Status,
     config::LiveLimits,
     replica::{
+        Replica,
         copy::{Memory, Reservation},
         source::SourceObject,
     },
@@ -21,12 +22,15 @@ use crate::{
 
 /// A pointer, and the spare room in its vector.
 const POINTER_BYTES: usize = 16;
+const PARTS_BEFORE_SWEEP: usize = 10_000;
 
 /// The objects that all reads hold, which may take `limits.viewMegabytes` together.
 pub struct Pool {
     /// By revision and size. Objects of different sources or formats can have the same, and are then not shared.
     objects: DashMap<(u64, usize), Weak<Held>>,
     memory: Arc<Memory>,
+    /// The part of it for each provider's Shares, by the name of its logical cluster.
+    parts: DashMap<String, Weak<Memory>>,
 }
 
 struct Held {
@@ -37,6 +41,7 @@ struct Held {
 
 pub struct HeldObjects {
     pool: Arc<Pool>,
+    memory: Arc<Memory>,
     /// Sorted by name. Cluster-scoped objects are in the namespace "".
     namespaces: HashMap<Box<str>, Vec<Arc<Held>>>,
     count: usize,
@@ -47,11 +52,25 @@ impl Pool {
     pub fn new(limits: LiveLimits) -> Arc<Self> {
         Arc::new(Self {
             objects: DashMap::new(),
+            parts: DashMap::new(),
             memory: Arc::new(Memory::new(limits, |it| it.view_megabytes)),
         })
     }
 
-    fn hold(self: &Arc<Self>, object: Arc<SourceObject>) -> Result<Arc<Held>, Status> {
+    fn memory_for(&self, replica: &Replica) -> Arc<Memory> {
+        let Some(share) = &replica.spec.share else { return self.memory.clone() };
+        if self.parts.len() > PARTS_BEFORE_SWEEP {
+            self.parts.retain(|_, part| part.strong_count() > 0);
+        }
+        let mut entry = self.parts.entry(share.cluster.clone()).or_default();
+        entry.upgrade().unwrap_or_else(|| {
+            let part = self.memory.for_provider();
+            *entry = Arc::downgrade(&part);
+            part
+        })
+    }
+
+    fn hold(self: &Arc<Self>, object: Arc<SourceObject>, memory: &Arc<Memory>) -> Result<Arc<Held>, Status> {
         let key = key_of(&object);
         let known = self.objects.get(&key).and_then(|held| held.upgrade());
         let is_same = |held: &Arc<Held>| {
@@ -61,7 +80,7 @@ impl Pool {
         if let Some(held) = known.filter(is_same) {
             return Ok(held);
         }
-        let mut reservation = self.memory.reservation();
+        let mut reservation = memory.reservation();
         reservation.resize(object.memory()).map_err(|_| too_large())?;
         let held = Arc::new(Held { object, pool: self.clone(), _reservation: reservation });
         self.objects.insert(key, Arc::downgrade(&held));
@@ -76,8 +95,16 @@ impl Drop for Held {
 }
 
 impl HeldObjects {
-    pub fn new(pool: &Arc<Pool>) -> Self {
-        Self { pool: pool.clone(), namespaces: HashMap::new(), count: 0, pointers: pool.memory.reservation() }
+    /// `replica` is one of those whose objects are held.
+    pub fn new(pool: &Arc<Pool>, replica: Option<&Arc<Replica>>) -> Self {
+        let memory = replica.map_or_else(|| pool.memory.clone(), |replica| pool.memory_for(replica));
+        Self {
+            pool: pool.clone(),
+            namespaces: HashMap::new(),
+            count: 0,
+            pointers: memory.reservation(),
+            memory,
+        }
     }
 
     pub fn get(&self, namespace: Option<&str>, name: &str) -> Option<&Arc<SourceObject>> {
@@ -100,7 +127,7 @@ impl HeldObjects {
 
     pub fn insert(&mut self, object: Arc<SourceObject>) -> Result<(), Status> {
         self.pointers.resize((self.count + 1) * POINTER_BYTES).map_err(|_| too_large())?;
-        let held = self.pool.hold(object)?;
+        let held = self.pool.hold(object, &self.memory)?;
         let objects = self.namespaces.entry(held.object.namespace().unwrap_or_default().into()).or_default();
         match position(objects, held.object.name()) {
             Ok(index) => objects[index] = held,
@@ -133,5 +160,7 @@ fn position(objects: &[Arc<Held>], name: &str) -> Result<usize, usize> {
 }
 
 fn too_large() -> Status {
-    Status::unavailable("the objects that vwproxy holds for open reads of views exceed limits.viewMegabytes")
+    Status::unavailable(
+        "the objects that vwproxy holds for open reads of views exceed limits.viewMegabytes, or for a provider's Shares, twice limits.shareMegabytes",
+    )
 }

@@ -15,6 +15,8 @@ use crate::{
     rewrite::{Malformed, is_tracking_label, pruned},
 };
 
+const SERVICE_ACCOUNT_TOKEN: &str = "kubernetes.io/service-account-token";
+
 pub struct Projection {
     /// In the order of the config, in which the first that shows an object wins.
     pub replicas: Vec<Arc<Replica>>,
@@ -126,6 +128,11 @@ impl Projection {
     }
 
     fn selects(&self, replica: &Replica, object: &SourceObject) -> Result<bool, Malformed> {
+        if replica.spec.withholds_tokens()
+            && pruned(object.template.object())?["type"] == SERVICE_ACCOUNT_TOKEN
+        {
+            return Ok(false);
+        }
         if self.is_preselected {
             return Ok(true);
         }

@@ -146,7 +146,8 @@ impl Repeated {
         revision: Option<u64>,
         after: Option<&str>,
     ) -> Result<Self, Status> {
-        let (mut objects, mut head) = (HeldObjects::new(&read.pool), ListHead::default());
+        let (mut objects, mut head) =
+            (HeldObjects::new(&read.pool, read.projection.replicas.first()), ListHead::default());
         let sources = read.projection.source_namespaces();
         for namespace in &sources {
             head = SourceList::hold(read, Some(namespace), head.revision.or(revision), &mut objects).await?;

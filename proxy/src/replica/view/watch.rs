@@ -90,8 +90,10 @@ impl<'w> Driver<'w> {
             Box::pin(driver.follow_consumer()).await?;
             let bindings = driver.read.bindings.iter().map(|watch| Box::pin(watch.bindings.changed()));
             let bindings = OptionFuture::from((bindings.len() > 0).then(|| select_all(bindings)));
+            let withdrawal = driver.read.withdrawal.clone().map(|it| Box::pin(it.0.cancelled_owned()));
             let input = tokio::select! {
                 biased;
+                Some(()) = OptionFuture::from(withdrawal) => continue,
                 () = driver.read.source.changed() => continue,
                 Some(_) = bindings => continue,
                 () = sleep_until(deadline.map_or(next_tick, |deadline| deadline.min(next_tick))) => {
@@ -113,7 +115,7 @@ impl<'w> Driver<'w> {
         Ok(())
     }
 
-    /// Sends the events for a change to the consumer's namespaces, and ends the watch if an APIBinding is gone.
+    /// Sends the events for a change to the consumer's namespaces, and ends the watch if an APIBinding or a Share is gone.
     async fn follow_consumer(&mut self) -> Result<(), Stop> {
         let (read, state) = (&mut *self.read, &mut self.state);
         let namespaces = read.source.namespaces()?;
@@ -122,15 +124,20 @@ impl<'w> Driver<'w> {
             lost += usize::from(!binding.is_bound()?);
         }
         let from = state.cursor();
-        if lost > 0 {
+        let is_withdrawn = read.withdrawal.as_ref().is_some_and(|it| it.0.is_cancelled());
+        if lost > 0 || is_withdrawn {
             // A relist would get 404, and leave the objects in the client's cache.
-            if lost >= read.projection.replicas.len() && read.own.is_none() {
+            if (is_withdrawn || lost >= read.projection.replicas.len()) && read.own.is_none() {
                 let all = state.shown_namespaces(EventType::Deleted);
                 self.output.send_namespaces(state, &read.projection, all, Some(from)).await?;
                 self.output.end_batch(None).await?;
                 self.output.flush().await;
             }
-            return Err(Stop::unbound());
+            return Err(if lost > 0 {
+                Stop::unbound()
+            } else {
+                Stop::relist("the workspace no longer gets any Share of this type")
+            });
         }
         let changed = state.observe(namespaces);
         if !changed.is_empty() {

@@ -64,7 +64,7 @@ impl<T: Contents> ClusterView<T> {
 
     /// Asks a failing reflector to try again soon.
     pub fn request_retry(&self) {
-        self.reflector.shared.requested.notify_one();
+        self.reflector.request_retry();
     }
 
     /// Returns a receiver that is signalled whenever `state` may have changed, other than in its revision.

@@ -1,8 +1,14 @@
 //! A reflector's data, and how events and lists update it. No I/O.
 
-use std::collections::HashMap;
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+};
 
-use tokio::{sync::watch, time::Instant};
+use tokio::{
+    sync::{Notify, watch},
+    time::Instant,
+};
 
 use super::Contents;
 use crate::{rewrite::Malformed, upstream::Error};
@@ -42,6 +48,8 @@ pub struct Store<T> {
     parts: HashMap<Box<str>, Partition<T>, foldhash::fast::RandomState>,
     /// The number of objects in all partitions.
     pub size: usize,
+    /// For a reader of all partitions: the keys that it has yet to read again, and how to tell it.
+    changed: Option<(HashSet<Box<str>>, Arc<Notify>)>,
 }
 
 #[derive(Default)]
@@ -65,6 +73,21 @@ impl<T: Contents> Store<T> {
 
     pub fn subscribe(&mut self, key: &str) -> watch::Receiver<()> {
         self.parts.entry(key.into()).or_default().signal.get_or_insert_default().subscribe()
+    }
+
+    pub fn take_changed(&mut self, signal: &Arc<Notify>) -> HashSet<Box<str>> {
+        let taken = self.changed.replace((HashSet::new(), signal.clone()));
+        taken.map_or_else(|| self.parts.keys().cloned().collect(), |(keys, _)| keys)
+    }
+
+    fn note_changed<'k>(
+        changed: &mut Option<(HashSet<Box<str>>, Arc<Notify>)>,
+        keys: impl IntoIterator<Item = &'k str>,
+    ) {
+        if let Some((changed, signal)) = changed {
+            changed.extend(keys.into_iter().map(Into::into));
+            signal.notify_one();
+        }
     }
 
     /// Frees the partition if it is empty and has no readers. Call this after dropping a receiver from
@@ -100,6 +123,7 @@ impl<T: Contents> Store<T> {
             }
             self.size = self.size - before + partition.contents.len();
             partition.notify();
+            Self::note_changed(&mut self.changed, [key]);
         }
         self.advance(revision);
         self.release(key);
@@ -114,6 +138,7 @@ impl<T: Contents> Store<T> {
         if went_backwards {
             (self.epoch, self.highest) = (self.epoch + 1, 0);
         }
+        Self::note_changed(&mut self.changed, self.parts.keys().chain(parts.keys()).map(|key| &**key));
         self.parts.retain(|key, partition| {
             let listed = parts.remove(key).unwrap_or_default();
             if went_backwards || revision >= partition.listed_at {
@@ -137,6 +162,7 @@ impl<T: Contents> Store<T> {
             self.size = self.size - partition.contents.len() + contents.len();
             (partition.contents, partition.listed_at) = (contents, revision);
             partition.notify();
+            Self::note_changed(&mut self.changed, [key]);
         }
         self.highest = self.highest.max(revision);
     }

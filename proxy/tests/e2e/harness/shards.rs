@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use serde_json::json;
+use tempfile::TempDir;
 use tokio::sync::OnceCell;
 
 use super::{
@@ -39,10 +40,16 @@ pub struct Sharded {
 
 pub async fn sharded() -> &'static Sharded {
     static SHARDED: OnceCell<Option<Sharded>> = OnceCell::const_new();
-    once(&SHARDED, start()).await
+    once(&SHARDED, async {
+        let (sharded, processes, dir) = start().await;
+        keep(processes, dir);
+        sharded
+    })
+    .await
 }
 
-async fn start() -> Sharded {
+/// The processes are the root shard, the second shard and the front proxy.
+pub async fn start() -> (Sharded, Vec<Process>, TempDir) {
     let dir = folder();
     let write = |name: &str, content: &str| std::fs::write(dir.path().join(name), content).unwrap();
     let [ca, users, relays] = ["shards", "users", "relays"].map(Ca::new);
@@ -97,8 +104,7 @@ async fn start() -> Sharded {
         apply_shipped_rbac(&server.client("masters").at("system:admin")).await;
     }
     await_front(&sharded.front).await;
-    keep(processes, dir);
-    sharded
+    (sharded, processes, dir)
 }
 
 impl Sharded {

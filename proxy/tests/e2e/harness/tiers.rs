@@ -24,7 +24,8 @@ const ALSO_IN_DEFAULT: [&str; 7] = [
 ];
 
 /// Scenarios that wait for minutes, that need Java, or that keep both cores busy with hundreds of megabytes.
-const FULL_ONLY: [&str; 9] = [
+const FULL_ONLY: [&str; 10] = [
+    "share_guards::a_lost_shard_gives_503_and_spares_other_providers",
     "certificates::callers_are_verified_as_by_kcp",
     "fake_paused::paused_streams_end_nobodys_watch",
     "clients::chaos::no_client_diverges",

@@ -62,7 +62,7 @@ pub async fn open(read: &mut ViewRead) -> Result<Opened, Status> {
     }
     read.own.take_if(|_| own.is_none());
 
-    let mut objects = HeldObjects::new(&read.pool);
+    let mut objects = HeldObjects::new(&read.pool, read.projection.replicas.first());
     let namespace = read.source.resource.namespace.as_deref();
     let source = SourceList::hold(read, namespace, at.map(|at| at.cursor.source), &mut objects).await?;
     read.source.source_exists()?;

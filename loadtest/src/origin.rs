@@ -1,6 +1,7 @@
 //! The origin server behind the proxies. It serves a fake kcp over TLS, with HTTP/1.1 and HTTP/2.
 
 mod kcp;
+mod shares;
 
 use std::{convert::Infallible, sync::Arc};
 
@@ -15,6 +16,7 @@ use rustls::{
     ServerConfig,
     pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
 };
+pub use shares::Shares;
 use tokio::{net::TcpSocket, task::JoinSet};
 use tokio_rustls::TlsAcceptor;
 

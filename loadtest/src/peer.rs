@@ -36,6 +36,8 @@ pub enum Peer {
     Cached,
     /// Like `Cached`, with this line of YAML too.
     View(&'static str),
+    /// vwproxy with `shares`, and no replica in its config.
+    Shares,
     /// vwproxy on all cores, with a worker for each, as it runs by default.
     AllCores,
     /// The build of vwproxy that `--baseline` names. Only the `baseline` scenario starts it.
@@ -71,6 +73,8 @@ pub struct TestEnv {
 pub struct Running {
     pub peer: Peer,
     pub server: Server,
+    /// The admin port, if the peer is vwproxy.
+    admin: u16,
     process: Option<Process>,
 }
 
@@ -87,6 +91,7 @@ impl Peer {
             Self::NginxCache => "nginx, cache",
             Self::Cached => "vwproxy, cache",
             Self::View(keys) => keys,
+            Self::Shares => "vwproxy, Shares",
             Self::AllCores => "vwproxy, all cores",
             Self::FrontProxy => "kcp-front-proxy",
             Self::Vwproxy => "vwproxy",
@@ -171,7 +176,7 @@ impl TestEnv {
         let admin = free_port()?;
         let mut command;
         match peer {
-            Peer::Direct => return Ok(Running { peer, server: self.server(port)?, process: None }),
+            Peer::Direct => return Ok(Running { peer, server: self.server(port)?, admin, process: None }),
             Peer::Haproxy | Peer::HaproxyHttp1 => {
                 let alpn = if peer == Peer::Haproxy { "h2" } else { "http/1.1" };
                 configure("haproxy.cfg", include_str!("../peers/haproxy.cfg"), alpn)?;
@@ -204,7 +209,7 @@ impl TestEnv {
                 command.args(["--root-kubeconfig", &root, "--shards-kubeconfig", &root]);
                 command.arg(format!("--secure-port={port}"));
             }
-            Peer::Vwproxy | Peer::Cached | Peer::View(_) | Peer::AllCores | Peer::Baseline => {
+            Peer::Vwproxy | Peer::Cached | Peer::View(_) | Peer::Shares | Peer::AllCores | Peer::Baseline => {
                 command = self.vwproxy(peer, port, upstream, "gateway", admin)?
             }
         }
@@ -219,7 +224,7 @@ impl TestEnv {
                 .await
                 .context("no copy was loaded")?;
         }
-        Ok(Running { peer, server, process: Some(process) })
+        Ok(Running { peer, server, admin, process: Some(process) })
     }
 
     pub async fn start_all(&self, origin: &Origin) -> Result<Vec<Running>> {
@@ -240,7 +245,14 @@ impl TestEnv {
             Peer::View(key) => format!("cache: true\n    {key}"),
             _ => String::new(),
         };
-        self.write(&config, &include_str!("../peers/vwproxy.yaml").replace("# @KEYS@", &keys))?;
+        let rules = match build {
+            Peer::Shares => include_str!("../peers/vwproxy-shares.yaml"),
+            _ => include_str!("../peers/vwproxy-replica.yaml"),
+        };
+        self.write(
+            &config,
+            &[include_str!("../peers/vwproxy.yaml"), &rules.replace("# @KEYS@", &keys)].concat(),
+        )?;
         let baseline = self.binaries.baseline.as_ref().filter(|_| build == Peer::Baseline);
         let mut command = self.command(baseline.unwrap_or(&self.binaries.vwproxy));
         command.args([
@@ -264,6 +276,11 @@ impl Running {
         self.process.as_ref()
     }
 
+    /// The value of one of vwproxy's series, given without its prefix.
+    pub async fn metric(&self, series: &str) -> Result<f64> {
+        metric(self.admin, series).await
+    }
+
     pub fn proxy(&self) -> Result<&Process> {
         self.process().context("there is no proxy")
     }
@@ -271,11 +288,20 @@ impl Running {
 
 /// Fails unless the vwproxy with this admin port serves its replica from memory.
 async fn has_copy(admin: u16) -> Result<()> {
+    ensure!(metric(admin, r#"replica_cached{replica="widgets"}"#).await? == 1.0, "it is not cached yet");
+    Ok(())
+}
+
+async fn metric(admin: u16, series: &str) -> Result<f64> {
     let (mut tcp, mut metrics) = (TcpStream::connect(("127.0.0.1", admin)).await?, String::new());
     tcp.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").await?;
     tcp.read_to_string(&mut metrics).await?;
-    ensure!(metrics.contains(r#"vwproxy_replica_cached{replica="widgets"} 1"#), "it is not cached yet");
-    Ok(())
+    let start = format!("vwproxy_{series} ");
+    Ok(metrics
+        .lines()
+        .find_map(|line| line.strip_prefix(&start))
+        .with_context(|| format!("no metric {series}"))?
+        .parse()?)
 }
 
 /// Repeats `attempt` until it succeeds. Fails when `process` exits or `limit` has passed.

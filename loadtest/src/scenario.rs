@@ -8,6 +8,7 @@ mod index;
 mod lists;
 mod real;
 mod rewriter;
+mod shares;
 mod sidecar;
 mod views;
 mod watches;
@@ -72,6 +73,7 @@ enum Scenario {
     Watches,
     Events,
     Index,
+    Shares,
     Idle,
     Sidecar,
     Kcp,
@@ -205,6 +207,7 @@ impl Scenario {
             Self::Watches => watches::idle(run).await,
             Self::Events => watches::events(run).await,
             Self::Index => index::run(run).await,
+            Self::Shares => shares::run(run).await,
             Self::Sidecar => sidecar::run(run).await,
             Self::Kcp => real::run(run).await,
             Self::Baseline => baseline::run(run).await,

@@ -19,6 +19,7 @@ use hyper::body::Incoming;
 use serde_json::{Value, json};
 use tokio::sync::broadcast;
 
+use super::shares::{self, Shares};
 use crate::objects::{self, FIRST_REVISION};
 
 /// A watch that falls more than this many events behind is ended.
@@ -39,6 +40,8 @@ pub struct FakeKcp {
     own: OnceLock<Vec<Bytes>>,
     /// The namespaces of each consumer, if not `objects::shown_namespaces`.
     namespaces: OnceLock<Vec<String>>,
+    /// Set it before a proxy starts.
+    pub shares: OnceLock<Shares>,
     requests: AtomicU64,
 }
 
@@ -53,6 +56,7 @@ impl FakeKcp {
             stored: Mutex::new(objects::list(0, FIRST_REVISION)),
             own: OnceLock::new(),
             namespaces: OnceLock::new(),
+            shares: OnceLock::new(),
             requests: AtomicU64::new(0),
         }
     }
@@ -108,7 +112,7 @@ impl FakeKcp {
         self.requests.fetch_add(1, Relaxed);
         let (head, request_body) = request.into_parts();
         drop(request_body.collect().await);
-        let rest = head.uri.path().strip_prefix("/clusters/").and_then(|rest| rest.split_once('/'));
+        let rest = head.uri.path().split_once("/clusters/").and_then(|(_, rest)| rest.split_once('/'));
         let (cluster, path) = rest.unwrap_or_default();
         let body = self.body(cluster.trim_start_matches("root:"), path, head.uri.query().unwrap_or_default());
         let code = if body.is_some() { StatusCode::OK } else { StatusCode::NOT_FOUND };
@@ -128,12 +132,23 @@ impl FakeKcp {
             return Some(Full::new(self.object.clone()).boxed_unsync());
         }
         let list = |items: Vec<Value>| json!({"items": items, "metadata": {"resourceVersion": FIRST_REVISION.to_string()}});
+        let next = async |mut events: broadcast::Receiver<Bytes>| Some((events.recv().await.ok()?, events));
+        let is_provider = cluster.starts_with('p');
         Some(json_body(&match last {
             "widgets" | "configmaps" if is_watch => {
-                let next =
-                    async |mut events: broadcast::Receiver<Bytes>| Some((events.recv().await.ok()?, events));
                 return Some(streamed(stream::unfold(self.events.subscribe(), next)));
             }
+            "shares" if is_watch => {
+                return Some(streamed(stream::unfold(self.shares.get()?.events.subscribe(), next)));
+            }
+            "shares" if query.contains("limit=1") => list(Vec::new()),
+            "shares" => list(self.shares.get()?.all()),
+            "status" => json!({}),
+            "apiexportendpointslices" if !is_watch => list(vec![self.shares.get()?.slice()]),
+            "apibindings" if !is_watch && self.shares.get().is_some() => {
+                list(self.clusters(cluster, query).iter().map(|cluster| shares::binding(cluster)).collect())
+            }
+            "widgets" if is_provider && cluster != "provider" => list(Vec::new()),
             "widgets" | "secrets" if cluster != "provider" => {
                 return Some(streamed(stream::iter(self.own.get()?.clone())));
             }
@@ -168,9 +183,9 @@ impl FakeKcp {
             )),
             "apibindings" | "customresourcedefinitions" | "shards" => list(Vec::new()),
             "api" => json!({"kind": "APIVersions", "versions": ["v1"]}),
-            "example.io" if cluster == "provider" => json!({"versions": [{"version": "v1"}]}),
-            "v1" if cluster == "provider" => {
-                json!({"resources": [{"name": "widgets", "kind": "Widget", "namespaced": true}]})
+            "example.io" if is_provider => json!({"versions": [{"version": "v1"}]}),
+            "v1" if is_provider => {
+                json!({"resources": [{"name": "widgets", "kind": "Widget", "namespaced": true, "verbs": ["create"]}]})
             }
             _ if path.contains("/apiexports/") => json!({"status": {"identityHash": "0"}}),
             _ => return None,
@@ -179,18 +194,22 @@ impl FakeKcp {
 
     /// Returns an object for each of `names` in `cluster`, or in every cluster if that is `*`.
     fn objects_named(&self, cluster: &str, query: &str, names: &[String]) -> Vec<Value> {
-        let clusters = match cluster {
+        let clusters = self.clusters(cluster, query);
+        clusters.iter().flat_map(|cluster| names.iter().map(|name| object(cluster, name))).collect()
+    }
+
+    fn clusters(&self, cluster: &str, query: &str) -> Vec<String> {
+        match cluster {
             _ if query.contains("limit=1") => Vec::new(),
             "*" => (0..self.workspaces).map(|index| format!("w{index}")).chain(["provider".into()]).collect(),
             _ => vec![cluster.to_owned()],
-        };
-        clusters.iter().flat_map(|cluster| names.iter().map(|name| object(cluster, name))).collect()
+        }
     }
 }
 
 fn object(cluster: &str, name: &str) -> Value {
     let annotations = json!({"kcp.io/cluster": cluster, "kcp.io/path": format!("root:{cluster}")});
-    json!({"metadata": {"name": name, "resourceVersion": "1", "annotations": annotations}})
+    json!({"metadata": {"name": name, "resourceVersion": "1", "creationTimestamp": "1", "annotations": annotations}})
 }
 
 fn json_body(value: &Value) -> Body {

@@ -1,0 +1,1 @@
+shares: {workspace: "root:shares"}

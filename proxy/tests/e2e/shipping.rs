@@ -17,8 +17,9 @@ use crate::{
     },
 };
 
-pub const EXAMPLES: [&str; 12] = [
+pub const EXAMPLES: [&str; 13] = [
     "quickstart",
+    "shares",
     "pull-secret",
     "ca-bundle",
     "tiers",

@@ -180,6 +180,8 @@ pub async fn install_java() {
 
 fn java() -> Command {
     let (mut java, folder) = (Command::new("java"), tool_path("../java"));
+    // On a busy machine, a new JVM can need more than the default 10 s for its first handshake.
+    java.arg("-Dkubernetes.connection.timeout=60000");
     // With the first two flags, a short-lived JVM takes less CPU time.
     java.args(["-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-Xmx128m", "-cp"]);
     java.arg(format!("{0}:{0}/lib/*", folder.display()));

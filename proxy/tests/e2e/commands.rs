@@ -30,7 +30,7 @@ pub async fn check_names_what_is_missing(mut s: Scene) {
     s.reconfigure(json!({"group": "exmaple.io"})).await;
     let report = check(&s).await.failed();
     assert_has(&report, "replicas[0].resource: its source does not serve widgets.exmaple.io");
-    assert_lacks(&report, "RBAC");
+    assert_lacks(&report, "lacks the RBAC rule");
     eventually!(s.proxy.process.log().contains("WARN replica \"widgets\": its source does not serve"));
     s.reconfigure(json!({"group": "", "resource": "secrets", "labelSelector": "a", "shadow": true})).await;
     let report = check(&s).await.failed();

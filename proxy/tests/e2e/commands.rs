@@ -110,7 +110,8 @@ pub async fn check_names_each_missing_rule(mut s: Scene) {
 
 pub async fn route_explains_a_request() {
     let setup = Setup::new(json!({}));
-    setup.write("gateway.yaml", std::fs::read(repository().join("config/gateway.yaml")).unwrap());
+    let sample = std::fs::read_to_string(repository().join("config/gateway.yaml")).unwrap();
+    setup.write("gateway.yaml", sample.replace("merge: true", "merge: true\n    namespaces: [shop]"));
     setup.write("kcp.kubeconfig", servers::Server { port: 1, ca: String::new() }.kubeconfig("", json!({})));
     let types = "apis/cloud.example.com/v1/instancetypes";
     for (request, expected) in [
@@ -131,8 +132,12 @@ pub async fn route_explains_a_request() {
         ),
         (format!("GET /{types}"), vec!["400 from vwproxy: the request names no workspace"]),
         (
+            "GET /clusters/root:tenants:a/api/v1/namespaces/other/configmaps".into(),
+            vec!["only requests in the namespace shop", "Answer:    unchanged"],
+        ),
+        (
             "GET /clusters/root:tenants:a/api/v1/configmaps".into(),
-            vec!["only requests in the namespace platform-trust", "Answer:    unchanged"],
+            vec!["its own objects are merged in", "the source's namespace platform-trust"],
         ),
         (
             "GET /clusters/root:x/apis/cloud.example.com/v1/images".into(),

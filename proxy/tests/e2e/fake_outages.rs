@@ -188,9 +188,10 @@ pub async fn a_workspace_counts_only_while_it_exists() {
     fake.respond(NAMESPACES, 403, status(403));
     assert_has(&via.get(WIDGETS).await.status(503), "namespaces in workspace root:consumer");
     fake.respond("root:locked/apis/core.kcp.io", 403, status(403));
-    for path in [WIDGETS, "/apis"] {
-        assert_has(&via.at("root:locked").get(path).await.status(503), "logicalclusters");
-    }
+    assert_has(&via.at("root:locked").get(WIDGETS).await.status(503), "logicalclusters");
+    let groups = via.at("root:locked").get("/apis").await;
+    assert_eq!(groups.ok()["groups"], json!([]));
+    assert_has(groups.headers["warning"].to_str().unwrap(), "logicalclusters");
     via.at("root:locked").read("/api").await;
     assert_eq!(via.at("root:other").names(WIDGETS).await, ["old"]);
 }

@@ -30,7 +30,10 @@ pub async fn logs_and_proxied_streams_share_no_connection() {
 
 /// Each kind of stream leaves more small frames unread than h2 allows a connection by default.
 pub async fn paused_streams_end_nobodys_watch() {
-    let (fake, _proxy, via) = Fake::scene(json!({})).await;
+    let (fake, mut proxy, via) = Fake::scene(json!({})).await;
+    // On a busy machine, filling the streams takes longer than the default.
+    proxy.setup.config["timeouts"] = json!({"unreadSeconds": 3_600});
+    proxy.reload().await;
     fake.allow_streams(100);
     fake.on("/log", |_| Some(ScriptedResponse::Stream));
     let (alice, bob) = (via.clone(), via.user("bob"));

@@ -24,7 +24,10 @@ const ALSO_IN_DEFAULT: [&str; 7] = [
 ];
 
 /// Scenarios that wait for minutes, that need Java, or that keep both cores busy with hundreds of megabytes.
-const FULL_ONLY: [&str; 10] = [
+const FULL_ONLY: [&str; 13] = [
+    "share_guards::a_proxy_in_masters_lends_no_rights",
+    "share_guards::a_provider_made_again_inherits_no_consumers",
+    "shares::shares_past_the_limits_are_refused_alone_and_instances_agree",
     "share_guards::a_lost_shard_gives_503_and_spares_other_providers",
     "certificates::callers_are_verified_as_by_kcp",
     "fake_paused::paused_streams_end_nobodys_watch",
@@ -72,7 +75,8 @@ fn default_tier(trials: &[Trial]) -> HashSet<String> {
     }
     variants.retain(|scenario, _| !is_full_only(scenario));
     for name in ALSO_IN_DEFAULT.into_iter().chain(FULL_ONLY) {
-        assert!(trials.iter().any(|trial| trial.name() == name), "no trial is named {name:?}");
+        let is_named = |trial: &Trial| trial.name() == name || trial.name().split(" [").next() == Some(name);
+        assert!(trials.iter().any(is_named), "no trial is named {name:?}");
     }
     let chosen =
         variants.values().map(|names| *names.iter().find(|name| name.contains("[Kcp")).unwrap_or(&names[0]));

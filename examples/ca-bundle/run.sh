@@ -8,7 +8,8 @@ apply_in root:provider "$here/provider.yaml"
 start_vwproxy
 at_kcp provider admin root:provider
 at_vwproxy tenant admin root:tenants:acme
-bundles=(get configmaps -A --field-selector metadata.name=ca-bundle -o 'custom-columns=NAMESPACE:.metadata.namespace,CA:.data.ca\.crt')
+# Only some releases of kcp make kube-system.
+bundles=(get configmaps -A --field-selector 'metadata.name=ca-bundle,metadata.namespace!=kube-system' -o 'custom-columns=NAMESPACE:.metadata.namespace,CA:.data.ca\.crt')
 
 say "Each namespace has the bundle, a new one too."
 show tenant create namespace shop

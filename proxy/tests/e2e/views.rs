@@ -15,12 +15,17 @@ fn entries(list: &Value) -> Vec<String> {
 
 pub async fn one_namespace_shows_in_all(mut s: Scene) {
     let (mut uids, source) = (None, s.hidden.clone());
+    // These start with `both` and default. kcp 0.32 also makes kube-system.
+    let namespaces = s.consumer.admin.names("/api/v1/namespaces").await;
     // The consumer lacks the type, so `merge` changes nothing.
     for (cache, merge) in [(false, false), (true, false), (true, true)] {
         s.reconfigure(json!({"fromNamespace": source, "cache": cache, "merge": merge, "namespaces": null}))
             .await;
         let list = s.via.read(&s.all()).await;
-        assert_eq!(entries(&list), [&s.both, "default"].map(|it| format!("{it}/secret widgets")));
+        assert_eq!(
+            entries(&list),
+            Vec::from_iter(namespaces.iter().map(|it| format!("{it}/secret widgets")))
+        );
         let got = s.via.read(&format!("{}/secret", s.within("default"))).await;
         assert_eq!(got, list["items"][1]);
         let now: BTreeSet<_> =
@@ -39,7 +44,7 @@ pub async fn one_namespace_shows_in_all(mut s: Scene) {
                 .await
                 .lines()
                 .count(),
-            2
+            namespaces.len()
         );
 
         let mut socket = WebSocketWatch::open(&s.via, &s.watch_from(&version(&list))).await;
@@ -47,7 +52,7 @@ pub async fn one_namespace_shows_in_all(mut s: Scene) {
         s.consumer.add_namespace(&new).await;
         assert_eq!(socket.expect("ADDED secret").await["metadata"]["namespace"], new);
         s.paint(&source, "secret", &new).await;
-        for namespace in [&s.both, "default", &new] {
+        for namespace in namespaces.iter().chain([&new]) {
             let object = socket.expect("MODIFIED secret").await;
             assert_eq!([&object["metadata"]["namespace"], &object["spec"]["colour"]], [namespace, &new]);
         }

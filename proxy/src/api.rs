@@ -9,6 +9,7 @@ pub mod names;
 pub mod payload;
 pub mod protobuf;
 pub mod query;
+mod remote_user;
 pub mod request;
 pub mod schema;
 pub mod snapshot;
@@ -16,6 +17,7 @@ pub mod status;
 pub mod trace;
 
 pub use body::Body;
+pub use remote_user::{REMOTE_EXTRA, REMOTE_GROUP, REMOTE_USER, UserHeaders};
 pub use status::Status;
 
 pub type Request = http::Request<Body>;
@@ -25,8 +27,6 @@ pub type Response = http::Response<Body>;
 pub const CLUSTER_ANNOTATION: &str = "kcp.io/cluster";
 /// The annotation that holds a workspace's path.
 pub const PATH_ANNOTATION: &str = "kcp.io/path";
-/// The header that names a user whose client certificate the proxy has verified. Only the proxy sets it.
-pub const REMOTE_USER: http::HeaderName = http::HeaderName::from_static("x-remote-user");
 
 pub fn bearer_token(headers: &http::HeaderMap) -> Option<&[u8]> {
     token_in(headers.get(http::header::AUTHORIZATION)?)

@@ -3,7 +3,7 @@
 pub mod inputs;
 mod reload;
 
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use anyhow::Context;
 use inputs::{ConfigFile, Inputs};
@@ -89,12 +89,15 @@ pub async fn run(file: ConfigFile) -> anyhow::Result<()> {
 
 fn bind(address: &str) -> anyhow::Result<TcpListener> {
     let address: SocketAddr = Config::socket_address(address).map_err(anyhow::Error::msg)?;
-    let listen = || {
+    let listen = |address: SocketAddr| {
         let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
         socket.set_reuseaddr(true)?;
         socket.bind(address)?;
         // The backlog is large because all clients reconnect at once after a restart.
         socket.listen(4096)
     };
-    listen().with_context(|| format!("cannot listen on {address}"))
+    // `[::]` stands for every interface, also on a kernel without IPv6.
+    let lacks_ipv6 = address.ip() == Ipv6Addr::UNSPECIFIED && TcpSocket::new_v6().is_err();
+    let address = if lacks_ipv6 { (Ipv4Addr::UNSPECIFIED, address.port()).into() } else { address };
+    listen(address).with_context(|| format!("cannot listen on {address}"))
 }

@@ -2,6 +2,7 @@
 
 mod admit;
 mod check;
+mod front_proxy;
 mod kubeconfig;
 mod route;
 mod status;
@@ -37,6 +38,8 @@ struct Cli {
 enum Command {
     /// Run the proxy
     Serve(ConfigArgs),
+    /// Run the proxy with kcp-front-proxy's flags and mapping file
+    FrontProxy(front_proxy::FrontProxyArgs),
     /// Report every error in the config, then try each upstream, replica and permission
     Check {
         #[command(flatten)]
@@ -117,9 +120,13 @@ struct ConfigArgs {
 
 /// Runs the `vwproxy` command with the process's arguments.
 pub fn main() -> ExitCode {
-    let command = Cli::parse().command;
+    let command = Cli::parse_from(front_proxy::arguments()).command;
     // The other commands print their findings themselves.
-    let level = if matches!(command, Command::Serve(_)) { LevelFilter::INFO } else { LevelFilter::OFF };
+    let level = match &command {
+        Command::Serve(_) => LevelFilter::INFO,
+        Command::FrontProxy(args) if args.serves() => LevelFilter::INFO,
+        _ => LevelFilter::OFF,
+    };
     log::start(level);
     // Fails only if a provider is installed already.
     drop(rustls::crypto::aws_lc_rs::default_provider().install_default());
@@ -146,12 +153,13 @@ impl Command {
     async fn run(self) -> Result<()> {
         match self {
             Self::Serve(config) => app::run(config.file()).await,
+            Self::FrontProxy(args) => args.run().await,
             Self::Check { config, offline: true } => {
                 config.read()?;
                 print("ok: the file has no mistakes; nothing else was checked\n")
             }
-            Self::Check { config, offline: false } => check::run(config.load().await?).await,
-            Self::Why { config, args } => args.run(config.load().await?).await,
+            Self::Check { config, offline: false } => check::run(load(config.file()).await?).await,
+            Self::Why { config, args } => args.run(load(config.file()).await?).await,
             Self::Kubeconfig { config, args } => print(&args.render(&config.read()?.config).await?),
             Self::Route { config, args } => print(&args.render(&config.read()?).await?),
             Self::Admit { config, args } => args.run(&config.read()?.config),
@@ -171,14 +179,8 @@ impl Command {
 impl ConfigArgs {
     fn file(self) -> ConfigFile {
         let Self { config, kubeconfig, context, listen, admin, mode } = self;
-        ConfigFile { path: config, overrides: Overrides { kubeconfig, context, listen, admin, mode } }
-    }
-
-    /// Reads the config file and the files that it names.
-    async fn load(self) -> Result<Inputs> {
-        let mut files = Files::default();
-        let loaded = self.file().read(&mut files)?;
-        Inputs::load(loaded, &Default::default(), &mut files).await
+        let overrides = Overrides { kubeconfig, context, listen, admin, mode, settings: Vec::new() };
+        ConfigFile { path: config, overrides, front_proxy: None }
     }
 
     /// Reads the config file alone, and fails if it has errors.
@@ -187,6 +189,13 @@ impl ConfigArgs {
         ensure!(loaded.report.is_clean(), "{}", loaded.report);
         Ok(loaded)
     }
+}
+
+/// Reads the config file and the files that it names.
+async fn load(file: ConfigFile) -> Result<Inputs> {
+    let mut files = Files::default();
+    let loaded = file.read(&mut files)?;
+    Inputs::load(loaded, &Default::default(), &mut files).await
 }
 
 /// `print!` panics when the reader has gone, as `head` does.

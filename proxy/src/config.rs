@@ -4,16 +4,20 @@
 
 mod admission;
 mod api_policies;
+mod authentication;
 mod classes;
 mod conflicts;
 mod field;
+mod front_proxy;
 mod limits;
 mod listeners;
 mod log;
+mod mappings;
 mod pattern;
 mod replicas;
 mod report;
 mod selector;
+mod setting;
 mod shape;
 mod shares;
 mod system_bindings;
@@ -33,10 +37,13 @@ pub use self::{
         AdmissionRule, AdmissionSpec, NamedExpression, Operation, Preset, Validation, ValidationAction,
     },
     api_policies::ApiPolicy,
+    authentication::{Authentication, Oidc, OtherTokens, ServiceAccounts, TokenWebhook, TrustedProxy},
     classes::{ClassReference, ClassesSpec},
+    front_proxy::FrontProxyFlags,
     limits::{Limits, LiveLimits, Quota},
     listeners::TlsFiles,
     log::{AccessLog, Log, LogFormat},
+    mappings::Mapping,
     pattern::{is_literal, matches},
     replicas::{EndpointSlice, Namespaced, ReplicaSpec, SourceSpec},
     report::Report,
@@ -44,6 +51,7 @@ pub use self::{
     shares::{ShareId, SharesSpec},
     system_bindings::{ExportReference, SystemBinding},
     timeouts::Timeouts,
+    yaml::deserialize as deserialize_yaml,
 };
 use crate::api::names::is_rooted;
 
@@ -63,6 +71,7 @@ pub struct Config {
     pub state_dir: PathBuf,
     pub listen: listeners::Listen,
     pub admin: Option<listeners::Admin>,
+    pub authentication: Authentication,
     pub upstream: Option<upstreams::Upstream>,
     pub sidecar: Option<upstreams::Sidecar>,
     /// Plain Kubernetes clusters, each served as a workspace.
@@ -70,6 +79,10 @@ pub struct Config {
     /// The workspace of requests whose path does not start with /clusters/.
     #[schemars(transform = without_default)]
     pub default_workspace: Option<String>,
+    pub mappings: Vec<Mapping>,
+    pub mounts: Option<mappings::Mounts>,
+    /// Leave the URLs of virtual workspaces as kcp publishes them, so that providers dial the shards and not the proxy.
+    pub keep_endpoints: bool,
     pub replicas: Vec<ReplicaSpec>,
     pub shares: Option<SharesSpec>,
     pub api_policies: Vec<ApiPolicy>,
@@ -97,6 +110,8 @@ pub struct Overrides {
     pub listen: Option<String>,
     pub admin: Option<String>,
     pub mode: Option<Mode>,
+    /// What the flags of kcp-front-proxy add.
+    pub settings: Vec<setting::Setting>,
 }
 
 /// A config and its errors. It may be served only if the report is clean.
@@ -109,10 +124,12 @@ pub struct Loaded {
 /// Parses `bytes` as the file at `path`, and reports every error that can be found without other files.
 pub fn read(path: &Path, bytes: &[u8], overrides: &Overrides) -> Loaded {
     let mut report = Report::new(path);
-    let Some(value) = yaml::parse(bytes, &mut report).map(|it| shape::conform(&it, &schema(), &mut report))
+    let Some(mut value) =
+        yaml::parse(bytes, &mut report).map(|it| shape::conform(&it, &schema(), &mut report))
     else {
         return Loaded { config: Config::default(), report };
     };
+    setting::add_to(&mut value, &overrides.settings, &mut report);
     let mut config = serde_json::from_value(value).unwrap_or_else(|error| {
         report.error("", error);
         Config::default()
@@ -122,6 +139,8 @@ pub fn read(path: &Path, bytes: &[u8], overrides: &Overrides) -> Loaded {
     field::with_root(&config, &mut report, |root| {
         upstreams::validate(&config, root);
         listeners::validate(&config, root);
+        authentication::validate(&config, root);
+        mappings::validate(&config, root);
         api_policies::validate(&config.api_policies, &root.get("apiPolicies"));
         system_bindings::validate(&config.system_bindings, &root.get("systemBindings"));
         admission::validate(&config.admission.rules, &root.get("admission.rules"));
@@ -189,12 +208,16 @@ impl Config {
         let mut paths = vec![&mut self.state_dir];
         if let Some(upstream) = &mut self.upstream {
             paths.push(&mut upstream.kubeconfig);
+            paths.extend(&mut upstream.callers.ca_file);
             paths.extend(upstream.shards.iter_mut().map(|shards| &mut shards.kubeconfig));
             if let Some(pair) = &mut upstream.request_header {
                 paths.extend([&mut pair.cert_file, &mut pair.key_file]);
             }
         }
         paths.extend(&mut self.listen.client_ca_file);
+        paths.extend(self.authentication.paths());
+        paths.extend(self.mappings.iter_mut().flat_map(Mapping::paths));
+        paths.extend(self.mounts.iter_mut().flat_map(|mounts| &mut mounts.ca_file));
         paths.extend(self.sidecar.iter_mut().map(|sidecar| &mut sidecar.kubeconfig));
         paths.extend(self.clusters.iter_mut().map(|cluster| &mut cluster.kubeconfig));
         if let Some(tls) = &mut self.listen.tls {

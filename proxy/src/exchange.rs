@@ -265,6 +265,9 @@ impl Exchange {
     pub async fn forward(mut self: Box<Self>) -> Result<Response, Status> {
         let uri = self.head.uri.clone();
         let target = self.upstream_target(uri.path_and_query().map_or("/", |target| target.as_str()));
+        if let Some(names) = &self.backend.third_party {
+            self.head.headers = names.rename(&self.head.headers);
+        }
         let request = (self.body.take(), self.head);
         let sending =
             self.identity.client(&self.backend).send(&target, Request::from_parts(request.1, request.0));

@@ -23,6 +23,7 @@ use std::sync::Arc;
 
 use cel::{Context, ExecutionError, Value};
 pub use check::REQUEST_FIELDS;
+pub use duration::parse as parse_duration;
 use library::ENV;
 use rewrite::Program;
 use serde_json::Value as Json;
@@ -49,8 +50,17 @@ pub struct Activation<'a> {
 }
 
 impl Expression {
-    /// `variables` are the names that may follow `variables.`.
+    /// Compiles an expression of an admission rule. `variables` are the names that may follow `variables.`.
     pub fn compile(source: &str, variables: &[&str]) -> Result<Self, String> {
+        Self::compile_with(source, &check::ADMISSION_ROOTS, variables)
+    }
+
+    /// Compiles an expression that reads only the variable `root`.
+    pub fn compile_over(source: &str, root: &str) -> Result<Self, String> {
+        Self::compile_with(source, &[root], &[])
+    }
+
+    fn compile_with(source: &str, roots: &[&str], variables: &[&str]) -> Result<Self, String> {
         if source.len() > MAX_SOURCE {
             return Err(format!("has more than {MAX_SOURCE} bytes; move parts of it into variables"));
         }
@@ -59,7 +69,7 @@ impl Expression {
                 Some(error) => format!("at {}:{} of the expression: {}", error.pos.0, error.pos.1, error.msg),
                 None => "is not CEL".into(),
             })?;
-            let reads = check::check(&tree, variables)?;
+            let reads = check::check(&tree, roots, variables)?;
             Ok(Self { program: Program::new(tree)?, reads })
         })?
     }
@@ -120,11 +130,7 @@ impl Activation<'_> {
     }
 
     pub fn holds(&self, expression: &Expression) -> Result<bool, String> {
-        limits::reset_memory();
-        let value = self.evaluate(expression).map_err(|error| match error {
-            ExecutionError::InternalError(message) => format!("{message:.MAX_ERROR_CHARS$}"),
-            error => format!("{:.MAX_ERROR_CHARS$}", error.to_string()),
-        })?;
+        let value = self.result(expression)?;
         match Variant::of(value.as_ref()) {
             Variant::Bool(holds) => Ok(holds),
             _ => Err(format!("it gives a {}, not a bool", value.get_type().name())),
@@ -138,6 +144,30 @@ impl Activation<'_> {
         let Variant::Text(text) = Variant::of(value.as_ref()) else { return None };
         let text = text.trim();
         ((1..=MAX_MESSAGE_BYTES).contains(&text.len()) && !text.contains('\n')).then(|| text.to_owned())
+    }
+
+    /// The result of an expression that gives a string, a list of strings or null. Empty strings are left out.
+    pub fn strings(&self, expression: &Expression) -> Result<Vec<String>, String> {
+        let value = self.result(expression)?;
+        let items = match Variant::of(value.as_ref()) {
+            Variant::List(items) => items.iter().map(|item| Variant::of(item.as_ref())).collect(),
+            Variant::Null => Vec::new(),
+            other => vec![other],
+        };
+        let text = |item| match item {
+            Variant::Text("") => None,
+            Variant::Text(text) => Some(Ok(text.to_owned())),
+            _ => Some(Err("it gives neither a string nor a list of strings".to_owned())),
+        };
+        items.into_iter().filter_map(text).collect()
+    }
+
+    fn result(&self, expression: &Expression) -> Result<Boxed, String> {
+        limits::reset_memory();
+        self.evaluate(expression).map_err(|error| match error {
+            ExecutionError::InternalError(message) => format!("{message:.MAX_ERROR_CHARS$}"),
+            error => format!("{:.MAX_ERROR_CHARS$}", error.to_string()),
+        })
     }
 
     fn evaluate(&self, Expression { program, .. }: &Expression) -> Result<Boxed, ExecutionError> {

@@ -1,10 +1,13 @@
 //! Prometheus metrics. Label values are constants, status codes or config names, so requests cannot add unbounded series.
 
+mod front_proxy;
+
 use std::{
     sync::{LazyLock, atomic::AtomicU64},
     time::Duration,
 };
 
+use front_proxy::FrontProxyMetrics;
 use http::StatusCode;
 use prometheus_client::{
     encoding::{
@@ -63,6 +66,7 @@ pub struct Metrics {
     pub reloads: By<Counter>,
     pub reload_errors: Gauge,
     pub certificate_expiry: Gauge,
+    pub front_proxy: FrontProxyMetrics,
 }
 
 /// One replica's figures at the time of a scrape. They are not stored, so a removed replica leaves no series.
@@ -169,6 +173,7 @@ impl Metrics {
                 "serving_certificate_expiry_timestamp_seconds",
                 "When the serving certificate expires"
             ),
+            front_proxy: FrontProxyMetrics::new(),
             registry,
         }
     }
@@ -190,10 +195,12 @@ impl Metrics {
         ROUTES.into_iter().map(|route| self.watches.of(route).get()).sum()
     }
 
-    pub fn encode(&self, replicas: &[ReplicaSample]) -> String {
+    /// `clusters` has the number of logical clusters on each shard.
+    pub fn encode(&self, replicas: &[ReplicaSample], clusters: &[(String, usize)]) -> String {
         let mut text = String::new();
-        let written =
-            encode_registry(&mut text, &self.registry).and(encode(&mut text, &replica_metrics(replicas)));
+        let written = encode_registry(&mut text, &self.registry)
+            .and(encode_registry(&mut text, &self.front_proxy.registry(clusters)))
+            .and(encode(&mut text, &replica_metrics(replicas)));
         written.expect("writing to a String cannot fail");
         text
     }

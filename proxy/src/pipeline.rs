@@ -1,11 +1,15 @@
 //! The one path that every request takes. `handle.rs` shows it from top to bottom.
 
 mod access_log;
+mod cors;
 mod dispatch;
 mod generation;
 mod gzip;
 mod handle;
+pub mod health;
 mod limiter;
+mod locate;
+mod mounts;
 mod open_watch;
 mod respond;
 mod rule_set;
@@ -16,7 +20,7 @@ mod websocket;
 
 use std::{
     net::IpAddr,
-    sync::{Arc, OnceLock},
+    sync::{Arc, OnceLock, atomic::AtomicBool},
     time::Duration,
 };
 
@@ -39,6 +43,9 @@ const WATCH_SPACING: Duration = Duration::from_millis(50);
 pub struct Pipeline {
     pub generation: watch::Sender<Arc<Generation>>,
     pub shutdown: CancellationToken,
+    /// A later outage does not undo this: all instances would leave their Service at once, and clients
+    /// would lose the errors that explain the outage.
+    pub has_reached_upstream: AtomicBool,
     /// The open connections and tunnels, which a shutdown waits for.
     pub tasks: TaskTracker,
     /// The time over which a shutdown spreads the ends of watches.
@@ -60,6 +67,7 @@ impl Pipeline {
         Arc::new(Self {
             generation: watch::Sender::new(Arc::new(generation)),
             shutdown: CancellationToken::new(),
+            has_reached_upstream: AtomicBool::new(false),
             tasks: TaskTracker::new(),
             drain: OnceLock::new(),
             limiter: limiter::Limiter::new(),
@@ -90,6 +98,8 @@ impl Pipeline {
 
 impl Peer {
     pub fn new(address: IpAddr, certificate: Option<Arc<ClientCertificate>>) -> Self {
+        // A socket for both families gives an IPv4 client an IPv6 address.
+        let address = address.to_canonical();
         Self {
             address,
             address_header: address.to_string().try_into().expect("an address is ASCII"),

@@ -9,7 +9,7 @@ mod server_verifier;
 mod signature;
 
 pub use certificate::{parse, pem_certificates};
-pub use key_pair::key_pair;
+pub use key_pair::{key_pair, public_keys};
 pub use path_rules::Usage;
 pub use roots::Roots;
 pub use server_verifier::{ServerVerifier, verify_name};

@@ -3,6 +3,7 @@
 mod backend;
 mod binding_watch;
 mod bindings;
+mod by_path;
 mod destination;
 mod directory;
 mod index;
@@ -14,13 +15,15 @@ mod shards;
 mod tracker;
 mod trackers;
 mod type_watch;
+mod unavailable;
 
 use std::sync::Arc;
 
 pub use backend::{Backend, Backends};
 pub use binding_watch::BindingWatch;
 pub use bindings::{Binding, Bindings, BoundResource, Export, SHARE_ANNOTATION};
-pub use destination::{Destination, Scope, Via, no_server, no_workspace};
+pub use by_path::ByPath;
+pub use destination::{Destination, Scope, Via, no_server, no_workspace, service_account_cluster, unmapped};
 pub use directory::{LookupError, Workspaces};
 use index::Index;
 pub use resource_type::{ResourceType, Version};
@@ -30,6 +33,7 @@ pub use shards::{Shard, Shards};
 pub use tracker::{Follower, TrackerError};
 pub use trackers::Tracked;
 
+const WORKSPACES: &str = "/apis/tenancy.kcp.io/v1alpha1/workspaces";
 pub const LOGICAL_CLUSTERS: &str = "/apis/core.kcp.io/v1alpha1/logicalclusters";
 
 /// One logical cluster of kcp, or one plain cluster.

@@ -47,6 +47,11 @@ pub fn is_rooted(path: &str) -> bool {
     path == "root" || path.starts_with("root:") || path.starts_with("user:")
 }
 
+/// Whether two hosts of `https` URLs are the same, with the default port filled in.
+pub fn is_same_host(a: &http::uri::Authority, b: &http::uri::Authority) -> bool {
+    a.host().eq_ignore_ascii_case(b.host()) && a.port_u16().unwrap_or(443) == b.port_u16().unwrap_or(443)
+}
+
 /// The groups in `k8s.io` that kcp itself serves.
 const KUBERNETES: [&str; 9] = [
     "admissionregistration",

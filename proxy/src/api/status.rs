@@ -38,6 +38,10 @@ impl Status {
         Self::new(StatusCode::BAD_REQUEST, message)
     }
 
+    pub fn unauthorized(why: impl std::fmt::Display) -> Self {
+        Self::new(StatusCode::UNAUTHORIZED, format!("Unauthorized: {why}"))
+    }
+
     pub fn invalid(message: impl Into<String>) -> Self {
         Self::new(StatusCode::UNPROCESSABLE_ENTITY, message)
     }

@@ -1,13 +1,13 @@
 //! Loads the config and the files that it names.
 
-use std::{path::PathBuf, sync::Arc, time::Duration};
+use std::{path::PathBuf, time::Duration};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use tokio::time::Instant;
 
 use crate::{
-    auth::ClientCa,
-    config::{self, Loaded, Overrides},
+    auth::Authenticator,
+    config::{self, FrontProxyFlags, Loaded, Overrides},
     files::Files,
     server::state::ServingCertificate,
     upstream::Renewal,
@@ -23,6 +23,7 @@ pub struct ConfigFile {
     /// `None` if there are only flags.
     pub path: Option<PathBuf>,
     pub overrides: Overrides,
+    pub front_proxy: Option<Box<FrontProxyFlags>>,
 }
 
 pub struct Inputs {
@@ -31,13 +32,17 @@ pub struct Inputs {
     pub renewals: Vec<Renewal>,
     /// `None` if the serving certificate is generated.
     pub pair: Option<ServingCertificate>,
-    pub client_ca: Option<Arc<ClientCa>>,
+    pub authenticator: Authenticator,
 }
 
 impl ConfigFile {
     pub fn read(&self, files: &mut Files) -> Result<Loaded> {
         let bytes = self.path.as_ref().map_or(Ok(b"{}".to_vec()), |path| files.read(path))?;
-        Ok(config::read(&self.path.clone().unwrap_or_default(), &bytes, &self.overrides))
+        let mut overrides = self.overrides.clone();
+        if let Some(flags) = &self.front_proxy {
+            overrides.settings = flags.settings(&files.read(&flags.mapping_file)?, self.path.is_some())?;
+        }
+        Ok(config::read(&self.path.clone().unwrap_or_default(), &bytes, &overrides))
     }
 }
 
@@ -70,16 +75,10 @@ impl Inputs {
         let pair = config.listen.tls.as_ref().filter(|_| pair_was_read).and_then(|tls| {
             let pair = ServingCertificate::configured(tls, files);
             let pair = files.or_last_good(format!("{tls:?}"), pair);
-            pair.map_err(|error| report.error("listen.tls", format!("{error:#}"))).ok()
+            report.ok("listen.tls", pair)
         });
-        let client_ca = config.listen.client_ca_file.as_ref().and_then(|path| {
-            let ca = files
-                .read(path)
-                .and_then(|pem| ClientCa::parse(&pem).with_context(|| path.display().to_string()));
-            let ca = files.or_last_good(format!("client CA {path:?}"), ca.map(Arc::new));
-            ca.map_err(|error| report.error("listen.clientCAFile", format!("{error:#}"))).ok()
-        });
+        let authenticator = Authenticator::load(config, files, report).await;
         ensure!(report.is_clean(), "{report}");
-        Ok(Self { loaded, backends, renewals, pair, client_ca })
+        Ok(Self { loaded, backends, renewals, pair, authenticator })
     }
 }

@@ -133,22 +133,18 @@ impl Reloader {
 
 /// Builds the next generation and its TLS config. A failure leaves the running proxy unchanged.
 fn prepare(
-    Inputs { loaded: Loaded { config, .. }, backends, renewals, pair, client_ca }: Inputs,
+    Inputs { loaded: Loaded { config, .. }, backends, renewals, pair, mut authenticator }: Inputs,
     address: SocketAddr,
     sidecar_token: Option<&str>,
     previous: Option<&Generation>,
 ) -> Result<(Generation, ServerConfig)> {
     let certificate = pair.map_or_else(|| state::generated_certificate(&config), Ok)?;
-    let tls = certificate.server_config(client_ca.clone())?;
-    let authenticator = match (sidecar_token, client_ca.zip(config.request_header())) {
-        (Some(token), _) => {
-            let workspace = backends.sidecar_workspace(&config).inspect_err(|why| log::warn_once(why)).ok();
-            state::write_sidecar_kubeconfig(&config, &certificate, address, workspace, token)?;
-            Authenticator::sidecar(token)
-        }
-        (None, Some((ca, keys))) => Authenticator::Certificates { ca, drop_groups: keys.drop_groups.clone() },
-        (None, None) => Authenticator::PassThrough,
-    };
+    let tls = certificate.server_config(authenticator.certificate_request(), config.listen.require_tls13)?;
+    if let Some(token) = sidecar_token {
+        let workspace = backends.sidecar_workspace(&config).inspect_err(|why| log::warn_once(why)).ok();
+        state::write_sidecar_kubeconfig(&config, &certificate, address, workspace, token)?;
+        authenticator = Authenticator::sidecar(token);
+    }
     let generation = Generation::new(config, backends, authenticator, previous)?;
     renewals.into_iter().for_each(Renewal::apply);
     log::use_json(generation.config.log.format == LogFormat::Json);

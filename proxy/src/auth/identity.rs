@@ -1,11 +1,11 @@
 //! The credential and the impersonation that a request carries. No I/O.
 
-use std::sync::Arc;
-
 use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
 use http::{HeaderMap, HeaderName, HeaderValue, header};
 
+use super::RelayedUser;
 use crate::{
+    api::REMOTE_GROUP,
     digest::{self, Digest},
     upstream::Client,
     workspace::Backend,
@@ -14,18 +14,29 @@ use crate::{
 /// Browsers cannot set headers on a WebSocket, so they send the token as a protocol with this prefix.
 pub const TOKEN_PROTOCOL: &str = "base64url.bearer.authorization.k8s.io.";
 
+const SHARD_GROUP: &str = "system:kcp:external-logical-cluster-admin";
+
 pub const IMPERSONATE_USER: HeaderName = HeaderName::from_static("impersonate-user");
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub enum Credential {
     #[default]
     None,
-    /// The value of an `Authorization` header. Only the API server can verify it.
+    /// The value of an `Authorization` header that the proxy has not checked.
     Token(HeaderValue),
-    /// The `X-Remote-*` headers for the user of a verified client certificate.
-    Certificate(Arc<HeaderMap>),
+    /// A user that the proxy has authenticated.
+    User(RelayedUser, Basis),
     /// The application beside a sidecar, for which the upstream client adds the credential.
     Sidecar,
+}
+
+/// What has proved a user.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Basis {
+    Certificate,
+    TrustedProxy,
+    /// With the `Authorization` header, which no server gets.
+    Token(HeaderValue),
 }
 
 /// What the proxy repeats when it makes a request of its own as the caller.
@@ -67,6 +78,12 @@ impl Identity {
         !self.impersonation.is_empty()
     }
 
+    /// Whether this is a shard, which calls its front proxy to create and delete workspaces on other shards.
+    pub fn is_shard(&self) -> bool {
+        let Credential::User(user, _) = &self.credential else { return false };
+        !self.impersonates() && user.get_all(REMOTE_GROUP).iter().any(|group| group == SHARD_GROUP)
+    }
+
     pub fn impersonated_user(&self) -> Option<&HeaderValue> {
         self.impersonation.iter().find(|(name, _)| name == IMPERSONATE_USER).map(|(_, user)| user)
     }
@@ -75,7 +92,7 @@ impl Identity {
     /// never travel on a connection that shows the proxy's `requestHeader` certificate.
     pub fn client<'a>(&self, backend: &'a Backend) -> &'a Client {
         match self.credential {
-            Credential::Certificate(_) => &backend.relay,
+            Credential::User(..) => &backend.relay,
             _ => &backend.callers,
         }
     }
@@ -94,7 +111,7 @@ impl Identity {
         static AUTHORIZATION: HeaderName = header::AUTHORIZATION;
         let (token, user) = match &self.credential {
             Credential::Token(token) => (Some((&AUTHORIZATION, token)), None),
-            Credential::Certificate(user) => (None, Some(user.iter())),
+            Credential::User(user, _) => (None, Some(user.iter())),
             Credential::None | Credential::Sidecar => (None, None),
         };
         let impersonation = self.impersonation.iter().map(|(name, value)| (name, value));

@@ -22,7 +22,9 @@ use crate::{
     workspace::{Backend, Shards},
 };
 
-pub async fn run(Inputs { loaded: Loaded { config, report }, backends, pair, .. }: Inputs) -> Result<()> {
+pub async fn run(
+    Inputs { loaded: Loaded { config, report }, backends, pair, authenticator, .. }: Inputs,
+) -> Result<()> {
     let (services, rules) = (Services::new(&config, backends), RuleSet::compile(&config, None)?);
     let (workspaces, replicas) = (&services.workspaces, Replicas::new(services.clone(), None));
     let mut checker = Checker::new(workspaces.clone(), report);
@@ -44,6 +46,7 @@ pub async fn run(Inputs { loaded: Loaded { config, report }, backends, pair, .. 
         if let Some(shards) = &workspaces.shards {
             checker.kcp(shards, !config.replicas.is_empty() || config.shares.is_some()).await;
             checker.gateway(&config, pair.as_ref(), shards).await;
+            checker.authentication(&config, &authenticator).await;
         }
         let names_all = |it: &WorkspaceSelector| {
             it.paths.as_ref().is_some_and(|paths| paths.iter().chain(&it.except).all(|it| is_literal(it)))

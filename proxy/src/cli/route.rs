@@ -10,14 +10,14 @@ use crate::{
         Status, qualified_resource,
         request::{RequestInfo, Resource, Target, Verb},
     },
-    config::{Config, Loaded, Namespaced, ReplicaSpec},
+    config::{Config, Loaded, Mapping, Namespaced, ReplicaSpec},
     exchange::PolicyRule,
     files::Files,
     pipeline::{Handler, Plan, RuleSet},
     replica::refuse_all_but_reads,
     share,
     upstream::kubeconfig,
-    workspace::{Destination, Scope, Via, no_server},
+    workspace::{ByPath, Destination, Scope, Via, no_server, unmapped},
 };
 
 #[derive(clap::Args)]
@@ -74,6 +74,25 @@ async fn explain(
     let info = RequestInfo::parse(method, uri)?;
     lines.push(("Request", request(method, &info)));
     let to = Destination::of(config, &info, None)?;
+    let mapped = match ByPath::of(config, &info, uri, &to)? {
+        ByPath::Upstream => None,
+        ByPath::Unmapped => return Err(unmapped()),
+        ByPath::Metrics => {
+            lines.push(("Answer", "vwproxy's own metrics".into()));
+            return Ok(());
+        }
+        ByPath::Mapping(index, to) => Some((index, to)),
+    };
+    let (mapping, to) = mapped.map_or((None, to), |(index, to)| (Some(index), to));
+    let backend = mapping.map(|index| {
+        let Mapping { path, backend, .. } = &config.mappings[index];
+        lines.push(("Mapping", report.describe(&format!("mappings[{index}]"), path)));
+        format!("{backend}, as the caller")
+    });
+    if let Some(backend) = backend.clone().filter(|_| info.service.is_none()) {
+        lines.extend([("Goes to", backend), ("Answer", "unchanged".into())]);
+        return Ok(());
+    }
     let Plan { handler, has_policies, .. } = rules.plan(&info, &to)?;
     let named = to.scope.as_str().unwrap_or("none");
     lines.push((
@@ -108,9 +127,10 @@ async fn explain(
         let effect = "a Share may apply, which only the live servers can tell; ask vwproxy why";
         lines.push(("Rule", report.describe("shares", effect)));
     }
-    let own = match &info.shard {
-        Some(shard) => format!("the virtual workspaces of the shard {shard}, as the caller"),
-        None => format!("{}, as the caller", server(config, to.prefix(&info)).await?),
+    let own = match (backend, &info.shard) {
+        (Some(backend), _) => backend,
+        (_, Some(shard)) => format!("the virtual workspaces of the shard {shard}, as the caller"),
+        _ => format!("{}, as the caller", server(config, to.prefix(&info)).await?),
     };
     let indexes: HashMap<&str, usize> = config.replicas.iter().map(|it| it.name.as_str()).zip(0..).collect();
     let rule = |ReplicaSpec { name, .. }: &ReplicaSpec| {
@@ -171,7 +191,7 @@ async fn explain(
             (Some("none"), "unchanged; the workspace's next replica read sees the write")
         }
         Handler::Forward if has_policies => (None, "unchanged, apart from the policies"),
-        Handler::Forward => (Some("none"), "unchanged"),
+        Handler::Forward | Handler::Metrics | Handler::Unmapped => (Some("none"), "unchanged"),
     };
     lines.extend(chosen_by.map(|rule| ("Rule", rule.to_owned())));
     if let Some(resource) = info.resource() {

@@ -6,6 +6,8 @@ use std::{
     fmt::Display,
 };
 
+use http::{HeaderName, Uri};
+
 use super::{Config, pattern, report::Report};
 use crate::api::names::{is_dns_label, is_dns_subdomain, is_rooted, is_workspace};
 
@@ -133,6 +135,26 @@ impl Field<'_> {
     pub fn reachable(&self, pattern: &str, fits_kcp: bool) {
         if let Some(error) = self.servers.and_then(|servers| servers.why_unreachable(pattern, fits_kcp)) {
             self.error(error);
+        }
+    }
+
+    pub fn https_url(&self, url: &str) {
+        let parsed =
+            url.parse::<Uri>().ok().filter(|url| url.scheme_str() == Some("https") && url.query().is_none());
+        // The URL is not quoted, since it may hold a password.
+        let is_usable =
+            parsed.as_ref().and_then(Uri::authority).is_some_and(|host| !host.as_str().contains('@'));
+        self.error_if(!is_usable, "must be a URL that starts with https://, with no user and no query");
+    }
+
+    pub fn header_name(&self, name: &str) {
+        self.error_if(name.parse::<HeaderName>().is_err(), format_args!("{name:?} is not a header's name"));
+    }
+
+    /// Reports at `key` of the whole document that it lacks `upstream.requestHeader`.
+    pub fn needs_request_header(&self, config: &Config, key: &str) {
+        if config.request_header().is_none() && self.were_read(&["upstream.requestHeader"]) {
+            self.get(key).error("needs upstream.requestHeader: callers are never served as vwproxy itself");
         }
     }
 

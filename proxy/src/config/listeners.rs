@@ -25,6 +25,15 @@ pub struct Listen {
     pub client_ca_file: Option<PathBuf>,
     /// Compress rewritten responses of 128 KiB or more, for clients that accept gzip.
     pub gzip: bool,
+    /// Serve /livez, /readyz and /metrics on this port too, as kcp-front-proxy does.
+    #[serde(rename = "healthAndMetrics")]
+    pub health_and_metrics: bool,
+    /// Regular expressions for the origins whose pages may call the proxy from a browser. They match anywhere in an origin, so use ^ and $.
+    #[serde(rename = "corsOrigins")]
+    pub cors_origins: Vec<String>,
+    /// Refuse TLS 1.2.
+    #[serde(rename = "requireTLS13")]
+    pub require_tls13: bool,
 }
 
 /// Your own serving certificate and key, in PEM. If omitted, they are generated in stateDir.
@@ -53,6 +62,9 @@ impl Default for Listen {
             hosts: Vec::new(),
             client_ca_file: None,
             gzip: false,
+            health_and_metrics: false,
+            cors_origins: Vec::new(),
+            require_tls13: false,
         }
     }
 }
@@ -99,7 +111,14 @@ pub fn validate(config: &Config, root: &Field) {
     let (has_ca, at) = (listen.client_ca_file.is_some(), root.get("listen.clientCAFile"));
     if has_ca && is_sidecar {
         at.error("a sidecar accepts its own token only; remove the key");
-    } else if has_ca && config.request_header().is_none() && root.were_read(&["upstream.requestHeader"]) {
-        at.error("needs upstream.requestHeader: certificate users are never served as vwproxy itself");
+    } else if has_ca {
+        root.needs_request_header(config, "listen.clientCAFile");
+    }
+    for (origin, at) in root.get("listen.corsOrigins").items(&listen.cors_origins) {
+        let is_usable = !origin.is_empty() && regex::Regex::new(origin).is_ok();
+        at.error_if(
+            !is_usable,
+            format_args!("{origin:?} is not a regular expression, such as ^https://ui\\.example\\.com$"),
+        );
     }
 }

@@ -63,27 +63,40 @@ impl Report {
 
     pub fn error(&mut self, key: &str, message: impl fmt::Display) {
         if self.was_read(key) || self.flags.contains_key(key) {
-            let place = (!self.flags.contains_key(key)).then(|| self.place(key));
+            let place = self.flag(key).is_none().then(|| self.place(key));
             self.errors.push((place, key.to_owned(), message.to_string()));
         }
     }
 
+    /// Returns the value, or reports the error at `key`.
+    pub fn ok<T>(&mut self, key: &str, outcome: anyhow::Result<T>) -> Option<T> {
+        outcome.map_err(|error| self.error(key, format!("{error:#}"))).ok()
+    }
+
     pub(super) fn conflict(&mut self, key: &str, message: impl fmt::Display) {
-        if self.was_read(key) {
+        if self.flag(key).is_some() {
+            self.error(key, message);
+        } else if self.was_read(key) {
             self.error_at(Place { anchored_at: None, ..self.place(key) }, key, message);
         }
     }
 
     /// Returns `file:line:column: key: message`, or `flag: message` if a flag set the key.
     pub fn describe(&self, key: &str, message: impl fmt::Display) -> String {
-        match self.flags.get(key) {
-            Some(flag) => format!("{flag}: {message}"),
+        match self.flag(key) {
+            Some(flag) if self.flags.contains_key(key) => format!("{flag}: {message}"),
+            Some(flag) => format!("{flag}: {key}: {message}"),
             None => self.line(self.place(key), key, message),
         }
     }
 
     pub fn is_clean(&self) -> bool {
         self.errors.is_empty()
+    }
+
+    /// The flag that set `key`, or a key above it.
+    fn flag(&self, key: &str) -> Option<&'static str> {
+        ancestors(key).find_map(|key| self.flags.get(key).copied())
     }
 
     fn place(&self, key: &str) -> Place {

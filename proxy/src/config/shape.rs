@@ -59,7 +59,7 @@ fn walk_map(entries: &[(Spanned<String>, Node)], schema: &Value, key: &str, repo
             report.error_at(here, &child(name), format!("already set on line {first}"));
         } else {
             lines.insert(name, here.line);
-            // A null counts as an absent key, except where omitting the key would select or share more.
+            // A null counts as an absent key, except where omitting the key would select, share or accept more.
             let absent = matches!(value.value, Content::Scalar(Value::Null))
                 && !matches!(
                     name,
@@ -72,6 +72,15 @@ fn walk_map(entries: &[(Spanned<String>, Node)], schema: &Value, key: &str, repo
                         | "types"
                         | "boundTo"
                         | "resources"
+                        | "authentication"
+                        | "tokenFile"
+                        | "serviceAccounts"
+                        | "oidc"
+                        | "configFile"
+                        | "keyFiles"
+                        | "allowedNames"
+                        | "passOnGroups"
+                        | "requiredClaims"
                 )
                 && !any_key.is_object();
             if !absent

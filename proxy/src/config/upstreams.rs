@@ -21,9 +21,24 @@ pub struct Upstream {
     pub context: Option<String>,
     pub request_header: Option<RequestHeader>,
     pub shards: Option<ShardsSpec>,
+    #[serde(default)]
+    pub callers: Callers,
+    /// Send upstream only the requests for a workspace. Any other path needs a mapping, or gets 404.
+    #[serde(default)]
+    pub only_workspaces: bool,
 }
 
-/// The client certificate with which the proxy passes certificate users on in X-Remote-* headers. The CA in kcp's --requestheader-client-ca-file must sign it.
+/// Where callers' requests go, if that differs from where the proxy's own do.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct Callers {
+    /// Another URL of the same kcp. Default: the kubeconfig's server.
+    pub server: Option<String>,
+    /// Default: the kubeconfig's CA.
+    pub ca_file: Option<PathBuf>,
+}
+
+/// The client certificate with which the proxy passes the users that it has authenticated on in X-Remote-* headers. The CA in kcp's --requestheader-client-ca-file must sign it.
 #[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct RequestHeader {
@@ -32,6 +47,9 @@ pub struct RequestHeader {
     /// Groups to leave out of X-Remote-Group. A trailing * matches any suffix.
     #[serde(default = "privileged_groups")]
     pub drop_groups: Vec<String>,
+    /// The only groups to put into X-Remote-Group, unless they are dropped. A trailing * matches any suffix. Default: all.
+    #[serde(default)]
+    pub pass_on_groups: Vec<String>,
 }
 
 fn privileged_groups() -> Vec<String> {
@@ -77,11 +95,17 @@ pub fn validate(config: &Config, root: &Field) {
     if config.upstream.is_none() && config.clusters.is_empty() && root.were_read(&["upstream", "clusters"]) {
         root.error("nothing to proxy: set upstream.kubeconfig or clusters");
     }
-    let dropped = config.request_header().into_iter().flat_map(|keys| &keys.drop_groups);
-    for (group, at) in root.get("upstream.requestHeader.dropGroups").items(dropped) {
-        if group.is_empty() || group.strip_suffix('*').unwrap_or(group).contains('*') {
-            at.error(format!("{group:?} is not a group, or the start of one with * at its end"));
+    if let Some(keys) = config.request_header() {
+        for (key, groups) in [("dropGroups", &keys.drop_groups), ("passOnGroups", &keys.pass_on_groups)] {
+            for (group, at) in root.get("upstream.requestHeader").get(key).items(groups) {
+                if group.is_empty() || group.strip_suffix('*').unwrap_or(group).contains('*') {
+                    at.error(format!("{group:?} is not a group, or the start of one with * at its end"));
+                }
+            }
         }
+    }
+    if let Some(server) = config.upstream.as_ref().and_then(|upstream| upstream.callers.server.as_ref()) {
+        root.get("upstream.callers.server").https_url(server);
     }
     let mut paths = HashSet::new();
     for (Cluster { path, .. }, at) in root.get("clusters").items(&config.clusters) {

@@ -3,7 +3,7 @@
 use std::{collections::HashMap, fmt};
 
 use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
-use serde::de::{Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
+use serde::de::{Deserialize, DeserializeOwned, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_json::Value;
 use serde_saphyr::{
     DuplicateKeyPolicy, Error, Location, Spanned,
@@ -46,6 +46,12 @@ pub fn parse(bytes: &[u8], report: &mut Report) -> Option<Node> {
             report.mark_unread("");
         })
         .ok()
+}
+
+/// Reads a file in another program's format, whose errors need no keys.
+pub fn deserialize<T: DeserializeOwned>(bytes: &[u8]) -> anyhow::Result<T> {
+    let options = serde_saphyr::options! { with_snippet: false, emit_comments: false };
+    Ok(serde_saphyr::from_str_with_options(&decode(bytes), options)?)
 }
 
 /// Adds up the size that the file would have with its aliases expanded, without expanding them.

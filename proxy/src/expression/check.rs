@@ -14,7 +14,8 @@ use super::{
 };
 
 const MAX_DEPTH: usize = 48;
-const VARIABLES: [&str; 5] = ["object", "oldObject", "request", "workspace", "variables"];
+/// The variables of an admission rule.
+pub const ADMISSION_ROOTS: [&str; 5] = ["object", "oldObject", "request", "workspace", "variables"];
 /// The fields of an AdmissionRequest that both inline admission and the webhook can supply.
 pub const REQUEST_FIELDS: [&str; 7] =
     ["operation", "kind", "resource", "subResource", "name", "namespace", "userInfo"];
@@ -23,6 +24,8 @@ const TYPES: [&str; 10] =
 const NAMESPACES: [&str; 4] = ["base64", "math", "optional", "strings"];
 
 struct TypeChecker<'a> {
+    /// The names with which a path may start.
+    roots: &'a [&'a str],
     variables: &'a [&'a str],
     /// The variables of the comprehensions around the current node.
     locals: Vec<(&'a str, Type)>,
@@ -30,8 +33,8 @@ struct TypeChecker<'a> {
 }
 
 /// Returns each variable that is read, with the fields that follow it.
-pub fn check(tree: &IdedExpr, variables: &[&str]) -> Result<Vec<String>, String> {
-    let mut checker = TypeChecker { variables, locals: Vec::new(), reads: Vec::new() };
+pub fn check(tree: &IdedExpr, roots: &[&str], variables: &[&str]) -> Result<Vec<String>, String> {
+    let mut checker = TypeChecker { roots, variables, locals: Vec::new(), reads: Vec::new() };
     checker.node(tree, 0).map(|_| checker.reads)
 }
 
@@ -165,6 +168,9 @@ impl<'a> TypeChecker<'a> {
         }
         let found = match (*root, fields) {
             (_, []) if TYPES.contains(root) => return Ok("type"),
+            _ if !self.roots.contains(root) => {
+                return Err(format!("there is no variable {root}; there are {}", self.roots.join(", ")));
+            }
             ("variables", []) => "object",
             ("variables", [name, ..]) if !self.variables.contains(name) => {
                 return Err(format!("variables.{name} is not defined before this expression"));
@@ -178,8 +184,7 @@ impl<'a> TypeChecker<'a> {
             ("request", _) => {
                 request_type(fields).ok_or_else(|| format!("there is no field {}", path.join(".")))?
             }
-            _ if VARIABLES.contains(root) => DYN,
-            _ => return Err(format!("there is no variable {root}; there are {}", VARIABLES.join(", "))),
+            _ => DYN,
         };
         self.reads.push(path.join("."));
         Ok(found)

@@ -14,7 +14,7 @@ use crate::{
         trace::{AUDIT_ID, Trace},
     },
     auth::{Identity, UserCache},
-    config::AccessLog,
+    config::{AccessLog, Config},
     exchange::Exchange,
     log::{truncate, warn_once},
     metrics::METRICS,
@@ -24,7 +24,9 @@ use crate::{
 pub struct Record {
     pub trace: Arc<Trace>,
     started: Instant,
-    is_head: bool,
+    method: Method,
+    /// Whether the request also counts in the metrics of kcp-front-proxy.
+    has_front_proxy_metrics: bool,
     route: &'static str,
     verb: Option<Verb>,
     line: Option<Box<Line>>,
@@ -33,7 +35,6 @@ pub struct Record {
 struct Line {
     access: AccessLog,
     peer: IpAddr,
-    method: Method,
     /// Without the query, in which some clients put credentials.
     path: String,
     /// The next three are `None` for a request that was refused before it was planned.
@@ -43,15 +44,17 @@ struct Line {
 }
 
 impl Record {
-    pub fn begin(access: AccessLog, request: &Request, peer: IpAddr) -> Self {
+    pub fn begin(config: &Config, request: &Request, peer: IpAddr) -> Self {
+        let access = config.log.access;
         let line = || {
-            let (method, path) = (request.method().clone(), truncate(request.uri().path()).into());
-            Box::new(Line { access, peer, method, path, caller: None, workspace: None, resource: None })
+            let path = truncate(request.uri().path()).into();
+            Box::new(Line { access, peer, path, caller: None, workspace: None, resource: None })
         };
         Self {
             trace: Arc::new(Trace::of(request.headers())),
             started: Instant::now(),
-            is_head: request.method() == Method::HEAD,
+            method: request.method().clone(),
+            has_front_proxy_metrics: config.listen.health_and_metrics,
             route: "refused",
             verb: None,
             line: (access != AccessLog::None).then(line),
@@ -68,7 +71,7 @@ impl Record {
 
     /// Turns the outcome into the final response. The line is logged first, so that nothing is read without it.
     pub async fn finish(self, outcome: Result<Response, Status>, users: &UserCache) -> Response {
-        let Self { trace, started, is_head, route, verb, line } = self;
+        let Self { trace, started, method, has_front_proxy_metrics, route, verb, line } = self;
         let route = trace.route_or(route);
         let response = outcome.unwrap_or_else(|status| {
             tracing::debug!(route, code = status.code.as_u16(), "{:?}", status.message);
@@ -80,11 +83,15 @@ impl Record {
         let (mut head, mut body) = response.into_parts();
         // The ID is no secret. Marking it sensitive keeps a value that never repeats out of HTTP/2's header table.
         head.headers.entry(AUDIT_ID).or_insert_with(|| trace.audit_id().clone()).set_sensitive(true);
-        METRICS.count_response(route, verb.map_or("other", Verb::as_str), head.status, started.elapsed());
-        if let Some(line) = line {
-            Box::pin(line.write(users, route, &head, &trace, started.elapsed())).await;
+        let took = started.elapsed();
+        METRICS.count_response(route, verb.map_or("other", Verb::as_str), head.status, took);
+        if has_front_proxy_metrics {
+            METRICS.front_proxy.count_response(&method, head.status, took);
         }
-        if is_head {
+        if let Some(line) = line {
+            Box::pin(line.write(users, route, &method, &head, &trace, took)).await;
+        }
+        if method == Method::HEAD {
             if let Some(length) = body.size_hint().exact().filter(|length| *length > 0) {
                 head.headers.insert(header::CONTENT_LENGTH, length.into());
             }
@@ -95,8 +102,16 @@ impl Record {
 }
 
 impl Line {
-    async fn write(self, users: &UserCache, route: &str, head: &Parts, trace: &Trace, took: Duration) {
-        let Self { access, peer, method, path, caller, workspace, resource } = self;
+    async fn write(
+        self,
+        users: &UserCache,
+        route: &str,
+        method: &Method,
+        head: &Parts,
+        trace: &Trace,
+        took: Duration,
+    ) {
+        let Self { access, peer, path, caller, workspace, resource } = self;
         let (code, replica, resource) = (head.status.as_u16(), trace.replica.get(), resource.as_ref());
         if access != AccessLog::All && replica.is_none() {
             return;

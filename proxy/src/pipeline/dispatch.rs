@@ -13,7 +13,7 @@ use http::{Method, StatusCode};
 use http_body::Body as _;
 use tokio::time::timeout;
 
-use super::{Generation, Handler, Plan};
+use super::{Generation, Handler, Plan, health};
 use crate::{
     api::{
         Response, Rewritten, Status, body,
@@ -22,7 +22,7 @@ use crate::{
     exchange::{Exchange, Next, Reply, RequestBody, Services},
     replica::ViewCursor,
     stamp::{self, endpoints},
-    workspace::{Scope, Tracked, Via},
+    workspace::{Scope, Tracked, Via, unmapped},
 };
 
 pub async fn dispatch(
@@ -34,7 +34,8 @@ pub async fn dispatch(
     let [for_body, for_response] = [timeouts.body_seconds, timeouts.answer_seconds].map(Duration::from_secs);
     let limit = if exchange.info.is_proxied() { Duration::MAX } else { for_response };
     let body_timed_out = add_body_timeout(&mut exchange, for_body);
-    let responding = match plan.has_policies {
+    // A shard must be able to create and delete any workspace, whatever that may see or write.
+    let responding = match plan.has_policies && !exchange.identity.is_shard() {
         true => run_policies(generation, exchange, plan.is_restricted).boxed().left_future(),
         false => run_handler(generation, exchange, plan.handler).right_future(),
     };
@@ -155,10 +156,11 @@ async fn run_handler(
 
 /// The handlers other than `Forward` are boxed, so that a forwarded request does not carry their large futures.
 async fn call(
-    Generation { services, replicas, .. }: &Generation,
+    generation: &Generation,
     exchange: Box<Exchange>,
     handler: Handler,
 ) -> Result<Response, Status> {
+    let Generation { services, replicas, .. } = generation;
     match handler {
         Handler::Forward if may_be_for_the_server(&exchange) => Box::pin(forward_to_server(exchange)).await,
         Handler::Forward => exchange.forward().await,
@@ -170,6 +172,8 @@ async fn call(
         }
         Handler::Stamp => Box::pin(stamp::serve(&services.workspaces, exchange)).await,
         Handler::Endpoints => Box::pin(endpoints::serve(services, exchange)).await,
+        Handler::Metrics => Ok(Box::pin(health::metrics(generation)).await),
+        Handler::Unmapped => Err(unmapped()),
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::RuleSet;
+use super::{RuleSet, cors::Cors};
 use crate::{
     auth::Authenticator,
     config::Config,
@@ -17,6 +17,7 @@ pub struct Generation {
     pub number: u64,
     pub config: Config,
     pub authenticator: Authenticator,
+    pub(super) cors: Option<Cors>,
     /// The servers as configured, before any routing to shards.
     pub backends: Backends,
     pub rules: RuleSet,
@@ -33,6 +34,7 @@ impl Generation {
         previous: Option<&Self>,
     ) -> anyhow::Result<Self> {
         let mut rules = RuleSet::compile(&config, previous.map(|previous| &previous.rules))?;
+        let cors = Cors::new(&config.listen.cors_origins)?;
         let number = previous.map_or(1, |previous| previous.number + u64::from(previous.config != config));
         let has_same_servers = |previous: &&Self| {
             previous.backends.is_same_as(&backends)
@@ -52,6 +54,6 @@ impl Generation {
             .and_then(|it| it.rules.shares.clone())
             .filter(|it| it.is_for(&config));
         rules.shares = kept.or_else(|| Shares::start(&config, &services, &replicas, Role::Server));
-        Ok(Self { number, config, authenticator, backends, rules, services, replicas })
+        Ok(Self { number, config, authenticator, cors, backends, rules, services, replicas })
     }
 }

@@ -29,6 +29,7 @@ use crate::{
     workspace::{Via, Workspaces},
 };
 
+const CLUSTER_NAME_EXTRA: &str = "x-remote-extra-authentication.kcp.io%2fcluster-name";
 const MAX_ACCOUNTS: usize = 500_000;
 const SWEEP_INTERVAL: Duration = Duration::from_secs(300);
 const UNPROVEN_BUCKETS: usize = 4_096;
@@ -115,13 +116,16 @@ impl Limiter {
         address: IpAddr,
     ) -> LimitKey {
         let credential = match &identity.credential {
-            Credential::Token(header) => token_in(header).map(|token| ("token", token)),
-            Credential::Certificate(user) => user.get(REMOTE_USER).map(|name| ("user", name.as_bytes())),
+            Credential::Token(header) => token_in(header).map(|token| ("token", token, None)),
+            // Service accounts of different workspaces have the same names.
+            Credential::User(user, _) => {
+                user.get(REMOTE_USER).map(|name| ("user", name.as_bytes(), user.get(CLUSTER_NAME_EXTRA)))
+            }
             Credential::None | Credential::Sidecar => None,
         };
         let credential = self.keys.hash_one(credential.ok_or(address));
         // Group IPv6 addresses by /64, since one host can use a whole /64.
-        let network = match address.to_canonical() {
+        let network = match address {
             IpAddr::V4(address) => u128::from(address.to_bits()) << 64,
             IpAddr::V6(address) => address.to_bits() >> 64,
         };

@@ -1,41 +1,58 @@
-//! Ends an open watch from outside: at a shutdown, or when a reload or an expired certificate makes it invalid.
+//! Ends an open watch from outside: at a shutdown, or when a reload or an expired credential makes it invalid.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
-use http::HeaderMap;
+use futures_util::future::OptionFuture;
 use tokio::time::sleep;
 
 use super::{Generation, Handler, Peer, Pipeline};
 use crate::{
     api::{Status, ending::Ending, request::RequestInfo},
-    auth::{ClientCertificate, Credential, REVERIFY_INTERVAL},
+    auth::{Basis, ClientCertificate, Credential, REVERIFY_INTERVAL, RelayedUser, TokenContext},
     digest::Digest,
     exchange::Exchange,
     replica::{Candidates, Replica},
     workspace::{Destination, Match, Via},
 };
 
+/// With the time for which a token's user is cached, this ends a watch within 60 s.
+const TOKEN_INTERVAL: Duration = Duration::from_secs(45);
+
 pub struct OpenWatch {
     /// The latest generation under which the watch was found valid.
     generation: Arc<Generation>,
     info: RequestInfo,
     to: Destination,
-    /// The caller's certificate, and the headers with which its user was relayed.
-    certificate: Option<(Arc<ClientCertificate>, Arc<HeaderMap>)>,
+    /// `None` if the credential is the server's to check.
+    caller: Option<Box<Caller>>,
+}
+
+/// A user that the proxy has authenticated.
+struct Caller {
+    user: RelayedUser,
+    basis: Basis,
+    certificate: Option<Arc<ClientCertificate>>,
 }
 
 impl OpenWatch {
     pub fn new(generation: &Arc<Generation>, exchange: &Exchange, peer: &Peer) -> Box<Self> {
-        let certificate = match &exchange.identity.credential {
-            Credential::Certificate(user) => peer.certificate.clone().zip(Some(user.clone())),
+        let caller = match exchange.identity.credential.clone() {
+            Credential::User(user, basis) => {
+                Some(Box::new(Caller { user, basis, certificate: peer.certificate.clone() }))
+            }
             _ => None,
         };
         Box::new(Self {
             generation: generation.clone(),
             info: exchange.info.clone(),
             to: exchange.to.clone(),
-            certificate,
+            caller,
         })
+    }
+
+    /// An API server lets a watch outlive its token. Only a watch of a replica has to end when its access does.
+    pub fn outlive_token(&mut self) {
+        self.caller.take_if(|caller| matches!(caller.basis, Basis::Token(_)));
     }
 
     /// Returns when the watch has to end.
@@ -49,7 +66,7 @@ impl OpenWatch {
                 }
                 tokio::select! {
                     _ = generations.changed() => {}
-                    () = async { Box::pin(sleep(REVERIFY_INTERVAL)).await }, if self.certificate.is_some() => {}
+                    Some(()) = OptionFuture::from(self.recheck_after().map(|delay| Box::pin(sleep(delay)))) => {}
                 }
             }
         };
@@ -64,11 +81,28 @@ impl OpenWatch {
         }
     }
 
+    fn recheck_after(&self) -> Option<Duration> {
+        self.caller.as_ref().map(|caller| {
+            if matches!(caller.basis, Basis::Token(_)) { TOKEN_INTERVAL } else { REVERIFY_INTERVAL }
+        })
+    }
+
+    async fn is_authenticated(&self, Generation { authenticator, services, .. }: &Generation) -> bool {
+        let Some(Caller { user, basis, certificate }) = self.caller.as_deref() else { return true };
+        let Basis::Token(token) = basis else {
+            return certificate.as_ref().is_some_and(|it| authenticator.still_accepts(it, user, basis));
+        };
+        let context = TokenContext {
+            workspaces: &services.workspaces,
+            workspace: self.to.workspace(),
+            may_pass: false,
+        };
+        !authenticator.has_revoked(token, user, context).await
+    }
+
     async fn revalidate(&mut self, current: Arc<Generation>) -> Option<Ending> {
         // A plain end lets the client resume where it was, and be authenticated again.
-        if let Some((certificate, user)) = &self.certificate
-            && current.authenticator.user_of(certificate).as_ref() != Ok(user)
-        {
+        if !self.is_authenticated(&current).await {
             return Some(Ending::default());
         }
         if !Arc::ptr_eq(&current, &self.generation) && !self.is_valid_under(&current).await {

@@ -86,6 +86,9 @@ impl Responder {
             settled => settled.unwrap_or_default(),
         };
         let mut response = outcome?;
+        if let Some(watch) = self.watch.as_mut().filter(|_| self.trace.replica.get().is_none()) {
+            watch.outlive_token();
+        }
 
         if let Some(downstream) = self.upgrade.take_if(|_| code == StatusCode::SWITCHING_PROTOCOLS) {
             let ending = self.watch.map(|watch| watch.ending(pipeline.clone()));

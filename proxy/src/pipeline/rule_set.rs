@@ -19,12 +19,13 @@ use crate::{
 /// Never changes. A reload compiles a new one, which takes over the state of the rules that it keeps.
 pub struct RuleSet {
     pub replicas: ReplicaSet,
-    /// The replicas that providers publish, which change without a reload. Only a `Generation` sets this.
+    /// The replicas that providers publish, which change without a reload. `compile` leaves this unset.
     pub shares: Option<Arc<Shares>>,
     /// In the order in which they see a request.
     pub policies: Arc<[Arc<dyn Policy>]>,
     pub admission: Arc<Admission>,
     system_bindings: Arc<SystemBindings>,
+    keeps_endpoints: bool,
 }
 
 pub struct Plan {
@@ -50,6 +51,10 @@ pub enum Handler {
     Stamp,
     /// Points the URLs of kcp's virtual workspaces at the proxy.
     Endpoints,
+    /// Serves the proxy's own metrics.
+    Metrics,
+    /// Sends 404, since no server takes the path.
+    Unmapped,
 }
 
 impl RuleSet {
@@ -68,7 +73,21 @@ impl RuleSet {
             policies: Arc::new([api_sets, system_bindings.clone(), admission.clone()]),
             admission,
             system_bindings,
+            keeps_endpoints: config.keep_endpoints,
         })
+    }
+
+    /// Like `plan`, unless the request's path has chosen a handler already. No rule applies then.
+    pub fn plan_unless(
+        &self,
+        chosen: Option<Handler>,
+        info: &RequestInfo,
+        to: &Destination,
+    ) -> Result<Plan, Status> {
+        match chosen {
+            Some(handler) => Ok(Plan { handler, has_policies: false, is_restricted: false }),
+            None => self.plan(info, to),
+        }
     }
 
     pub fn plan(&self, info: &RequestInfo, to: &Destination) -> Result<Plan, Status> {
@@ -119,7 +138,7 @@ impl RuleSet {
         Ok(match to.scope {
             _ if is_binding => Handler::Stamp,
             _ if !candidates.is_empty() => Handler::Replica(candidates),
-            _ if to.is_kcp && has_endpoints(resource) => Handler::Endpoints,
+            _ if to.is_kcp && !self.keeps_endpoints && has_endpoints(resource) => Handler::Endpoints,
             Scope::Path(_) | Scope::Name(_) if writes_namespace => Handler::NamespaceWrite,
             _ if to.is_kcp && to.consumer().is_some() && resource.may_be_virtual() => Handler::InPlace,
             _ => Handler::Forward,
@@ -136,6 +155,8 @@ impl Handler {
             Self::Discovery(..) => "discovery",
             Self::Stamp => "stamp",
             Self::Endpoints => "endpoints",
+            Self::Metrics => "metrics",
+            Self::Unmapped => "refused",
         }
     }
 }

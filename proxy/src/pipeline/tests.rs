@@ -157,9 +157,7 @@ impl Kcp {
     fn proxy(&self, keys: Value) -> Proxy {
         let kcp = self.clone();
         let backends = Backends::in_memory(Arc::new(move |request| to_response(kcp.respond(request))));
-        Proxy(Pipeline::new(
-            Generation::new(config(keys), backends, Authenticator::PassThrough, None).unwrap(),
-        ))
+        Proxy(Pipeline::new(Generation::new(config(keys), backends, Authenticator::default(), None).unwrap()))
     }
 
     fn respond(&self, request: Request) -> Reply {
@@ -272,12 +270,8 @@ impl Proxy {
 
     fn reload(&self, keys: Value) {
         let current = self.0.current();
-        let next = Generation::new(
-            config(keys),
-            current.backends.clone(),
-            Authenticator::PassThrough,
-            Some(&current),
-        );
+        let next =
+            Generation::new(config(keys), current.backends.clone(), Authenticator::default(), Some(&current));
         self.0.generation.send_replace(Arc::new(next.unwrap()));
     }
 }

@@ -5,7 +5,7 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use http::{HeaderValue, StatusCode, header};
+use http::StatusCode;
 use hyper::{body::Incoming, server::conn::http1, service::service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::{net::TcpListener, sync::Semaphore};
@@ -13,14 +13,11 @@ use tokio::{net::TcpListener, sync::Semaphore};
 use super::{listener::accept, probes::Probes, status};
 use crate::{
     api::{Response, Status, body, json_response},
-    metrics::METRICS,
-    pipeline::{Generation, Pipeline},
-    share::Shares,
+    pipeline::{Pipeline, health},
     sync::lock,
 };
 
 const MAX_CONNECTIONS: usize = 256;
-const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
 pub const DEFAULT_ADDRESS: &str = "127.0.0.1:9090";
 
@@ -54,27 +51,11 @@ pub async fn serve(admin: Arc<AdminState>, listener: TcpListener) {
 }
 
 async fn respond(admin: &AdminState, path: &str) -> Result<Response, Status> {
-    let text = |text: String, content_type| {
-        let mut response = Response::new(body::full(text));
-        response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static(content_type));
-        Ok(response)
-    };
+    if let Some(response) = health::probe(&admin.pipeline, path) {
+        return Ok(response);
+    }
     match path {
-        "/readyz" if admin.pipeline.shutdown.is_cancelled() => Err(Status::unavailable("shutting down")),
-        "/readyz" if !admin.probes.has_reached_upstream() => {
-            Err(Status::unavailable("upstream has not answered yet; see /status"))
-        }
-        "/livez" | "/readyz" => text("ok\n".into(), "text/plain"),
-        "/metrics" => {
-            let generation = admin.pipeline.current();
-            let Generation { services, rules, replicas, .. } = &*generation;
-            let trackers = &services.workspaces.trackers;
-            let samples: Vec<_> = rules.replicas.all.iter().map(|replica| replicas.sample(replica)).collect();
-            Shares::sample(rules.shares.as_deref());
-            METRICS.tracked.set(trackers.count() as i64);
-            METRICS.index_age.set(trackers.longest_outage().as_secs_f64());
-            text(METRICS.encode(&samples), OPEN_METRICS)
-        }
+        "/metrics" => Ok(health::metrics(&admin.pipeline.current()).await),
         "/status" => {
             let (generation, errors) = (admin.pipeline.current(), lock(&admin.reload_errors).clone());
             let servers = admin.probes.servers(&generation).await;

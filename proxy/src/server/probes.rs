@@ -1,10 +1,7 @@
 //! Probes the servers and the replicas' sources in the background, for `/readyz`, `/status` and the metrics.
 
 use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
+    sync::{Arc, atomic::Ordering::Relaxed},
     time::Duration,
 };
 
@@ -33,7 +30,6 @@ const MAX_STARTUP_BACKOFF: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub struct Probes {
-    has_reached_upstream: AtomicBool,
     /// The last results, and the number of the generation that they are for.
     last: watch::Sender<(u64, Servers)>,
 }
@@ -53,12 +49,6 @@ pub struct Server {
 }
 
 impl Probes {
-    /// A later outage does not undo this: all instances would leave their Service at once, and clients
-    /// would lose the errors that explain the outage.
-    pub fn has_reached_upstream(&self) -> bool {
-        self.has_reached_upstream.load(Relaxed)
-    }
-
     /// The results for this generation or a later one, once there are any.
     pub(super) async fn servers(&self, generation: &Generation) -> Servers {
         let mut last = self.last.subscribe();
@@ -76,7 +66,7 @@ impl Probes {
             let generation = generations.borrow_and_update().clone();
             let probing = async {
                 tokio::join!(
-                    self.await_upstream(&generation),
+                    await_upstream(&pipeline, &generation),
                     self.keep_probing(&generation),
                     drop_idle_copies(&generation)
                 )
@@ -86,17 +76,6 @@ impl Probes {
                 _ = generations.changed() => {}
             }
         }
-    }
-
-    async fn await_upstream(&self, Generation { services, replicas, .. }: &Generation) {
-        if self.has_reached_upstream() {
-            return;
-        }
-        let backends = &services.workspaces.backends;
-        let needed = backends.iter().filter(|backend| backend.is_kcp() || backends.kcp.is_none());
-        let (had_to_wait, ..) = select_all(needed.map(|backend| Box::pin(await_response(backend)))).await;
-        self.has_reached_upstream.store(true, Relaxed);
-        had_to_wait.then(|| replicas.sources.doubted.notify_one());
     }
 
     /// Probes everything once in `limits.probeSeconds`, and sooner what has failed or what a read has contradicted.
@@ -124,6 +103,17 @@ impl Probes {
             }
         }
     }
+}
+
+async fn await_upstream(pipeline: &Pipeline, Generation { services, replicas, .. }: &Generation) {
+    if pipeline.has_reached_upstream.load(Relaxed) {
+        return;
+    }
+    let backends = &services.workspaces.backends;
+    let needed = backends.iter().filter(|backend| backend.is_kcp() || backends.kcp.is_none());
+    let (had_to_wait, ..) = select_all(needed.map(|backend| Box::pin(await_response(backend)))).await;
+    pipeline.has_reached_upstream.store(true, Relaxed);
+    had_to_wait.then(|| replicas.sources.doubted.notify_one());
 }
 
 async fn drop_idle_copies(generation: &Generation) {

@@ -19,17 +19,18 @@ use rcgen::{
     KeyUsagePurpose,
 };
 use rustls::{
-    ServerConfig,
+    DEFAULT_VERSIONS, ServerConfig,
     crypto::aws_lc_rs::default_provider,
     pki_types::{CertificateDer, ServerName, UnixTime},
     server::WebPkiClientVerifier,
     sign::SingleCertAndKey,
+    version::TLS13,
 };
 use serde_json::{Value, json};
 use time::{Duration, OffsetDateTime};
 
 use crate::{
-    auth::ClientCa,
+    auth::CertificateRequest,
     config::{Config, TlsFiles},
     files::Files,
     tls::{self, Roots, Usage},
@@ -119,17 +120,22 @@ impl ServingCertificate {
         let last = last.with_context(|| format!("{} holds no PEM certificate", tls.cert_file.display()))?;
         let ca = tls.ca_file.as_deref().map_or(Ok(last), |path| files.read_text(path))?;
         let certificate = Self { chain, key: files.read_text(&tls.key_file)?, ca };
-        certificate.server_config(None).with_context(|| tls.cert_file.display().to_string())?;
+        certificate.server_config(None, false).with_context(|| tls.cert_file.display().to_string())?;
         Ok(certificate)
     }
 
-    pub fn server_config(&self, client_ca: Option<Arc<ClientCa>>) -> Result<ServerConfig> {
+    pub fn server_config(
+        &self,
+        request: Option<Arc<CertificateRequest>>,
+        requires_tls13: bool,
+    ) -> Result<ServerConfig> {
         let pair = tls::key_pair(self.chain.as_bytes(), self.key.as_bytes())
             .context("certFile and keyFile are not a usable pair")?;
+        let newest = [&TLS13];
         let mut tls = ServerConfig::builder_with_provider(Arc::new(default_provider()))
-            .with_safe_default_protocol_versions()?
-            .with_client_cert_verifier(match client_ca {
-                Some(ca) => ca,
+            .with_protocol_versions(if requires_tls13 { &newest } else { DEFAULT_VERSIONS })?
+            .with_client_cert_verifier(match request {
+                Some(request) => request,
                 None => WebPkiClientVerifier::no_client_auth(),
             })
             .with_cert_resolver(Arc::new(SingleCertAndKey::from(pair)));
@@ -156,7 +162,7 @@ impl ServingCertificate {
 
     /// Checks that clients would still accept the certificate for every host at `ahead` from now.
     fn verify(&self, hosts: &[String], ahead: Duration) -> Result<()> {
-        self.server_config(None)?;
+        self.server_config(None, false)?;
         let then = UnixTime::since_unix_epoch(
             (OffsetDateTime::now_utc() + ahead - OffsetDateTime::UNIX_EPOCH).try_into()?,
         );

@@ -28,6 +28,16 @@ pub fn key_pair(chain: &[u8], key: &[u8]) -> Result<Arc<CertifiedKey>> {
     Ok(Arc::new(CertifiedKey::new(chain, key)))
 }
 
+/// The `SubjectPublicKeyInfo` of each certificate, public key and private key in a PEM file.
+pub fn public_keys(text: &[u8]) -> Vec<Vec<u8>> {
+    let public_key = |block: pem::Pem| match block.tag() {
+        "CERTIFICATE" => Some(parse(block.contents()).ok()?.public_key().raw.to_vec()),
+        "PUBLIC KEY" => Some(block.into_contents()),
+        _ => Some(signing_key(block.contents())?.public_key()?.to_vec()),
+    };
+    pem_blocks(text).into_iter().filter_map(public_key).collect()
+}
+
 /// Tries every encoding, since tools put keys under the wrong PEM label, and Go ignores the label.
 fn signing_key(der: &[u8]) -> Option<Arc<dyn SigningKey>> {
     [PrivateKeyDer::Pkcs8(der.into()), PrivateKeyDer::Pkcs1(der.into()), PrivateKeyDer::Sec1(der.into())]

@@ -39,6 +39,34 @@ fn read_token(path: &str, files: &mut Files) -> Result<SecretString> {
     bearer(token.trim()).map(|_| token.trim().into())
 }
 
+/// Returns `base` with another server or CA, where those are given.
+pub fn with_server(
+    base: &Config,
+    url: Option<&str>,
+    ca_file: Option<&Path>,
+    files: &mut Files,
+) -> Result<Config> {
+    let mut config = base.clone();
+    if let Some(url) = url {
+        config.cluster_url = url.parse().ok().context("the server is not a URL")?;
+        config.tls_server_name.take_if(|_| config.cluster_url.host() != base.cluster_url.host());
+    }
+    if let Some(path) = ca_file {
+        (config.root_cert, config.accept_invalid_certs) = (Some(load_ca(path, files)?), false);
+    }
+    Ok(config)
+}
+
+/// Reads a CA bundle. If it is broken, its last good version is used.
+pub fn load_ca(path: &Path, files: &mut Files) -> Result<Vec<Vec<u8>>> {
+    let read = files.read(path).and_then(|pem| {
+        let certificates = tls::pem_certificates(&pem);
+        tls::Roots::new(certificates.clone()).with_context(|| path.display().to_string())?;
+        Ok(certificates.iter().map(|certificate| certificate.to_vec()).collect())
+    });
+    files.or_last_good(format!("CA {path:?}"), read)
+}
+
 /// Returns a user for `server` with this client certificate and key. If the pair is broken, the last good
 /// pair is used.
 pub fn load_pair(server: &Config, certificate: &Path, key: &Path, files: &mut Files) -> Result<AuthInfo> {

@@ -134,6 +134,11 @@ impl<T: Contents> Reflector<T> {
         lock(&self.shared.store).state(key)
     }
 
+    /// The number of objects that all partitions hold.
+    pub fn size(&self) -> usize {
+        lock(&self.shared.store).size
+    }
+
     /// Returns the keys of the partitions that have changed since the last call, or at the first call, of all.
     /// `signal` is notified of later changes.
     pub fn take_changed(&self, signal: &Arc<Notify>) -> HashSet<Box<str>> {

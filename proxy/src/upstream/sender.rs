@@ -200,12 +200,12 @@ impl Sender {
         let error = match result.await {
             Ok((_, true)) => return (Ok(()), TRUST_TTL),
             Ok((code, false)) => Error::Unreachable(format!(
-                "cannot relay certificate users: {} answers {code} to upstream.requestHeader's certificate alone, not 401; \
+                "cannot relay users: {} answers {code} to upstream.requestHeader's certificate alone, not 401; \
                  have its --requestheader-client-ca-file sign that certificate, and not its --client-ca-file",
                 self.server
             )),
             Err(error @ Error::Unreachable(_)) => error,
-            Err(error) => Error::Unreachable(format!("cannot relay certificate users: {error}")),
+            Err(error) => Error::Unreachable(format!("cannot relay users: {error}")),
         };
         (Err(error), Duration::from_secs(1))
     }

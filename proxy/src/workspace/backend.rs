@@ -1,16 +1,20 @@
 //! The configured API servers, each with the proxy's client and its callers' clients.
 
 mod load;
+mod others;
 
 use std::{borrow::Cow, sync::Arc};
 
 use anyhow::Context;
+use http::uri::Authority;
 
 use crate::{
-    api::query::escape,
+    api::{UserHeaders, query::escape},
     config::Config,
-    upstream::{Client, Error},
+    upstream::{Client, Error, Role},
 };
+
+const KCP_RELAY: Role = Role::Relay { probe: "/clusters/root/api" };
 
 pub struct Backend {
     /// The path of a plain cluster; `None` for kcp.
@@ -19,8 +23,10 @@ pub struct Backend {
     pub own: Arc<Client>,
     /// The client for callers' requests. It adds no credential in a gateway, and the sidecar user's in a sidecar.
     pub callers: Arc<Client>,
-    /// The client for certificate users. It presents the certificate of `upstream.requestHeader`.
+    /// The client for users that the proxy has authenticated. It presents the certificate of `upstream.requestHeader`.
     pub relay: Arc<Client>,
+    /// Set for the server of a mapping or a mount, unless that is kcp itself. Such a server never gets a token.
+    pub third_party: Option<UserHeaders>,
 }
 
 #[derive(Clone, Default)]
@@ -29,6 +35,10 @@ pub struct Backends {
     pub plain: Vec<Arc<Backend>>,
     /// The server and identity of `upstream.shards`.
     pub shard_admin: Option<Arc<Backend>>,
+    /// The backend of each of `mappings`, in the same order.
+    pub mapped: Vec<Arc<Backend>>,
+    /// The hosts of `mounts.hosts` and of `mappings`.
+    pub mount_hosts: Vec<(Authority, Arc<Backend>)>,
     /// The workspace in a kubeconfig's server URL.
     context_workspace: Option<String>,
 }
@@ -60,7 +70,7 @@ impl Backends {
 
     #[cfg(test)]
     pub fn in_memory(server: crate::upstream::InMemory) -> Self {
-        use crate::upstream::{Login, Role};
+        use crate::upstream::Login;
 
         static TEMPLATE: std::sync::LazyLock<Client> = std::sync::LazyLock::new(|| {
             let mut config = kube_client::Config::new(http::Uri::from_static("https://memory.invalid"));
@@ -75,7 +85,7 @@ impl Backends {
                 .insert("authorization", http::HeaderValue::from_static("Bearer good-vwproxy"));
             server(request)
         })));
-        let kcp = Backend { cluster: None, own, callers: callers.clone(), relay: callers };
+        let kcp = Backend { cluster: None, own, callers: callers.clone(), relay: callers, third_party: None };
         Self { kcp: Some(Arc::new(kcp)), ..Self::default() }
     }
 }
@@ -85,7 +95,8 @@ impl Backend {
     pub(super) fn at(&self, url: &str) -> anyhow::Result<Self> {
         let url: http::Uri = url.parse().with_context(|| format!("{url:?} is not a URL"))?;
         let at = |client: &Client| client.at(&url).map(Arc::new);
-        Ok(Self { cluster: None, own: at(&self.own)?, callers: at(&self.callers)?, relay: at(&self.relay)? })
+        let (own, callers, relay) = (at(&self.own)?, at(&self.callers)?, at(&self.relay)?);
+        Ok(Self { cluster: None, own, callers, relay, third_party: None })
     }
 
     /// Checks that the server responds and accepts the proxy's credential. A 403 passes, since rights are per workspace.

@@ -37,7 +37,7 @@ pub enum Via {
     Clusters,
     /// Not in the URL: the scope is a service-account token's cluster, or `defaultWorkspace`.
     Implied,
-    /// Inside a virtual workspace, under `/services/`.
+    /// Inside a virtual workspace, under `/services/`, or on the server of a mapping or a mount.
     Service,
 }
 
@@ -66,6 +66,11 @@ impl Destination {
 
     pub fn named(config: &Config, workspace: Option<&str>) -> Self {
         Self { scope: Scope::of(config, workspace), via: Via::Clusters, is_kcp: is_kcp(config, workspace) }
+    }
+
+    /// Inside a virtual workspace or on another party's server, whose path may name a workspace of kcp.
+    pub fn in_service(config: &Config, workspace: Option<&str>) -> Self {
+        Self { scope: Scope::of(config, workspace), via: Via::Service, is_kcp: true }
     }
 
     /// The name or path, if the scope is a single workspace.
@@ -118,6 +123,11 @@ pub fn no_server(prefix: Option<&str>) -> Status {
     })
 }
 
+pub fn unmapped() -> Status {
+    let message = "no mapping of vwproxy takes this path; for a workspace, end the server URL with /clusters/<workspace>";
+    Status::new(StatusCode::NOT_FOUND, message)
+}
+
 pub fn no_workspace() -> Status {
     Status::bad_request(
         "the request names no workspace: end the server URL with /clusters/<workspace>, or set defaultWorkspace",
@@ -129,7 +139,7 @@ fn is_kcp(config: &Config, prefix: Option<&str>) -> bool {
 }
 
 /// The token is not verified here, and kcp does the same: the claim only selects the workspace that verifies it.
-fn service_account_cluster(authorization: &HeaderValue) -> Option<String> {
+pub fn service_account_cluster(authorization: &HeaderValue) -> Option<String> {
     let payload = authorization.to_str().ok()?.strip_prefix("Bearer ")?.split('.').nth(1)?;
     let claims: serde_json::Value = serde_json::from_slice(&URL_SAFE_NO_PAD.decode(payload).ok()?).ok()?;
     let bound = claims["kubernetes.io"]["clusterName"].as_str();

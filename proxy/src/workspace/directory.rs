@@ -5,8 +5,8 @@ use std::{borrow::Cow, sync::Arc, time::Duration};
 use tokio::{sync::Semaphore, task::JoinHandle, time::timeout};
 
 use super::{
-    Backend, Backends, Bindings, Export, Follower, LOGICAL_CLUSTERS, Shards, Tracked, Workspace, router,
-    served_types::ServedTypes, trackers::Trackers,
+    Backend, Backends, Bindings, Export, Follower, LOGICAL_CLUSTERS, Shards, Tracked, WORKSPACES, Workspace,
+    router::Router, served_types::ServedTypes, trackers::Trackers,
 };
 use crate::{
     api::{
@@ -71,6 +71,8 @@ pub struct Workspaces {
     pub backends: Backends,
     /// `None` if there are only plain clusters.
     pub shards: Option<Arc<Shards>>,
+    /// `None` without `upstream.shards.route`.
+    pub router: Option<Arc<Router>>,
     pub trackers: Arc<Trackers>,
     pub served_types: ServedTypes,
     plain: Vec<Arc<Workspace>>,
@@ -98,8 +100,10 @@ impl Workspaces {
         let resync: Resync = Arc::new(move || Duration::from_secs(live.load().resync_seconds));
         let shards = (backends.kcp.clone())
             .map(|kcp| Shards::new(kcp, backends.shard_admin.clone(), resync.clone(), routes_to_shards));
-        if let Some(shards) = shards.clone().filter(|_| routes_to_shards) {
-            backends.kcp = backends.kcp.map(|kcp| Arc::new(router::routed(kcp, shards)));
+        let routed = backends.kcp.clone().zip(shards.clone()).filter(|_| routes_to_shards);
+        let router = routed.map(|(kcp, shards)| Router::new(kcp, shards));
+        if let Some(router) = &router {
+            backends.kcp = Some(Arc::new(router.backend()));
         }
         let trackers = Trackers::start(shards.clone(), limits.clone(), resync);
         Self {
@@ -108,6 +112,7 @@ impl Workspaces {
             served_types: ServedTypes::new(trackers.clone()),
             trackers,
             shards,
+            router,
             verified: Cache::new(MAX_VERIFIED),
             recent: Cache::new(MAX_RECENT),
             unverified: Cache::new(MAX_UNVERIFIED),
@@ -314,7 +319,7 @@ impl Workspaces {
             Some(split) => split,
         };
         let kcp = &workspace.backend;
-        let url = kcp.url(parent, &format!("/apis/tenancy.kcp.io/v1alpha1/workspaces/{child}"));
+        let url = kcp.url(parent, &format!("{WORKSPACES}/{child}"));
         let object = kcp.own.get_object(&url).await.map_err(|error| match error.code() {
             Some(403) => format!("vwproxy needs get on workspaces.tenancy.kcp.io in {parent}"),
             _ => error.to_string(),

@@ -2,7 +2,9 @@
 
 use std::sync::{Arc, OnceLock};
 
-use super::{Bindings, LOGICAL_CLUSTERS, type_watch::Definitions};
+use super::{
+    Bindings, LOGICAL_CLUSTERS, WORKSPACES, type_watch::Definitions, unavailable::UnavailableChildren,
+};
 use crate::{
     api::{CLUSTER_ANNOTATION, query::escape, snapshot::Snapshot},
     upstream::{
@@ -21,13 +23,14 @@ pub struct Index {
     pub(super) namespaces: ReflectorSlot<Snapshot>,
     pub(super) bindings: ReflectorSlot<Bindings>,
     pub(super) definitions: ReflectorSlot<Definitions>,
+    unavailable: ReflectorSlot<UnavailableChildren>,
 }
 
 pub(super) type ReflectorSlot<T> = OnceLock<Arc<Reflector<T>>>;
 
 impl Index {
     pub(super) fn new(name: &str, client: Arc<Client>, resync: Resync) -> Arc<Self> {
-        let (logical_clusters, namespaces, bindings, definitions) = Default::default();
+        let (logical_clusters, namespaces, bindings, definitions, unavailable) = Default::default();
         Arc::new(Self {
             name: name.to_owned(),
             client,
@@ -36,6 +39,7 @@ impl Index {
             namespaces,
             bindings,
             definitions,
+            unavailable,
         })
     }
 
@@ -49,6 +53,17 @@ impl Index {
     pub(super) fn has_cluster(&self, cluster: &str) -> bool {
         let seen = self.logical_clusters.get().and_then(|reflector| reflector.state(cluster).contents);
         seen.is_some_and(|logical_clusters| logical_clusters.len() > 0)
+    }
+
+    /// Whether a workspace of the shard has this child in the phase Unavailable, as far as a watch has seen. No I/O.
+    pub(super) fn is_unavailable(&self, parent: &str, child: &str) -> bool {
+        let children = self.reflector(&self.unavailable, WORKSPACES).state(parent).contents;
+        children.is_some_and(|children| children.contains(child))
+    }
+
+    /// The number of the shard's logical clusters, as far as a watch has seen. No I/O.
+    pub(super) fn cluster_count(&self) -> usize {
+        self.reflector(&self.logical_clusters, LOGICAL_CLUSTERS).size()
     }
 
     /// Returns one logical cluster's view of the reflector in `slot`.

@@ -6,9 +6,10 @@ use std::{sync::Arc, time::Duration};
 
 use aws_lc_rs::digest::{SHA224, digest};
 use http::{Method, StatusCode, Uri};
+use serde_json::Value;
 use tokio::time::timeout;
 
-use super::{Backend, Shards, shards::Shard};
+use super::{Backend, Shards, WORKSPACES, shards::Shard, unavailable::UNAVAILABLE};
 use crate::{
     api::{
         names::{is_dns_label, is_workspace},
@@ -20,6 +21,7 @@ use crate::{
 
 const MAX_NAMES: u64 = 200_000;
 const MAX_LOOKUPS: u64 = 10_000;
+const MAX_MOUNT_URL: usize = 2_048;
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(10);
 const NAME_TTL: Duration = Duration::from_secs(86_400);
 /// How long the result of a lookup is cached. It is short, since the result may be "not found", and a
@@ -29,39 +31,72 @@ const LOOKUP_TTL: Duration = Duration::from_millis(500);
 /// A logical cluster's name, and its shard.
 type Location = (String, Arc<Shard>);
 
-struct Router {
+/// What a name or a path leads to.
+#[derive(Clone)]
+enum Found {
+    Cluster(Location),
+    Mount { url: Arc<str>, is_available: bool },
+}
+
+pub struct Router {
     upstream: Arc<Backend>,
     shards: Arc<Shards>,
     /// The logical cluster name of each path that was resolved. An entry is used only while a shard still has
     /// that cluster.
     names: Cache<String, String>,
     /// The results of recent lookups, including failures, by name or path.
-    lookups: Cache<String, Result<Option<Location>, Error>>,
-}
-
-/// Returns a backend with the identities of `upstream` that routes each request to its shard.
-pub fn routed(upstream: Arc<Backend>, shards: Arc<Shards>) -> Backend {
-    let (names, lookups) = (Cache::new(MAX_NAMES), Cache::new(MAX_LOOKUPS));
-    let router = Arc::new(Router { upstream, shards, names, lookups });
-    let client = |identity: fn(&Backend) -> &Arc<Client>| {
-        let (direct, router) = (identity(&router.upstream), router.clone());
-        Arc::new(direct.routed(Box::new(move |target| {
-            let router = router.clone();
-            Box::pin(async move {
-                let (backend, target) = router.route(target).await?;
-                Ok((identity(&backend).clone(), target))
-            })
-        })))
-    };
-    Backend {
-        cluster: None,
-        own: client(|backend| &backend.own),
-        callers: client(|backend| &backend.callers),
-        relay: client(|backend| &backend.relay),
-    }
+    lookups: Cache<String, Result<Option<Found>, Error>>,
 }
 
 impl Router {
+    pub(super) fn new(upstream: Arc<Backend>, shards: Arc<Shards>) -> Arc<Self> {
+        Arc::new(Self { upstream, shards, names: Cache::new(MAX_NAMES), lookups: Cache::new(MAX_LOOKUPS) })
+    }
+
+    /// Returns a backend with the identities of `upstream` that routes each request to its shard. It follows no mount,
+    /// so no identity of the proxy's reaches a server that a tenant has chosen.
+    pub(super) fn backend(self: &Arc<Self>) -> Backend {
+        let client = |identity: fn(&Backend) -> &Arc<Client>| {
+            let router = self.clone();
+            Arc::new(identity(&self.upstream).routed(Box::new(move |target| {
+                let router = router.clone();
+                Box::pin(async move {
+                    let (backend, target) = router.route(target).await?;
+                    Ok((identity(&backend).clone(), target))
+                })
+            })))
+        };
+        Backend {
+            cluster: None,
+            own: client(|backend| &backend.own),
+            callers: client(|backend| &backend.callers),
+            relay: client(|backend| &backend.relay),
+            third_party: None,
+        }
+    }
+
+    /// Returns the URL of a mount, or `None` for any other workspace. Fails if it is unknown or Unavailable.
+    pub async fn mount_url(&self, name_or_path: &str) -> Result<Option<Arc<str>>, Error> {
+        let (url, is_available) = match self.find(name_or_path).await? {
+            Found::Cluster(_) => (None, true),
+            Found::Mount { url, is_available } => (Some(url), is_available),
+        };
+        if !is_available || self.leads_through_unavailable(name_or_path) {
+            return Err(Error::Unreachable(format!(
+                "cannot serve {name_or_path}: its Workspace, or one above it, is Unavailable"
+            )));
+        }
+        Ok(url)
+    }
+
+    fn leads_through_unavailable(&self, path: &str) -> bool {
+        path.match_indices(':').any(|(at, _)| {
+            let child = path[at + 1..].split(':').next().unwrap_or_default();
+            self.locate_cached(&path[..at])
+                .is_some_and(|(parent, shard)| shard.index.is_unavailable(&parent, child))
+        })
+    }
+
     async fn route(&self, target: &str) -> Result<(Arc<Backend>, String), Error> {
         let refused = |code, message: &str| Error::refused(code, message);
         let info = Uri::try_from(target).ok().and_then(|uri| RequestInfo::parse(&Method::GET, &uri).ok());
@@ -85,15 +120,18 @@ impl Router {
     }
 
     async fn location(&self, name_or_path: &str) -> Result<Location, Error> {
-        let unknown = || {
-            let message = format!("workspace access not permitted: {:?}", format!("{name_or_path:.256}"));
-            Error::refused(StatusCode::FORBIDDEN, message)
-        };
+        match self.find(name_or_path).await? {
+            Found::Cluster(location) => Ok(location),
+            Found::Mount { .. } => Err(unknown(name_or_path)),
+        }
+    }
+
+    async fn find(&self, name_or_path: &str) -> Result<Found, Error> {
         if !is_workspace(name_or_path) {
-            return Err(unknown());
+            return Err(unknown(name_or_path));
         }
         if let Some(location) = self.locate_cached(name_or_path) {
-            return Ok(location);
+            return Ok(Found::Cluster(location));
         }
         let load = || async {
             let timed_out = |_| Err(Error::Broken("a shard did not answer in time".into()));
@@ -102,7 +140,7 @@ impl Router {
         let found = self.lookups.get_or_load(name_or_path.to_owned(), load).await;
         let failed =
             |error| Error::Unreachable(format!("cannot tell which shard has {name_or_path}: {error}"));
-        found.map_err(failed)?.ok_or_else(unknown)
+        found.map_err(failed)?.ok_or_else(|| unknown(name_or_path))
     }
 
     /// Locates a workspace from the cache and the shards' indexes, with no I/O.
@@ -115,8 +153,8 @@ impl Router {
     }
 
     /// Resolves a path one segment at a time, by `spec.cluster` of each Workspace object, which tenants
-    /// cannot change.
-    async fn resolve(&self, path: &str) -> Result<Option<Location>, Error> {
+    /// cannot change. As in kcp, the segments after a mount count for nothing.
+    async fn resolve(&self, path: &str) -> Result<Option<Found>, Error> {
         let mut parent: Option<Location> = None;
         for end in path.match_indices(':').map(|(at, _)| at).chain([path.len()]) {
             let so_far = &path[..end];
@@ -129,7 +167,13 @@ impl Router {
             }
             let last = so_far.rsplit(':').next().unwrap_or_default();
             let name = match &parent {
-                Some(parent) => child(parent, last).await?,
+                Some(parent) => {
+                    let child = child(parent, last).await?;
+                    if let Some(mount) = mount_in(&child) {
+                        return Ok(Some(mount));
+                    }
+                    child["spec"]["cluster"].as_str().filter(|name| is_dns_label(name)).map(str::to_owned)
+                }
                 None if last == so_far => Some(last.to_owned()),
                 None => Some(home_cluster(last)),
             };
@@ -140,22 +184,29 @@ impl Router {
             }
             parent = Some((name, shard));
         }
-        Ok(parent)
+        Ok(parent.map(Found::Cluster))
     }
 }
 
-/// Returns the logical cluster name of a child workspace. Returns `None` if it does not exist, or is a mount,
-/// which has no logical cluster.
-async fn child((parent, shard): &Location, child: &str) -> Result<Option<String>, Error> {
-    let url = shard.base.url(parent, &format!("/apis/tenancy.kcp.io/v1alpha1/workspaces/{child}"));
-    match shard.look_up(&url).await {
-        Ok(object) => {
-            Ok(object["spec"]["cluster"].as_str().filter(|name| is_dns_label(name)).map(str::to_owned))
-        }
+fn unknown(name_or_path: &str) -> Error {
+    let message = format!("workspace access not permitted: {:?}", format!("{name_or_path:.256}"));
+    Error::refused(StatusCode::FORBIDDEN, message)
+}
+
+/// Returns the Workspace object of a child, or null if there is none.
+async fn child((parent, shard): &Location, child: &str) -> Result<Value, Error> {
+    match shard.look_up(&shard.base.url(parent, &format!("{WORKSPACES}/{child}"))).await {
         // kcp returns 403 if the parent is inactive.
-        Err(error) if matches!(error.code(), Some(403 | 404)) => Ok(None),
-        Err(error) => Err(error),
+        Err(error) if matches!(error.code(), Some(403 | 404)) => Ok(Value::Null),
+        found => found,
     }
+}
+
+fn mount_in(workspace: &Value) -> Option<Found> {
+    let (spec, phase) = (&workspace["spec"], &workspace["status"]["phase"]);
+    let url = spec["URL"].as_str().filter(|url| (1..=MAX_MOUNT_URL).contains(&url.len()));
+    let url = url.filter(|_| spec["mount"].is_object() && *phase != "Scheduling")?;
+    Some(Found::Mount { url: url.into(), is_available: *phase != UNAVAILABLE })
 }
 
 /// Returns the logical cluster name of the home workspace `user:<user>`, as kcp derives it: eight bytes of

@@ -8,6 +8,7 @@ use std::{
 
 use anyhow::Context;
 use futures_util::{StreamExt, stream::FuturesUnordered};
+use http::{Uri, uri::Authority};
 use serde_json::Value;
 use tokio::{
     sync::Semaphore,
@@ -16,7 +17,7 @@ use tokio::{
 
 use super::{Backend, Index, LOGICAL_CLUSTERS};
 use crate::{
-    api::names::is_dns_subdomain,
+    api::names::{is_dns_subdomain, is_same_host},
     cache::Cache,
     log::warn_once,
     sync::lock,
@@ -147,6 +148,32 @@ impl Shards {
                 return listing.1.map(|()| self.known_shards());
             }
         }
+    }
+
+    /// The number of logical clusters on each shard that the proxy may index.
+    pub async fn cluster_counts(self: &Arc<Self>) -> Result<Vec<(String, usize)>, Error> {
+        Ok(match &*self.all().await? {
+            all if self.admin.is_some() => {
+                all.iter().map(|it| (it.name.clone(), it.index.cluster_count())).collect()
+            }
+            [only] if self.upstream_is_indexed().await => {
+                vec![(only.name.clone(), self.upstream_index.cluster_count())]
+            }
+            _ => Vec::new(),
+        })
+    }
+
+    /// Whether `host` is upstream's, or in one of a Shard's URLs.
+    pub async fn has_host(self: &Arc<Self>, host: &Authority) -> Result<bool, Error> {
+        let is_at = |url: &str| {
+            url.parse::<Uri>().is_ok_and(|url| url.authority().is_some_and(|it| is_same_host(it, host)))
+        };
+        let names = |shard: &Shard| {
+            [&shard.base_url, &shard.external_url, &shard.virtual_workspace_url]
+                .into_iter()
+                .any(|url| is_at(url))
+        };
+        Ok(is_at(self.kcp.own.server()) || self.all().await?.iter().any(|shard| names(shard)))
     }
 
     /// If `url` points at the configured upstream, returns its path from `/services/` on.

@@ -6,9 +6,9 @@ use http::{HeaderMap, HeaderValue, Uri};
 
 use crate::{
     api::REMOTE_USER,
-    auth::{Credential, Identity, user_info},
+    auth::{Attributes, Authenticator, Basis, Credential, Identity, proxy_is_allowed, user_info},
     checker::Checker,
-    config::{Config, Mode},
+    config::{Config, Mode, OtherTokens},
     server::state::{ServingCertificate, generated_hosts},
     workspace::Shards,
 };
@@ -16,6 +16,29 @@ use crate::{
 const TRIAL_USER: &str = "vwproxy:check";
 
 impl Checker {
+    /// Checks that each issuer gives its keys, and that the proxy may send the TokenReviews that it needs.
+    pub(super) async fn authentication(&mut self, config: &Config, authenticator: &Authenticator) {
+        for (url, fetched) in authenticator.tokens.try_issuers().await {
+            match fetched {
+                Ok(()) => self.ok(format!("the issuer {url} gives its keys")),
+                Err(status) => self.problem("authentication", status),
+            }
+        }
+        let has_third_parties = config.mounts.is_some() || !config.mappings.is_empty();
+        let needs_reviews = config.authentication.needs_reviews()
+            || has_third_parties && config.authentication.other_tokens() == OtherTokens::Pass;
+        let Some(kcp) = self.workspaces.backends.kcp.clone().filter(|_| needs_reviews) else { return };
+        let review = Attributes { verb: "create", ..Attributes::on("authentication.k8s.io", "tokenreviews") };
+        match proxy_is_allowed(&kcp, "root", &review).await {
+            Ok(true) => self.ok("vwproxy may review tokens".into()),
+            Ok(false) => self.problem(
+                "upstream.kubeconfig",
+                "vwproxy may not create tokenreviews; apply config/token-reviews.yaml",
+            ),
+            Err(error) => self.problem("upstream.kubeconfig", error),
+        }
+    }
+
     pub(super) async fn gateway(
         &mut self,
         config: &Config,
@@ -26,7 +49,8 @@ impl Checker {
         if config.request_header().is_some() {
             let user = HeaderMap::from_iter([(REMOTE_USER, HeaderValue::from_static(TRIAL_USER))]);
             let key = "upstream.requestHeader";
-            let identity = Identity::new(Credential::Certificate(Arc::new(user)), &HeaderMap::new());
+            let identity =
+                Identity::new(Credential::User(Arc::new(user), Basis::Certificate), &HeaderMap::new());
             match user_info(&identity, kcp, "root").await.map(|user| user.username.unwrap_or_default()) {
                 Ok(name) if name == TRIAL_USER => {
                     self.ok("upstream takes certificate users from X-Remote-*".into())

@@ -123,8 +123,8 @@ async fn the_credential_is_the_one_that_the_api_server_would_use() {
     ] {
         let mut map: HeaderMap =
             headers.iter().map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap())).collect();
-        let identity = Authenticator::PassThrough
-            .identify(&mut map, None, generation.backends.kcp.as_ref().unwrap())
+        let identity = Authenticator::default()
+            .identify(&mut map, None, None, generation.backends.kcp.as_ref().unwrap())
             .unwrap();
         assert_eq!(
             identity.credential,

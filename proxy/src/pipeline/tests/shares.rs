@@ -99,7 +99,7 @@ impl Sharing {
             Some(json!({"status": {"endpoints": endpoints}})),
         );
         let config = config(json!({"shares": {"workspace": "root:shares"}, "limits": limits}));
-        Proxy(Pipeline::new(Generation::new(config, backends, Authenticator::PassThrough, None).unwrap()))
+        Proxy(Pipeline::new(Generation::new(config, backends, Authenticator::default(), None).unwrap()))
     }
 
     fn respond(&self, request: Request) -> Reply {

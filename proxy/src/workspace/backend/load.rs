@@ -3,11 +3,10 @@
 
 use std::{path::Path, sync::Arc};
 
-use anyhow::Result;
 use kube_client::{Config as Kubeconfig, config::AuthInfo};
 use tokio::time::Instant;
 
-use super::{Backend, Backends};
+use super::{Backend, Backends, KCP_RELAY, others};
 use crate::{
     config::{Config, Mode, Report},
     files::Files,
@@ -27,6 +26,8 @@ struct Loader<'a> {
 #[derive(Default)]
 struct Extras {
     relay: Option<AuthInfo>,
+    /// The server and CA for callers' requests.
+    for_callers: Option<Kubeconfig>,
     shard_roots: Vec<Vec<u8>>,
 }
 
@@ -60,9 +61,17 @@ impl Backends {
             if let Some(own) = loader.read(key, &upstream.kubeconfig, &upstream.context).await {
                 if let Some(keys) = &upstream.request_header {
                     let pair = kubeconfig::load_pair(&own, &keys.cert_file, &keys.key_file, loader.files);
-                    extras.relay = loader.reported("upstream.requestHeader", pair);
+                    extras.relay = loader.report.ok("upstream.requestHeader", pair);
                 }
+                let (server, ca_file) =
+                    (upstream.callers.server.as_deref(), upstream.callers.ca_file.as_deref());
+                let for_callers = kubeconfig::with_server(&own, server, ca_file, loader.files);
+                extras.for_callers = loader.report.ok("upstream.callers", for_callers);
                 backends.kcp = loader.backend(key, &own, None, &extras, previous.kcp.as_ref()).await;
+                if let Some((mut defaults, relay)) = extras.for_callers.zip(extras.relay) {
+                    defaults.auth_info = relay;
+                    others::load(config, &defaults, &mut backends, loader.files, loader.report).await;
+                }
                 let mut named = loader.sidecar.iter().chain([&own]);
                 backends.context_workspace =
                     named.find_map(|each| Some(kubeconfig::split_workspace(each).1?.to_owned()));
@@ -84,11 +93,7 @@ impl Backends {
 impl Loader<'_> {
     async fn read(&mut self, key: &str, path: &Path, context: &Option<String>) -> Option<Kubeconfig> {
         let read = kubeconfig::load(path, context.as_deref(), self.files).await;
-        self.reported(key, read)
-    }
-
-    fn reported<T>(&mut self, key: &str, outcome: Result<T>) -> Option<T> {
-        outcome.map_err(|error| self.report.error(key, format!("{error:#}"))).ok()
+        self.report.ok(key, read)
     }
 
     async fn backend(
@@ -103,24 +108,30 @@ impl Loader<'_> {
             Mode::Gateway => (AuthInfo::default(), Role::Bearer),
             Mode::Sidecar => (self.sidecar.as_ref().unwrap_or(own).auth_info.clone(), Role::Own),
         };
+        let for_callers = extras.for_callers.as_ref().unwrap_or(own);
         let users = [
-            (own.auth_info.clone(), Role::Own),
-            (callers, callers_role),
-            (extras.relay.clone().unwrap_or_default(), Role::Relay { probe: "/clusters/root/api" }),
+            (own, own.auth_info.clone(), Role::Own),
+            (for_callers, callers, callers_role),
+            (for_callers, extras.relay.clone().unwrap_or_default(), KCP_RELAY),
         ];
-        let base_path = match cluster {
-            Some(_) => own.cluster_url.path().trim_end_matches('/'),
-            None => kubeconfig::split_workspace(own).0,
+        let base_path = |config: &Kubeconfig| match cluster {
+            Some(_) => config.cluster_url.path().trim_end_matches('/').to_owned(),
+            None => kubeconfig::split_workspace(config).0.to_owned(),
         };
-        let server = own.cluster_url.authority().map(|host| format!("https://{host}{base_path}"));
-        let kept = previous.filter(|previous| Some(previous.own.server()) == server.as_deref());
+        let is_at = |client: &Client, config: &Kubeconfig| {
+            let server =
+                config.cluster_url.authority().map(|host| format!("https://{host}{}", base_path(config)));
+            Some(client.server()) == server.as_deref()
+        };
+        let kept =
+            previous.filter(|previous| is_at(&previous.own, own) && is_at(&previous.callers, for_callers));
 
         let (renewals, broken) = (&mut self.renewals, &mut self.files.broken);
         let deadline = self.plugin_deadline;
         let connect = async {
             let mut clients = Vec::new();
-            for (index, (user, role)) in users.into_iter().enumerate() {
-                let mut config = own.clone();
+            for (index, (server, user, role)) in users.into_iter().enumerate() {
+                let mut config = server.clone();
                 config.auth_info = user;
                 match kept.map(|kept| [&kept.own, &kept.callers, &kept.relay][index]) {
                     Some(client) => {
@@ -132,16 +143,27 @@ impl Loader<'_> {
                     None => {
                         let login = Login::new(&config, &extras.shard_roots).await?;
                         login.try_plugin(deadline).await?;
-                        clients.push(Arc::new(Client::new(&own.cluster_url, base_path, login, role)?));
+                        clients.push(Arc::new(Client::new(
+                            &server.cluster_url,
+                            &base_path(server),
+                            login,
+                            role,
+                        )?));
                     }
                 }
             }
             let new = <[_; 3]>::try_from(clients).ok().map(|[own, callers, relay]| {
-                Arc::new(Backend { cluster: cluster.map(str::to_owned), own, callers, relay })
+                Arc::new(Backend {
+                    cluster: cluster.map(str::to_owned),
+                    own,
+                    callers,
+                    relay,
+                    third_party: None,
+                })
             });
             Ok(new.or(kept.cloned()))
         };
         let outcome = connect.await;
-        self.reported(key, outcome).flatten()
+        self.report.ok(key, outcome).flatten()
     }
 }

@@ -83,7 +83,7 @@ impl Kcp {
         }
         let kcp = self.clone();
         let backends = Backends::in_memory(Arc::new(move |request| kcp.respond(&request, indexed)));
-        Pipeline::new(Generation::new(config, backends, Authenticator::PassThrough, None).unwrap())
+        Pipeline::new(Generation::new(config, backends, Authenticator::default(), None).unwrap())
     }
 
     fn home(&self) -> &'static str {

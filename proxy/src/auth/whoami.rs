@@ -39,7 +39,7 @@ impl UserCache {
         workspace: &str,
         may_ask: bool,
     ) -> Option<String> {
-        if let Credential::Certificate(user) = &identity.credential {
+        if let Credential::User(user, _) = &identity.credential {
             return Some(String::from_utf8_lossy(user.get(REMOTE_USER)?.as_bytes()).into_owned());
         }
         let identity = identity.without_impersonation();

@@ -7,6 +7,7 @@ mod admission;
 mod api_sets;
 mod cel;
 mod certificates;
+mod chart;
 mod classes;
 #[path = "../clients/mod.rs"]
 mod clients;
@@ -224,6 +225,7 @@ fn main() -> ExitCode {
     staged!([Kcp], identity: a_sidecar_runs_as_its_user);
     staged!([Kcp], commands: check_names_what_is_missing, check_names_each_missing_rule, check_finds_what_a_policy_misspells);
     staged!([Kcp], shipping: the_gateway_runs_as_shipped, the_sidecar_runs_as_shipped);
+    staged!([Kcp], chart: the_gateway_runs_as_rendered);
     staged!([Kcp, PlainConsumer], api_sets: a_hidden_api_is_gone_from_discovery_and_openapi);
     staged!([Kcp], api_sets: no_url_form_reaches_a_hidden_api, sets_follow_the_verified_type);
     staged!([Kcp, Routed], system_bindings: the_first_create_binds_and_open_watches_see_it);
@@ -249,6 +251,7 @@ fn main() -> ExitCode {
     alone!(imports: imports_go_downward);
     alone!(cel: expressions_mean_what_they_mean_in_kubernetes);
     alone!(shipping: the_api_server_accepts_the_manifests);
+    alone!(chart: the_defaults_equal_the_base, values_take_effect, bad_values_are_refused, helm_and_the_api_server_accept_it);
     alone!(stamping: every_response_is_stamped, mixed_streams_are_stamped_per_object, false_paths_are_removed);
     alone!(commands:
         a_kubeconfig_alone_is_enough,

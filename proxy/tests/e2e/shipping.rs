@@ -5,6 +5,8 @@ use std::{
     process::Command,
 };
 
+use tokio::sync::OnceCell;
+
 use crate::{
     eventually,
     harness::{
@@ -103,7 +105,7 @@ async fn render_with(kubectl: &Path, folder: &Path) -> String {
     output.ok()
 }
 
-async fn render(folder: &Path) -> String {
+pub async fn render(folder: &Path) -> String {
     render_with(&tool_path("kubectl"), folder).await
 }
 
@@ -130,9 +132,9 @@ async fn overlays(kubectl: &Path) -> Vec<String> {
     rendered
 }
 
-pub async fn the_api_server_accepts_the_manifests() {
-    let (plain, setup) = (servers::plain().await, Setup::new(json!({})));
-    let cluster = Space::plain(plain);
+/// Makes the namespace `vwproxy`, at the `restricted` Pod Security level, and the custom types in the manifests.
+async fn prepare_cluster() {
+    let cluster = Space::plain(servers::plain().await);
     // These CRDs have no schema, so the server validates only the objects' names and metadata.
     for (group, kind) in [
         ("cert-manager.io", "Issuer"),
@@ -146,35 +148,48 @@ pub async fn the_api_server_accepts_the_manifests() {
         .admin
         .create("/api/v1/namespaces", json!({"metadata": {"name": "vwproxy", "labels": labels}}))
         .await;
-    setup.write("plain", plain.kubeconfig("", json!({"token": "admin-token"})));
-    let (kubectl, file) = (Kubectl(setup.path("plain")), setup.path("rendered.yaml"));
-    let apply = format!("apply -n vwproxy --dry-run=server --validate=strict -o name -f {}", file.display());
+}
 
+/// Has kube-apiserver validate manifests strictly, and returns the names of the objects or else the errors.
+pub async fn validate(manifests: &str) -> Result<String, String> {
+    static PREPARED: OnceCell<()> = OnceCell::const_new();
+    PREPARED.get_or_init(prepare_cluster).await;
+    let setup = Setup::new(json!({}));
+    setup.write("plain", servers::plain().await.kubeconfig("", json!({"token": "admin-token"})));
+    setup.write("rendered.yaml", manifests);
+    let file = setup.path("rendered.yaml");
+    let apply = format!("apply -n vwproxy --dry-run=server --validate=strict -o name -f {}", file.display());
+    let output = Kubectl(setup.path("plain")).run(&apply).await;
+    // For a Deployment, Pod Security only warns.
+    if output.stderr.is_empty() { Ok(output.ok()) } else { Err(output.stderr) }
+}
+
+pub async fn the_api_server_accepts_the_manifests() {
     let config = repository().join("config");
     let bases = [render(&config.join("gateway")).await, render(&config.join("sidecar")).await];
     for rendered in bases.iter().chain(&overlays(&tool_path("kubectl")).await) {
-        std::fs::write(&file, rendered).unwrap();
-        assert_has(&kubectl.ok(&apply).await, "deployment.apps/");
+        assert_has(&validate(rendered).await.unwrap(), "deployment.apps/");
     }
-    std::fs::write(&file, render(&config.join("webhook")).await).unwrap();
-    assert_has(&kubectl.ok(&apply).await, "service/vwproxy-webhook");
-    std::fs::write(&file, bases[0].replace("periodSeconds", "period")).unwrap();
-    assert_has(&kubectl.run(&apply).await.failed(), "unknown field");
+    assert_has(&validate(&render(&config.join("webhook")).await).await.unwrap(), "service/vwproxy-webhook");
+    assert_has(&validate(&bases[0].replace("periodSeconds", "period")).await.unwrap_err(), "unknown field");
 }
 
 /// A rendered Deployment's pod, with its volumes written into a folder as a kubelet would mount them.
-struct Pod {
+pub struct Pod {
     setup: Setup,
     spec: Value,
     /// The container that runs vwproxy.
-    container: Value,
+    pub container: Value,
     config: Value,
 }
 
 impl Pod {
     async fn mount(base: &str, secrets: Value) -> Self {
-        let objects: Vec<Value> =
-            serde_saphyr::from_multiple(&render(&repository().join("config").join(base)).await).unwrap();
+        Self::from_manifests(&render(&repository().join("config").join(base)).await, &secrets)
+    }
+
+    pub fn from_manifests(manifests: &str, secrets: &Value) -> Self {
+        let objects: Vec<Value> = serde_saphyr::from_multiple(manifests).unwrap();
         let of_kind = |kind: &str| objects.iter().find(|object| object["kind"] == kind).unwrap();
         let (setup, spec, map) = (
             Setup::new(json!({})),
@@ -210,13 +225,18 @@ impl Pod {
         if let Some(folder) = self.config["stateDir"].as_str() {
             self.config["stateDir"] = self.setup.path(&folder[1..]).to_str().into();
         }
+        self.setup.write(&self.container["args"][2].as_str().unwrap()[1..], self.config.to_string());
+        self.start_as_mounted().await
+    }
+
+    /// Checks the mounted config, and starts the container's command on loopback.
+    pub async fn start_as_mounted(self) -> Proxy {
         let args: Vec<&str> = self.container["args"]
             .as_array()
             .unwrap()
             .iter()
             .map(|arg| arg.as_str().unwrap().trim_start_matches('/'))
             .collect();
-        self.setup.write(args[2], self.config.to_string());
         let args = format!(
             "{} --listen 127.0.0.1:{} --admin 127.0.0.1:{}",
             args.join(" "),
@@ -241,6 +261,11 @@ pub async fn the_gateway_runs_as_shipped(s: Scene) {
         assert_eq!(pod.config[key]["address"], format!(":{}", container["ports"][index]["containerPort"]));
     }
     let proxy = pod.start(&s.proxy.setup.config["replicas"][0]).await;
+    assert_gateway_serves(&s, &proxy, &container, &ca).await;
+}
+
+/// Asserts that a pod's gateway passes its container's probes, and serves the scene's replica under `ca`.
+pub async fn assert_gateway_serves(s: &Scene, proxy: &Proxy, container: &Value, ca: &Ca) {
     for probe in ["readinessProbe", "livenessProbe"] {
         eventually!(proxy.admin(container[probe]["httpGet"]["path"].as_str().unwrap()).await.0 == 200);
     }

@@ -55,13 +55,14 @@ fn is_full_only(scenario: &str) -> bool {
 /// Says why a trial cannot run with the programs that are installed.
 fn missing_requirement(name: &str) -> Option<&'static str> {
     let needs_new_kcp = ["replication::", "gateway::certificate_users_pass_a_front_proxy"];
+    let needs_helm = ["examples::pull-secret", "chart::"].iter().any(|start| name.starts_with(start));
     if needs_new_kcp.iter().any(|start| name.starts_with(start)) && !has_cached_resources() {
         Some(
             "this kcp has no CachedResources, and its front proxy no --requestheader-* (set KCP_BIN to 0.32)",
         )
     } else if name.ends_with(OLDEST_KUBECTL) && !oldest_kubectl().exists() {
         Some("kubectl 1.31 is not installed (./test.sh installs it if micromamba is on PATH)")
-    } else if name.starts_with("examples::pull-secret") && !repository().join(".tools/bin/helm").exists() {
+    } else if needs_helm && !repository().join(".tools/bin/helm").exists() {
         Some("Helm is not installed (./test.sh installs it if micromamba is on PATH)")
     } else {
         None

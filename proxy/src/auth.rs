@@ -20,6 +20,6 @@ pub use identity::{
     Basis, Credential, IMPERSONATE_USER, Identity, TOKEN_PROTOCOL, is_identity_header, is_websocket,
     websocket_protocols,
 };
-pub use tokens::TokenContext;
+pub use tokens::{Recipient, TokenContext};
 pub use user::RelayedUser;
 pub use whoami::{UserCache, own_user_info, user_info};

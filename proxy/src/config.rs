@@ -171,6 +171,10 @@ impl Config {
         self.upstream.as_ref()?.request_header.as_ref()
     }
 
+    pub fn sends_only_workspaces(&self) -> bool {
+        self.upstream.as_ref().is_some_and(|upstream| upstream.only_workspaces)
+    }
+
     pub fn routes_to_shards(&self) -> bool {
         self.upstream.iter().flat_map(|upstream| &upstream.shards).any(|shards| shards.route)
     }

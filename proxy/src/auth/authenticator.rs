@@ -13,7 +13,7 @@ use super::{
     Basis, CertificateRequest, ClientCertificate, Credential, Identity, certificate,
     client_certificate::Verdict,
     identity::{TOKEN_PROTOCOL, websocket_protocols},
-    tokens::{TokenContext, Tokens},
+    tokens::{Recipient, TokenContext, Tokens},
     trusted_proxy::TrustedProxy,
     user::{GroupFilter, RelayedUser},
 };
@@ -37,6 +37,7 @@ pub struct Authenticator {
     client_ca: Option<Roots>,
     trusted_proxy: Option<TrustedProxy>,
     groups: GroupFilter,
+    refuses_anonymous: bool,
     pub tokens: Tokens,
 }
 
@@ -63,6 +64,7 @@ impl Authenticator {
             client_ca,
             trusted_proxy,
             groups: GroupFilter::of(config),
+            refuses_anonymous: config.authentication.refuse_anonymous,
             tokens: Tokens::load(config, files, report).await,
         }
     }
@@ -133,17 +135,20 @@ impl Authenticator {
         headers: &mut HeaderMap,
         context: TokenContext<'_>,
     ) -> Result<(), Status> {
+        let is_for_kcp = matches!(context.recipient, Recipient::Kcp | Recipient::MountedKcp);
+        let needs_user = self.tokens.others == OtherTokens::Refuse || self.refuses_anonymous && is_for_kcp;
+        let anonymous =
+            || Err(Status::unauthorized("the request has no bearer token and no client certificate"));
         match &identity.credential {
+            Credential::None if needs_user => return anonymous(),
+            Credential::Token(header) if needs_user && token_in(header).is_none() => return anonymous(),
             Credential::Token(token) => {
                 if let Some(user) = self.tokens.user(token, context).await? {
                     identity.credential = relayed(headers, user, Basis::Token(token.clone()));
                 }
             }
-            Credential::None if self.tokens.others == OtherTokens::Refuse => {
-                return Err(Status::unauthorized("the request has no token and no client certificate"));
-            }
             // A token that could not be decoded is still a token.
-            Credential::None if !context.may_pass => remove_tokens(headers),
+            Credential::None if !context.recipient.may_get_token() => remove_tokens(headers),
             _ => {}
         }
         Ok(())

@@ -60,8 +60,24 @@ pub struct TokenContext<'a> {
     pub workspaces: &'a Workspaces,
     /// The workspace that the request is for.
     pub workspace: Option<&'a str>,
-    /// False if the request goes to a mount, or to another server that must not get a token.
-    pub may_pass: bool,
+    pub recipient: Recipient,
+}
+
+/// Who gets the request.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Recipient {
+    Kcp,
+    /// kcp, by way of a URL that a tenant has written.
+    MountedKcp,
+    ThirdParty,
+    /// The proxy answers it itself.
+    Nobody,
+}
+
+impl Recipient {
+    pub(super) fn may_get_token(self) -> bool {
+        matches!(self, Self::Kcp | Self::Nobody)
+    }
 }
 
 impl Default for Tokens {
@@ -122,7 +138,7 @@ impl Tokens {
         context: TokenContext<'_>,
     ) -> Result<Option<RelayedUser>, Status> {
         let others = match self.others {
-            OtherTokens::Pass if !context.may_pass => OtherTokens::Review,
+            OtherTokens::Pass if !context.recipient.may_get_token() => OtherTokens::Review,
             others => others,
         };
         if others == OtherTokens::Pass && !self.has_methods() {

@@ -90,3 +90,38 @@ impl From<UserInfo> for User {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn groups_of(dropped: &[&str], passed_on: &[&str], groups: &[&str]) -> Result<String, String> {
+        let own = |texts: &[&str]| texts.iter().map(|text| (*text).to_owned()).collect();
+        let user = User { name: "ann".into(), groups: own(groups), extra: Vec::new() };
+        let headers = GroupFilter { dropped: own(dropped), passed_on: own(passed_on) }.relay(&user)?;
+        Ok(headers.get_all(REMOTE_GROUP).iter().map(|it| it.to_str().unwrap()).collect::<Vec<_>>().join(" "))
+    }
+
+    #[test]
+    fn dropping_wins_over_passing_on() {
+        assert_eq!(groups_of(&[], &[], &["b", "a", "", "b"]).unwrap(), "a b system:authenticated");
+        assert_eq!(
+            groups_of(&["ab", "c*"], &["a*", "c", "d"], &["a", "ab", "abc", "c", "d", "de"]).unwrap(),
+            "a abc d"
+        );
+    }
+
+    #[test]
+    fn no_spelling_of_a_dropped_group_reaches_a_server() {
+        for group in [
+            " masters",
+            "masters ",
+            "masters\t",
+            "\u{a0}masters",
+            "a\r\nx-remote-group: masters",
+            "masters\0",
+        ] {
+            assert!(groups_of(&["masters"], &[], &[group]).is_err(), "{group:?}");
+        }
+    }
+}

@@ -24,6 +24,8 @@ pub struct Authentication {
     pub workspace_oidc: bool,
     /// What happens to a token that no other key accepts. refuse: 401, also for a request with no credential. review: kcp names its user in a TokenReview. pass: it goes to kcp unread. Default: refuse if another key accepts tokens, or else pass.
     other_tokens: Option<OtherTokens>,
+    /// Send 401 to a request for kcp that has no token and no certificate, even if other tokens are not refused.
+    pub refuse_anonymous: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, JsonSchema)]
@@ -119,7 +121,8 @@ pub struct TokenWebhook {
 
 impl Authentication {
     pub fn other_tokens(&self) -> OtherTokens {
-        let checks_tokens = Self { trusted_proxy: None, ..self.clone() } != Self::default();
+        let checks_tokens =
+            Self { trusted_proxy: None, refuse_anonymous: false, ..self.clone() } != Self::default();
         self.other_tokens.unwrap_or(if checks_tokens { OtherTokens::Refuse } else { OtherTokens::Pass })
     }
 

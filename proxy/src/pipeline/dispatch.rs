@@ -160,9 +160,11 @@ async fn call(
     exchange: Box<Exchange>,
     handler: Handler,
 ) -> Result<Response, Status> {
-    let Generation { services, replicas, .. } = generation;
+    let Generation { config, services, replicas, .. } = generation;
     match handler {
-        Handler::Forward if may_be_for_the_server(&exchange) => Box::pin(forward_to_server(exchange)).await,
+        Handler::Forward if !config.sends_only_workspaces() && may_be_for_the_server(&exchange) => {
+            Box::pin(forward_to_server(exchange)).await
+        }
         Handler::Forward => exchange.forward().await,
         Handler::NamespaceWrite => Box::pin(write_namespace(services, exchange)).await,
         Handler::Replica(candidates) => Box::pin(replicas.serve(exchange, candidates)).await,

@@ -6,7 +6,7 @@ use http::header;
 use sync_wrapper::SyncWrapper;
 
 use super::{
-    Generation, Peer, Pipeline, Plan,
+    Generation, Handler, Peer, Pipeline, Plan,
     access_log::Record,
     dispatch::dispatch,
     health,
@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     api::{Request, Response, Status, request::RequestInfo},
-    auth::TokenContext,
+    auth::{Recipient, TokenContext},
     exchange::{Exchange, RequestBody, headers},
 };
 
@@ -97,18 +97,21 @@ async fn follow_and_check(
     exchange: &mut Exchange,
     plan: &mut Plan,
 ) -> Result<(), Status> {
-    let mut may_pass = exchange.backend.third_party.is_none();
-    if generation.config.mounts.is_some()
-        && let Some(new_plan) = mounts::follow(generation, exchange).await?
-    {
-        (*plan, may_pass) = (new_plan, false);
-    }
+    let mounted =
+        if generation.config.mounts.is_some() { mounts::follow(generation, exchange).await? } else { None };
+    let is_mount = mounted.map(|mounted| *plan = mounted).is_some();
     // A plain cluster checks its own tokens.
     if !exchange.backend.is_kcp() {
         return Ok(());
     }
+    let recipient = match plan.handler {
+        Handler::Metrics | Handler::Unmapped => Recipient::Nobody,
+        _ if exchange.backend.third_party.is_some() => Recipient::ThirdParty,
+        _ if is_mount => Recipient::MountedKcp,
+        _ => Recipient::Kcp,
+    };
     let Exchange { head, identity, to, .. } = exchange;
     let context =
-        TokenContext { workspaces: &generation.services.workspaces, workspace: to.workspace(), may_pass };
+        TokenContext { workspaces: &generation.services.workspaces, workspace: to.workspace(), recipient };
     generation.authenticator.check_token(identity, &mut head.headers, context).await
 }

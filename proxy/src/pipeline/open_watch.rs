@@ -8,7 +8,7 @@ use tokio::time::sleep;
 use super::{Generation, Handler, Peer, Pipeline};
 use crate::{
     api::{Status, ending::Ending, request::RequestInfo},
-    auth::{Basis, ClientCertificate, Credential, REVERIFY_INTERVAL, RelayedUser, TokenContext},
+    auth::{Basis, ClientCertificate, Credential, REVERIFY_INTERVAL, Recipient, RelayedUser, TokenContext},
     digest::Digest,
     exchange::Exchange,
     replica::{Candidates, Replica},
@@ -92,10 +92,11 @@ impl OpenWatch {
         let Basis::Token(token) = basis else {
             return certificate.as_ref().is_some_and(|it| authenticator.still_accepts(it, user, basis));
         };
+        // With this recipient, kcp reviews a token that no other method accepts, as it did if the watch is a mount's.
         let context = TokenContext {
             workspaces: &services.workspaces,
             workspace: self.to.workspace(),
-            may_pass: false,
+            recipient: Recipient::MountedKcp,
         };
         !authenticator.has_revoked(token, user, context).await
     }

@@ -12,6 +12,7 @@ mod selectors;
 mod shares;
 #[path = "../../tests/support/store.rs"]
 mod store;
+mod tokens;
 mod views;
 
 use std::{

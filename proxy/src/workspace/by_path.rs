@@ -34,8 +34,8 @@ impl ByPath {
         let has_default_workspace = info.service.is_none() && to.scope != Scope::None;
         let mapping = config.mapping_for(&path).filter(|(_, it)| !(it.is_default() && has_default_workspace));
         let Some((index, mapping)) = mapping else {
-            let takes_any_path = config.upstream.as_ref().is_none_or(|upstream| !upstream.only_workspaces);
-            return Ok(if has_default_workspace || takes_any_path { Self::Upstream } else { Self::Unmapped });
+            let is_unmapped = config.sends_only_workspaces() && !has_default_workspace;
+            return Ok(if is_unmapped { Self::Unmapped } else { Self::Upstream });
         };
         if path.split('/').any(|segment| matches!(segment, "." | "..")) {
             return Err(Status::bad_request("a dot segment could lead out of the mapped path; remove it"));

@@ -152,15 +152,16 @@ impl Shards {
 
     /// The number of logical clusters on each shard that the proxy may index.
     pub async fn cluster_counts(self: &Arc<Self>) -> Result<Vec<(String, usize)>, Error> {
-        Ok(match &*self.all().await? {
-            all if self.admin.is_some() => {
-                all.iter().map(|it| (it.name.clone(), it.index.cluster_count())).collect()
-            }
-            [only] if self.upstream_is_indexed().await => {
-                vec![(only.name.clone(), self.upstream_index.cluster_count())]
-            }
-            _ => Vec::new(),
-        })
+        let all = self.all().await?;
+        if self.admin.is_some() {
+            return Ok(all.iter().map(|shard| (shard.name.clone(), shard.index.cluster_count())).collect());
+        }
+        // Only a single shard lets the proxy list across its logical clusters.
+        let shard = all.iter().find(|shard| all.len() == 1 || shard.base_url == self.kcp.own.server());
+        let name = shard.map_or(&self.upstream_index.name, |shard| &shard.name);
+        Ok(Vec::from_iter(
+            self.upstream_is_indexed().await.then(|| (name.clone(), self.upstream_index.cluster_count())),
+        ))
     }
 
     /// Whether `host` is upstream's, or in one of a Shard's URLs.

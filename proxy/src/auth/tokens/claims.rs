@@ -149,3 +149,67 @@ fn check(rules: &[(Expression, String)], scope: &Activation<'_>) -> Result<(), S
 fn failed(error: String) -> String {
     format!("an expression fails on its claims: {error}")
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// `<name> <groups>`, or why the claims are refused, under these keys of `authentication.oidc`.
+    fn outcome(mut keys: Value, claims: Value) -> String {
+        json_patch::merge(&mut keys, &json!({"issuerURL": "https://i", "clientID": "c"}));
+        let rules = ClaimRules::compile(&IssuerSpec::of(&serde_json::from_value(keys).unwrap())).unwrap();
+        rules.user(&claims).map_or_else(|why| why, |user| format!("{} {}", user.name, user.groups.join(",")))
+    }
+
+    #[test]
+    fn the_keys_mean_what_an_api_servers_flags_mean() {
+        let (email, groups) =
+            (json!({"usernameClaim": "email"}), json!({"groupsClaim": "g", "groupsPrefix": "p:"}));
+        for (keys, claims, expected) in [
+            (&json!({}), json!({"sub": "a", "g": ["x"]}), "https://i#a "),
+            (&json!({"usernamePrefix": "-"}), json!({"sub": "a"}), "a "),
+            (&json!({}), json!({"sub": ["a"]}), "its claim sub is missing, or is not text"),
+            (&email, json!({"email": "a@b"}), "a@b "),
+            (&email, json!({"email": "a@b", "email_verified": true}), "a@b "),
+            (&email, json!({"email": "a@b", "email_verified": "true"}), "its email is not verified"),
+            (&groups, json!({"sub": "a", "g": ["x", "y"]}), "https://i#a p:x,p:y"),
+            (
+                &groups,
+                json!({"sub": "a", "_claim_names": {"g": "src"}}),
+                "its claim g is distributed, and vwproxy fetches no claim",
+            ),
+            (
+                &json!({"requiredClaims": {"n": "1"}}),
+                json!({"sub": "a", "n": 1}),
+                "its claim n lacks the required value",
+            ),
+        ] {
+            assert_eq!(outcome(keys.clone(), claims), expected, "{keys}");
+        }
+    }
+
+    #[test]
+    fn a_file_with_anything_that_would_be_ignored_is_refused() {
+        for (change, cause) in [
+            (json!({"issuer": {"egressSelectorType": "cluster"}}), "egressSelectorType"),
+            (json!({"issuer": {"audiences": ["a", "b"]}}), "MatchAny"),
+            (json!({"claimValidationRule": []}), "claimValidationRule"),
+            (
+                json!({"claimValidationRules": [{"claim": "a", "expression": "true"}]}),
+                "both a claim and an expression",
+            ),
+            (json!({"claimValidationRules": [{"requiredValue": "a"}]}), "the expression"),
+            (json!({"userValidationRules": [{"expression": "claims.a == 'b'"}]}), "no variable claims"),
+            (json!({"claimMappings": {"username": {"prefix": null}}}), "needs a prefix"),
+            (json!({"claimMappings": {"groups": {"expression": "claims.g.unknown()"}}}), "no function"),
+        ] {
+            let mut jwt = json!({"issuer": {"url": "https://i", "audiences": ["a"]}, "claimMappings": {"username": {"claim": "sub", "prefix": ""}}});
+            json_patch::merge(&mut jwt, &change);
+            let file = json!({"apiVersion": "apiserver.config.k8s.io/v1", "kind": "AuthenticationConfiguration", "jwt": [jwt]});
+            let compiled = IssuerSpec::all_in(file.to_string().as_bytes())
+                .and_then(|specs| ClaimRules::compile(&specs[0]));
+            let error = compiled.err().unwrap_or_else(|| panic!("{change} is accepted")).to_string();
+            assert!(error.contains(cause), "{error}");
+        }
+    }
+}

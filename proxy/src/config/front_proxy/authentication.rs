@@ -117,6 +117,8 @@ impl AuthenticationFlags {
         settings.set("--authentication-token-webhook-config-file", "authentication.webhook", webhook);
         settings.set("--feature-gates", "authentication.workspaceOIDC", has_workspace_oidc.then_some(true));
         settings.suggest("authentication.otherTokens", other_tokens);
+        // kcp-front-proxy shows its certificate with every request, and shards refuse that if nothing names a user.
+        settings.suggest("authentication.refuseAnonymous", true);
     }
 
     fn trusted_proxy(&self) -> Option<Value> {

@@ -1,6 +1,7 @@
 //! The origin server behind the proxies. It serves a fake kcp over TLS, with HTTP/1.1 and HTTP/2.
 
 mod kcp;
+mod shard;
 mod shares;
 
 use std::{convert::Infallible, sync::Arc};
@@ -16,6 +17,7 @@ use rustls::{
     ServerConfig,
     pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
 };
+pub use shard::Shard;
 pub use shares::Shares;
 use tokio::{net::TcpSocket, task::JoinSet};
 use tokio_rustls::TlsAcceptor;

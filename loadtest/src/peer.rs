@@ -31,6 +31,10 @@ pub enum Peer {
     Nginx,
     NginxCache,
     FrontProxy,
+    /// kcp-front-proxy that routes by its index, and checks tokens against a file.
+    AuthenticatingFrontProxy,
+    /// `vwproxy front-proxy`, with the same flags.
+    DropIn,
     Vwproxy,
     /// vwproxy with `cache: true` on its replica.
     Cached,
@@ -93,7 +97,8 @@ impl Peer {
             Self::View(keys) => keys,
             Self::Shares => "vwproxy, Shares",
             Self::AllCores => "vwproxy, all cores",
-            Self::FrontProxy => "kcp-front-proxy",
+            Self::FrontProxy | Self::AuthenticatingFrontProxy => "kcp-front-proxy",
+            Self::DropIn => "vwproxy front-proxy",
             Self::Vwproxy => "vwproxy",
             Self::Baseline => "baseline",
         }
@@ -174,6 +179,7 @@ impl TestEnv {
             self.write(name, &text.replace("@ALPN@", alpn))
         };
         let admin = free_port()?;
+        let mut first_path = "/clusters/root/api";
         let mut command;
         match peer {
             Peer::Direct => return Ok(Running { peer, server: self.server(port)?, admin, process: None }),
@@ -194,20 +200,17 @@ impl TestEnv {
             }
             Peer::FrontProxy => {
                 configure("mapping.yaml", include_str!("../peers/front-proxy.yaml"), "")?;
-                let root = self.kubeconfig(stub.port)?;
-                command = self.command(
-                    self.binaries.front_proxy.as_ref().context("this scenario needs --front-proxy")?,
-                );
-                command
-                    .env("GOMAXPROCS", "1")
-                    .args(["--bind-address=127.0.0.1", "--mapping-file=mapping.yaml"]);
-                command.args([
-                    "--tls-cert-file=tls.crt",
-                    "--tls-private-key-file=tls.key",
-                    "--root-directory=front",
-                ]);
-                command.args(["--root-kubeconfig", &root, "--shards-kubeconfig", &root]);
-                command.arg(format!("--secure-port={port}"));
+                command = self.front_proxy(peer, port, stub.port)?;
+                command.arg("--mapping-file=mapping.yaml");
+            }
+            Peer::AuthenticatingFrontProxy | Peer::DropIn => {
+                // vwproxy would reload files that are written again.
+                let [mapping, tokens] = ["mapping.yaml", "tokens.csv"].map(|name| format!("{port}-{name}"));
+                configure(&mapping, include_str!("../peers/front-proxy-index.yaml"), "")?;
+                self.write(&tokens, &format!("{},driver,1,\"tenants,system:masters\"\n", self.token))?;
+                command = self.front_proxy(peer, port, upstream)?;
+                command.args(["--mapping-file", &mapping, "--token-auth-file", &tokens]);
+                first_path = "/clusters/root:w0/api/v1/namespaces/shown-0/configmaps/one";
             }
             Peer::Vwproxy | Peer::Cached | Peer::View(_) | Peer::Shares | Peer::AllCores | Peer::Baseline => {
                 command = self.vwproxy(peer, port, upstream, "gateway", admin)?
@@ -215,7 +218,7 @@ impl TestEnv {
         }
         let cores = if peer == Peer::AllCores { Cores::All } else { Cores::Proxy };
         let mut process = Process::spawn(&mut command, cores, self.path(&format!("{port}.log")))?;
-        let (server, request) = (self.server(port)?, self.request("/clusters/root/api")?);
+        let (server, request) = (self.server(port)?, self.request(first_path)?);
         retry(&mut process, STEP_TIMEOUT, async || server.get_json(&request).await)
             .await
             .with_context(|| format!("{} did not start", peer.name()))?;
@@ -233,6 +236,20 @@ impl TestEnv {
             all.push(self.start(peer, origin).await?);
         }
         Ok(all)
+    }
+
+    /// Returns the command that starts kcp-front-proxy, or for `Peer::DropIn`, vwproxy in its place.
+    fn front_proxy(&self, peer: Peer, port: u16, root_shard: u16) -> Result<Command> {
+        let (program, subcommand) = match peer {
+            Peer::DropIn => (&self.binaries.vwproxy, Some("front-proxy")),
+            _ => (self.binaries.front_proxy.as_ref().context("this scenario needs --front-proxy")?, None),
+        };
+        let (mut command, root) = (self.command(program), self.kubeconfig(root_shard)?);
+        command.args(subcommand).args(["--bind-address=127.0.0.1", &format!("--secure-port={port}")]);
+        command.args(["--tls-cert-file=tls.crt", "--tls-private-key-file=tls.key", "--root-directory=front"]);
+        command.args(["--root-kubeconfig", &root, "--shards-kubeconfig", &root]);
+        command.env("GOMAXPROCS", "1").env_remove("RUST_LOG").env_remove("TOKIO_WORKER_THREADS");
+        Ok(command)
     }
 
     /// Returns the command that starts `build`, which is one of the peers that are vwproxy. Under

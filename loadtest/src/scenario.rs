@@ -2,6 +2,7 @@
 
 mod baseline;
 mod cache;
+mod front_proxy;
 mod gets;
 mod idle;
 mod index;
@@ -74,6 +75,7 @@ enum Scenario {
     Events,
     Index,
     Shares,
+    FrontProxy,
     Idle,
     Sidecar,
     Kcp,
@@ -168,7 +170,8 @@ impl Compare {
                 _ => true,
             };
             if (by_default && self.only.is_empty()) || self.only.contains(scenario) {
-                let name = format!("{scenario:?}").to_lowercase();
+                let name =
+                    scenario.to_possible_value().map(|it| it.get_name().to_owned()).unwrap_or_default();
                 eprintln!("running {name}");
                 // The figures of the other scenarios are still worth printing.
                 outcome = outcome.and(scenario.run(&mut run).await.context(name));
@@ -208,6 +211,7 @@ impl Scenario {
             Self::Events => watches::events(run).await,
             Self::Index => index::run(run).await,
             Self::Shares => shares::run(run).await,
+            Self::FrontProxy => front_proxy::run(run).await,
             Self::Sidecar => sidecar::run(run).await,
             Self::Kcp => real::run(run).await,
             Self::Baseline => baseline::run(run).await,

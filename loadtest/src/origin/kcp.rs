@@ -19,7 +19,10 @@ use hyper::body::Incoming;
 use serde_json::{Value, json};
 use tokio::sync::broadcast;
 
-use super::shares::{self, Shares};
+use super::{
+    shard::{Answer, Shard},
+    shares::{self, Shares},
+};
 use crate::objects::{self, FIRST_REVISION};
 
 /// A watch that falls more than this many events behind is ended.
@@ -42,6 +45,8 @@ pub struct FakeKcp {
     namespaces: OnceLock<Vec<String>>,
     /// Set it before a proxy starts.
     pub shares: OnceLock<Shares>,
+    /// Set it before a proxy starts.
+    pub shard: OnceLock<Shard>,
     requests: AtomicU64,
 }
 
@@ -57,6 +62,7 @@ impl FakeKcp {
             own: OnceLock::new(),
             namespaces: OnceLock::new(),
             shares: OnceLock::new(),
+            shard: OnceLock::new(),
             requests: AtomicU64::new(0),
         }
     }
@@ -115,7 +121,13 @@ impl FakeKcp {
         let rest = head.uri.path().split_once("/clusters/").and_then(|(_, rest)| rest.split_once('/'));
         let (cluster, path) = rest.unwrap_or_default();
         let body = self.body(cluster.trim_start_matches("root:"), path, head.uri.query().unwrap_or_default());
-        let code = if body.is_some() { StatusCode::OK } else { StatusCode::NOT_FOUND };
+        let code = match body {
+            _ if self.shard.get().is_some() && !Shard::accepts(path, &head.headers) => {
+                StatusCode::UNAUTHORIZED
+            }
+            Some(_) => StatusCode::OK,
+            None => StatusCode::NOT_FOUND,
+        };
         let mut response =
             Response::new(body.unwrap_or_else(|| json_body(&json!({"kind": "Status", "code": 404}))));
         *response.status_mut() = code;
@@ -130,6 +142,13 @@ impl FakeKcp {
         let (is_watch, last) = (query.contains("watch="), path.rsplit('/').next()?);
         if last.starts_with("one") {
             return Some(Full::new(self.object.clone()).boxed_unsync());
+        }
+        match self.shard.get().and_then(|shard| shard.respond(path, query)) {
+            Some(Answer::Object(object)) => return Some(json_body(&object)),
+            Some(Answer::Events(events)) => {
+                return Some(streamed(stream::iter(events).chain(stream::pending())));
+            }
+            None => {}
         }
         let list = |items: Vec<Value>| json!({"items": items, "metadata": {"resourceVersion": FIRST_REVISION.to_string()}});
         let next = async |mut events: broadcast::Receiver<Bytes>| Some((events.recv().await.ok()?, events));

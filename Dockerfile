@@ -12,7 +12,8 @@ COPY proxy/src proxy/src
 RUN touch proxy/src/lib.rs && cargo build --release --locked
 
 # Collect the binary, the libraries that it links, and the public CAs for a kubeconfig that names no CA.
-RUN mkdir image && cp target/release/vwproxy image/ \
+# kcp's installers run /kcp-front-proxy.
+RUN mkdir image && cp target/release/vwproxy image/ && ln -s vwproxy image/kcp-front-proxy \
     && cp --parents --dereference $(ldd image/vwproxy | grep -o '/[^ ]*') /etc/ssl/certs/ca-certificates.crt image/
 
 FROM scratch

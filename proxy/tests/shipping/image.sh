@@ -74,4 +74,6 @@ chmod +x vwproxy
 
 error=$(./vwproxy status --admin kcp.test:1 2>&1 || true)
 [[ $error == *"Connection refused"* ]] || die "a host name did not resolve: $error"
+error=$(chroot --userspec="$user" "$root" /kcp-front-proxy --secure-port=6443 2>&1 || true)
+[[ $error == *"required arguments"*--mapping-file* ]] || die "/kcp-front-proxy does not take kcp-front-proxy's flags: $error"
 VWPROXY_BIN=$src/vwproxy TMPDIR=$root/volume PATH=$tools/prebuilt:$tools/bin:$PATH "$repo/examples/plain-clusters/run.sh" --once

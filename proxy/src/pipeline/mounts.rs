@@ -7,7 +7,11 @@ use super::{
     locate::{Location, locate},
 };
 use crate::{
-    api::{Status, names::is_same_host, request::RequestInfo},
+    api::{
+        Status,
+        names::is_same_host,
+        request::{RequestInfo, Target},
+    },
     exchange::Exchange,
     workspace::{Destination, Scope, Via},
 };
@@ -37,9 +41,13 @@ async fn redirect(generation: &Generation, exchange: &mut Exchange, url: &str) -
     let uri: Uri =
         format!("/{}", target.strip_prefix('/').unwrap_or(&target)).parse().map_err(|_| unusable())?;
 
-    let (info, Location { to, backend, handler }) =
+    let (mut info, Location { to, backend, handler }) =
         locate_mount(generation, &exchange.head.method, &url, &uri).await?;
     let plan = generation.rules.plan_unless(handler, &info, &to)?;
+    // Below a mount's own path is a Kubernetes API, whose watches and logs must not time out.
+    if backend.third_party.is_some() && info.target == Target::Other {
+        info.target = exchange.info.target.clone();
+    }
     (exchange.head.uri, exchange.info, exchange.to, exchange.backend) = (uri, info, to, backend);
     Ok(plan)
 }

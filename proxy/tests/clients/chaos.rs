@@ -146,7 +146,7 @@ async fn toggle(consumer: &Client, name: &str) -> bool {
 }
 
 /// A load balancer that uses the instances in turn, and skips one that is down.
-async fn balance(ports: [u16; 2]) -> (u16, AbortOnDropHandle<()>) {
+pub async fn balance(ports: [u16; 2]) -> (u16, AbortOnDropHandle<()>) {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let port = listener.local_addr().unwrap().port();
     let accepting = async move {

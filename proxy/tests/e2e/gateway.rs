@@ -13,12 +13,6 @@ use crate::{
     },
 };
 
-async fn who(client: &Client) -> Value {
-    let review = json!({"apiVersion": "authentication.k8s.io/v1", "kind": "SelfSubjectReview"});
-    client.create("/apis/authentication.k8s.io/v1/selfsubjectreviews", review).await["status"]["userInfo"]
-        .take()
-}
-
 async fn cluster_of(client: &Client) -> Value {
     client.read(LOGICAL_CLUSTER).await["metadata"]["annotations"]["kcp.io/cluster"].take()
 }
@@ -97,7 +91,7 @@ pub async fn tokens_are_the_servers_to_check(s: Scene) {
     let carol = s.via.token(&issuer.token("carol", "kcp"));
     eventually!(carol.get(&s.all()).await.code == 200);
     assert_eq!(carol.names(&s.all()).await, ["shown"]);
-    assert_eq!(who(&carol).await["username"], "oidc:carol");
+    assert_eq!(carol.whoami().await["username"], "oidc:carol");
     s.via.token(&issuer.token("dave", "kcp")).get(&s.all()).await.status(403);
     s.via.token(&issuer.token("carol", "another")).get(&s.all()).await.status(401);
 }
@@ -115,27 +109,27 @@ pub async fn certificate_users_are_relayed(mut s: Scene) {
     let forging = alice.http1().with("x-remote-user", "admin").with("x-remote-group", "system:masters");
     for client in [&alice, &alice.user("admin"), &forging.with("connection", "X-Remote-User, X-Remote-Group")]
     {
-        let user = who(client).await;
+        let user = client.whoami().await;
         assert_eq!(
             (&user["username"], &user["groups"]),
-            (&json!("alice"), &json!(["team", "system:authenticated"]))
+            (&json!("alice"), &json!(["system:authenticated", "team"]))
         );
         assert_eq!(client.names(&s.all()).await, ["shown"]);
         client.get("/api/v1/secrets").await.status(403);
     }
     nobody.certified(&ca.user("bob", &[])).get(&s.all()).await.status(403);
-    assert_eq!(who(&s.via.with("x-remote-user", "alice")).await["username"], "admin");
+    assert_eq!(s.via.with("x-remote-user", "alice").whoami().await["username"], "admin");
     assert!(nobody.with("x-remote-user", "alice").get(&s.all()).await.code >= 401);
     for group in ["system:kcp:logical-cluster-admin", "system:kcp:initializer:x", "system:kcp:terminator:x"] {
         assert_eq!(
-            who(&nobody.certified(&ca.user("alice", &[group]))).await["groups"],
+            nobody.certified(&ca.user("alice", &[group])).whoami().await["groups"],
             json!(["system:authenticated"])
         );
     }
 
     // Impersonation is authorized against the certificate user's own permissions.
     let admin = nobody.certified(&ca.user("zoë", &["system:kcp:admin"]));
-    assert_eq!(who(&admin).await["username"], "zoë");
+    assert_eq!(admin.whoami().await["username"], "zoë");
     assert_eq!(admin.with("impersonate-user", "alice").names(&s.all()).await, ["shown"]);
     admin.with("impersonate-user", "bob").get(&s.all()).await.status(403);
     alice.with("impersonate-user", "admin").get(&s.all()).await.status(403);
@@ -157,7 +151,7 @@ pub async fn certificate_users_are_relayed(mut s: Scene) {
             &nobody.certified(pair).get("/api").await.status(401),
             "does not accept the client certificate",
         );
-        assert_eq!(who(&s.via.certified(pair)).await["username"], "admin");
+        assert_eq!(s.via.certified(pair).whoami().await["username"], "admin");
     }
     let stolen = Pair { key: unusable[0].key.clone(), ..pair.clone() };
     assert!(nobody.certified(&stolen).try_send("GET", "/api", Vec::new()).await.is_err());
@@ -184,8 +178,8 @@ pub async fn certificate_users_are_relayed(mut s: Scene) {
     connected.get(&s.all()).await.status(401);
     s.proxy.setup.config["upstream"]["requestHeader"]["dropGroups"] = json!(["te*"]);
     s.proxy.reload().await;
-    let user = who(&nobody.certified(&next.user("alice", &["team", "system:masters"]))).await;
-    assert_eq!(user["groups"], json!(["system:masters", "system:authenticated"]));
+    let user = nobody.certified(&next.user("alice", &["team", "system:masters"])).whoami().await;
+    assert_eq!(user["groups"], json!(["system:authenticated", "system:masters"]));
 }
 
 /// If the relay certificate is from the client CA, kcp ignores `X-Remote-*` and runs every request as its user.
@@ -209,7 +203,7 @@ pub async fn certificate_users_pass_a_front_proxy_that_trusts_the_pair(mut s: Sc
     let ca = take_certificates(&mut s, &sharded.relay).await;
     let admin = s.proxy.client().at(&s.consumer.path).certified(&ca.user("carol", &["system:kcp:admin"]));
     eventually!(admin.get(&s.all()).await.code == 200);
-    assert_eq!(who(&admin).await["username"], "carol");
+    assert_eq!(admin.whoami().await["username"], "carol");
     assert_eq!(admin.names(&s.all()).await, ["shown"]);
     assert_eq!(s.via.names(&s.all()).await, ["shown"]);
 }

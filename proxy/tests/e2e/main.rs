@@ -33,6 +33,7 @@ mod fake_telemetry;
 mod fake_upgrade;
 mod fake_virtual;
 mod faults;
+mod front_proxy;
 mod gateway;
 mod gitops;
 mod harness;
@@ -128,6 +129,7 @@ fn main() -> ExitCode {
         "clients::conformance::fabric8_follows_every_change_over_websocket",
         conformance::fabric8_follows_every_change_over_websocket()
     );
+    alone!(front_proxy: every_caller_gets_the_same_answer);
     alone!(fake_scale: a_stalled_reader_is_cut_off_alone, unread_watches_are_bounded_together);
     alone!(fake_connections: an_idle_watch_outlives_every_timeout);
     staged!([Kcp], faults: no_fault_shows_hangs_or_leaks);
@@ -174,6 +176,17 @@ fn main() -> ExitCode {
         check_warns_of_ways_around_the_proxy,
     );
     staged!([Sharded, Routed], gateway: tokens_are_the_servers_to_check, a_user_certificate_cannot_relay);
+    alone!(front_proxy:
+        it_starts_as_each_installer_starts_it,
+        a_config_file_adds_replicas_and_policies,
+        a_share_cannot_borrow_the_installers_kubeconfig,
+        informers_outlast_a_swap_in_both_directions,
+        an_issuers_keys_rotate_and_outlast_its_outage,
+        a_webhook_is_asked_once_for_each_token,
+        no_other_server_gets_a_token,
+        a_mounts_url_only_selects_among_known_servers, streams_of_a_mount_stay_open_while_they_are_silent,
+    );
+    staged!([Routed], front_proxy: shards_review_tokens_for_a_gateway);
     staged!([Sharded], gateway: certificate_users_pass_a_front_proxy_that_trusts_the_pair);
     alone!(replication: a_quiet_provider_outlasts_compaction, kcps_own_routing_is_filtered_in_place, the_example_serves_plans);
     staged!([Kcp], replication: the_preset_validates_real_cached_resources);

@@ -301,7 +301,7 @@ pub async fn the_first_request_after_a_start_finds_the_share(topology: Topology)
 
 /// This scenario has shards of its own, since it kills one.
 pub async fn a_lost_shard_gives_503_and_spares_other_providers() {
-    let (sharded, mut processes, _dir) = shards::start().await;
+    let (sharded, mut processes, _dir) = shards::start(&[]).await;
     let upstreams = Upstreams { topology: Topology::Sharded, kcp: sharded.front.clone(), plain: None };
     let mut sharing = Sharing::on(upstreams, json!({})).await;
     let (lost, safe) = tokio::join!(sharing.provider(SECOND_SHARD), sharing.provider("root"));

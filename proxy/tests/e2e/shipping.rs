@@ -19,8 +19,9 @@ use crate::{
     },
 };
 
-pub const EXAMPLES: [&str; 13] = [
+pub const EXAMPLES: [&str; 14] = [
     "quickstart",
+    "front-proxy",
     "shares",
     "pull-secret",
     "ca-bundle",

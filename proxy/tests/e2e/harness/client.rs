@@ -20,6 +20,7 @@ use tokio_rustls::client::TlsStream;
 
 use super::{in_time, name, pki::Pair};
 
+pub const WHOAMI: &str = "/apis/authentication.k8s.io/v1/selfsubjectreviews";
 pub const TABLE: &str = "application/json;as=Table;v=v1;g=meta.k8s.io";
 pub const METADATA: &str = "application/json;as=PartialObjectMetadata;v=v1;g=meta.k8s.io";
 pub const METADATA_LIST: &str = "application/json;as=PartialObjectMetadataList;v=v1;g=meta.k8s.io";
@@ -164,6 +165,11 @@ impl Client {
 
     pub async fn read(&self, path: &str) -> Value {
         self.get(path).await.ok()
+    }
+
+    /// The user that the server takes this client for.
+    pub async fn whoami(&self) -> Value {
+        self.create(WHOAMI, serde_json::json!({})).await["status"]["userInfo"].take()
     }
 
     pub async fn names(&self, path: &str) -> Vec<String> {

@@ -31,6 +31,10 @@ pub struct Sharded {
     pub second: Server,
     /// Signs the certificates of the shards' users.
     pub users: Ca,
+    /// Signs the certificates of the front proxies that the shards trust.
+    pub relays: Ca,
+    /// The serving certificate of all three servers.
+    pub serving: Pair,
     /// The client certificate from which the shards accept `X-Remote-*` headers.
     pub relay: Pair,
     pub issuer: Issuer,
@@ -41,15 +45,15 @@ pub struct Sharded {
 pub async fn sharded() -> &'static Sharded {
     static SHARDED: OnceCell<Option<Sharded>> = OnceCell::const_new();
     once(&SHARDED, async {
-        let (sharded, processes, dir) = start().await;
+        let (sharded, processes, dir) = start(&[]).await;
         keep(processes, dir);
         sharded
     })
     .await
 }
 
-/// The processes are the root shard, the second shard and the front proxy.
-pub async fn start() -> (Sharded, Vec<Process>, TempDir) {
+/// The processes are the root shard, the second shard and the front proxy. `flags` are for the shards.
+pub async fn start(flags: &[&str]) -> (Sharded, Vec<Process>, TempDir) {
     let dir = folder();
     let write = |name: &str, content: &str| std::fs::write(dir.path().join(name), content).unwrap();
     let [ca, users, relays] = ["shards", "users", "relays"].map(Ca::new);
@@ -77,11 +81,12 @@ pub async fn start() -> (Sharded, Vec<Process>, TempDir) {
         &root.kubeconfig("", json!({"token": "masters-token"})).replace("\"c\"", "\"shard-base\""),
     );
     write("external", &front.kubeconfig("", json!({"token": "external-token"})));
-    let sharded = Sharded { front, root, second, users, relay, issuer, dir: dir.path().into() };
+    let sharded =
+        Sharded { front, root, second, users, relays, serving, relay, issuer, dir: dir.path().into() };
 
     let shard = |name: &str, server: &Server| {
         let mut kcp = kcp_command(dir.path(), name, server.port);
-        kcp.args(TLS).args(TRUST).args(sharded.issuer.flags()).args([
+        kcp.args(TLS).args(TRUST).args(sharded.issuer.flags()).args(flags).args([
             "--logical-cluster-admin-kubeconfig=masters",
             "--external-logical-cluster-admin-kubeconfig=external",
             "--audit-policy-file=audit.json",

@@ -24,7 +24,10 @@ const ALSO_IN_DEFAULT: [&str; 7] = [
 ];
 
 /// Scenarios that wait for minutes, that need Java, or that keep both cores busy with hundreds of megabytes.
-const FULL_ONLY: [&str; 13] = [
+const FULL_ONLY: [&str; 16] = [
+    "front_proxy::a_share_cannot_borrow_the_installers_kubeconfig",
+    "front_proxy::informers_outlast_a_swap_in_both_directions",
+    "front_proxy::every_caller_gets_the_same_answer",
     "share_guards::a_proxy_in_masters_lends_no_rights",
     "share_guards::a_provider_made_again_inherits_no_consumers",
     "shares::shares_past_the_limits_are_refused_alone_and_instances_agree",

@@ -22,6 +22,8 @@ pids=()
 names=()
 # The programs that an example needs besides kcp and kubectl.
 needs=()
+# The flags that an example adds to those of kcp.
+kcp_flags=()
 
 cleanup() {
   stop_background
@@ -183,7 +185,7 @@ start_kcp() {
   if [[ $("$kcp_bin" start options 2>&1) == *--external-hostname* ]]; then
     flags+=(--external-hostname 127.0.0.1)
   fi
-  start kcp "$kcp_bin" start "${flags[@]}"
+  start kcp "$kcp_bin" start "${flags[@]}" ${kcp_flags[@]+"${kcp_flags[@]}"}
   for user in admin alice vwproxy; do at_kcp "$user" "$user" root; done
   retry "kcp to be ready" with admin --server "$kcp_url" get --raw /readyz
   apply_everywhere "$repo/config/rbac.yaml"

@@ -3,6 +3,7 @@
 pub mod admin;
 pub mod listener;
 pub mod probes;
+mod request_body;
 pub mod state;
 mod status;
 mod timeouts;

@@ -31,6 +31,7 @@ use tower::{Service, ServiceBuilder};
 use tower_http::{catch_panic::CatchPanicLayer, sensitive_headers::SetSensitiveRequestHeadersLayer};
 
 use super::{
+    request_body,
     timeouts::{Activity, OpenRequestGuard},
     webhook,
 };
@@ -214,7 +215,7 @@ async fn respond(
     peer: Arc<Peer>,
     guard: OpenRequestGuard,
 ) -> Result<http::Response<impl http_body::Body<Data = Bytes, Error = body::BoxError>>, Infallible> {
-    let request = request.map(|incoming| body::guarded(incoming, ()));
+    let request = request_body::wrap(request);
     let handling = match port {
         Port::Api => handle(&pipeline, request, &peer).left_future(),
         Port::Webhook => Box::pin(webhook::handle(&pipeline, request)).right_future(),

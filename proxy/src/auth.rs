@@ -21,5 +21,5 @@ pub use identity::{
     websocket_protocols,
 };
 pub use tokens::{Recipient, TokenContext};
-pub use user::RelayedUser;
+pub use user::{GroupFilter, RelayedUser};
 pub use whoami::{UserCache, own_user_info, user_info};

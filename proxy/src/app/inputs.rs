@@ -2,7 +2,7 @@
 
 use std::{path::PathBuf, time::Duration};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use tokio::time::Instant;
 
 use crate::{
@@ -40,7 +40,8 @@ impl ConfigFile {
         let bytes = self.path.as_ref().map_or(Ok(b"{}".to_vec()), |path| files.read(path))?;
         let mut overrides = self.overrides.clone();
         if let Some(flags) = &self.front_proxy {
-            overrides.settings = flags.settings(&files.read(&flags.mapping_file)?, self.path.is_some())?;
+            let mapping_file = files.read(&flags.mapping_file).context("--mapping-file")?;
+            overrides.settings = flags.settings(&mapping_file, self.path.is_some())?;
         }
         Ok(config::read(&self.path.clone().unwrap_or_default(), &bytes, &overrides))
     }

@@ -63,7 +63,7 @@ impl GroupFilter {
         Ok(Arc::new(headers))
     }
 
-    fn passes(&self, group: &str) -> bool {
+    pub fn passes(&self, group: &str) -> bool {
         let matches = |pattern: &String| {
             pattern.strip_suffix('*').map_or(group == pattern, |start| group.starts_with(start))
         };

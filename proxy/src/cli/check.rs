@@ -47,6 +47,7 @@ pub async fn run(
             checker.kcp(shards, !config.replicas.is_empty() || config.shares.is_some()).await;
             checker.gateway(&config, pair.as_ref(), shards).await;
             checker.authentication(&config, &authenticator).await;
+            checker.mappings(&config).await;
         }
         let names_all = |it: &WorkspaceSelector| {
             it.paths.as_ref().is_some_and(|paths| paths.iter().chain(&it.except).all(|it| is_literal(it)))

@@ -18,6 +18,8 @@ use crate::{
 #[derive(clap::Args)]
 #[command(
     args_override_self = true,
+    version,
+    display_name = "vwproxy",
     after_help = "These flags are accepted and have no effect: -v, --vmodule, --log-flush-frequency, --profiler-address, \
         --root-directory, --cert-dir, --service-account-lookup and --requestheader-uid-headers. Any other flag of \
         kcp-front-proxy is refused."

@@ -68,6 +68,9 @@ pub struct FrontProxyFlags {
     authentication: AuthenticationFlags,
     #[command(flatten)]
     _unused: UnusedFlags,
+    // Named here, since clap would take them for misspellings of other flags.
+    #[arg(long = "tls-cipher-suites", alias = "tls-sni-cert-key", value_parser = unsupported, hide = true)]
+    _unsupported: Option<String>,
 }
 
 /// Flags that guard nothing, and are accepted without effect.
@@ -97,7 +100,7 @@ impl FrontProxyFlags {
         let ip = self.bind_address.filter(|ip| !ip.is_unspecified()).unwrap_or(IpAddr::from([0; 16]));
         settings.set("--secure-port", "listen.address", SocketAddr::new(ip, self.secure_port));
         let tls = json!({"certFile": self.tls_cert_file, "keyFile": self.tls_private_key_file});
-        settings.set("--tls-cert-file", "listen.tls", tls);
+        settings.set("--tls-cert-file and --tls-private-key-file", "listen.tls", tls);
         let requires_tls13 = self.tls_min_version.as_ref().map(|version| version == "VersionTLS13");
         settings.set("--tls-min-version", "listen.requireTLS13", requires_tls13);
         settings.set("--cors-allowed-origins", "listen.corsOrigins", joined(&self.cors_allowed_origins));
@@ -107,10 +110,13 @@ impl FrontProxyFlags {
         // Providers then cache no URL that would fail after a change back to kcp-front-proxy.
         settings.suggest("keepEndpoints", (!has_config).then_some(true));
 
-        let shards_kubeconfig = self.shards_kubeconfig.as_ref().unwrap_or(&self.root_kubeconfig);
+        let shards_kubeconfig = match &self.shards_kubeconfig {
+            Some(path) => ("--shards-kubeconfig", path.as_path()),
+            None => ("--root-kubeconfig", self.root_kubeconfig.as_path()),
+        };
         mapping_file::add_settings(mapping_file, shards_kubeconfig, &mut settings)
             .with_context(|| format!("--mapping-file: {}", self.mapping_file.display()))?;
-        self.authentication.add_settings(self.has_workspace_authentication()?, &mut settings);
+        self.authentication.add_settings(self.has_workspace_authentication()?, &mut settings)?;
         Ok(settings.0)
     }
 
@@ -160,6 +166,12 @@ fn remove_nulls(value: &mut Value) {
         Value::Object(keys) => keys.retain(|_, value| !value.is_null()),
         _ => {}
     }
+}
+
+fn unsupported(_: &str) -> Result<String> {
+    bail!(
+        "vwproxy has rustls's cipher suites and one certificate, so remove --tls-cipher-suites and --tls-sni-cert-key"
+    )
 }
 
 /// Paths in flags start at the working folder, and those in a config at its own.

@@ -116,7 +116,7 @@ fn parse_text(text: &str) -> Result<Node, (Place, String)> {
     if let Some(second) = documents.get(1) {
         return Err((place(second), "a second YAML document; keep one per file".into()));
     }
-    documents.pop().ok_or_else(|| (Place::START, "the file is empty; it needs upstream or clusters".into()))
+    documents.pop().ok_or_else(|| (Place::START, "the file is empty".into()))
 }
 
 fn explain(error: &Error, text: &str) -> String {

@@ -120,7 +120,8 @@ impl ServingCertificate {
         let last = last.with_context(|| format!("{} holds no PEM certificate", tls.cert_file.display()))?;
         let ca = tls.ca_file.as_deref().map_or(Ok(last), |path| files.read_text(path))?;
         let certificate = Self { chain, key: files.read_text(&tls.key_file)?, ca };
-        certificate.server_config(None, false).with_context(|| tls.cert_file.display().to_string())?;
+        let paths = || format!("{} and {}", tls.cert_file.display(), tls.key_file.display());
+        certificate.server_config(None, false).with_context(paths)?;
         Ok(certificate)
     }
 
@@ -130,7 +131,7 @@ impl ServingCertificate {
         requires_tls13: bool,
     ) -> Result<ServerConfig> {
         let pair = tls::key_pair(self.chain.as_bytes(), self.key.as_bytes())
-            .context("certFile and keyFile are not a usable pair")?;
+            .context("the certificate and the key are not a usable pair")?;
         let newest = [&TLS13];
         let mut tls = ServerConfig::builder_with_provider(Arc::new(default_provider()))
             .with_protocol_versions(if requires_tls13 { &newest } else { DEFAULT_VERSIONS })?

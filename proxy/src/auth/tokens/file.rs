@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, path::Path};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail};
 
 use crate::{
     auth::user::{GroupFilter, RelayedUser, User},
@@ -29,12 +29,9 @@ fn parse(text: &str, filter: &GroupFilter) -> Result<HashMap<Digest, RelayedUser
         if record.iter().all(str::is_empty) {
             continue;
         }
-        ensure!(record.len() >= 3, "line {line} needs a token, a user and a UID, with commas between them");
-        let is_misquoted = record.iter().any(|field| field.contains(['"', '\n']));
-        ensure!(
-            !is_misquoted,
-            "line {line} has a quote that does not start right after a comma, or that never ends"
-        );
+        if let Some(mistake) = mistake_in(&record) {
+            bail!("line {line} {mistake}");
+        }
         let groups = record
             .get(3)
             .into_iter()
@@ -49,6 +46,24 @@ fn parse(text: &str, filter: &GroupFilter) -> Result<HashMap<Digest, RelayedUser
         }
     }
     Ok(users)
+}
+
+/// An API server would read some of these lines, but not as their author meant them.
+fn mistake_in(record: &csv::StringRecord) -> Option<&'static str> {
+    let has = |characters: &[char]| record.iter().any(|field| field.contains(characters));
+    Some(if has(&['\0', char::REPLACEMENT_CHARACTER]) {
+        "is not UTF-8; save the file in that encoding"
+    } else if record.len() < 3 || record[0].contains([';', '\t']) {
+        "needs a token, a user and a UID, with commas between them"
+    } else if has(&['"', '\n']) {
+        "has a quote that does not start right after a comma, or that never ends"
+    } else if has(&['“', '”']) || record.iter().skip(4).any(|field| !field.is_empty()) {
+        "needs straight quotes around its groups: \"a,b\""
+    } else if record[0].eq_ignore_ascii_case("token") && record[1].to_lowercase().starts_with("user") {
+        "is a header, which would be a login too; remove it"
+    } else {
+        return None;
+    })
 }
 
 #[cfg(test)]
@@ -72,16 +87,26 @@ mod tests {
     }
 
     #[test]
-    fn an_error_names_the_line_and_no_token() {
-        for line in [
-            "secret,ann",
-            "secret;ann;1",
-            "secret,ann,1, \"a,b\"",
-            "secret,ann,1,\"a\nsecret,bob,2",
-            "secret,,1",
+    fn an_error_names_the_line_and_the_cause_and_no_token() {
+        for (line, cause) in [
+            ("secret,ann", "with commas"),
+            ("secret;ann;1", "with commas"),
+            ("secret;ann;1;a,b,c", "with commas"),
+            ("secret\tann\t1\ta,b,c", "with commas"),
+            ("secret,ann,1, \"a,b\"", "right after a comma"),
+            ("secret,ann,1,\"a\nsecret,bob,2", "never ends"),
+            ("secret,ann,1,a,b", "straight quotes"),
+            ("secret,ann,1,“a”", "straight quotes"),
+            ("secret,j\u{fffd}rg,1", "not UTF-8"),
+            ("s\0,\0a\0,\0b\0", "not UTF-8"),
+            ("Token,Username,UID,Groups", "is a header"),
+            ("secret,,1", "no name"),
         ] {
             let error = parse(&format!("t,u,1\n{line}\n"), &GroupFilter::default()).unwrap_err().to_string();
-            assert!(error.starts_with("line 2") && !error.contains("secret"), "{error}");
+            assert!(
+                error.starts_with("line 2") && error.contains(cause) && !error.contains("secret"),
+                "{error}"
+            );
         }
     }
 }

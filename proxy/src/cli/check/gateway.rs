@@ -1,4 +1,4 @@
-//! Checks a gateway's setup: that kcp accepts relayed users, and that shards send clients to the proxy.
+//! Checks a gateway's setup: that kcp accepts relayed users, that other servers answer, and that shards send clients to the proxy.
 
 use std::sync::Arc;
 
@@ -6,14 +6,18 @@ use http::{HeaderMap, HeaderValue, Uri};
 
 use crate::{
     api::REMOTE_USER,
-    auth::{Attributes, Authenticator, Basis, Credential, Identity, proxy_is_allowed, user_info},
+    auth::{
+        Attributes, Authenticator, Basis, Credential, GroupFilter, Identity, proxy_is_allowed, user_info,
+    },
     checker::Checker,
     config::{Config, Mode, OtherTokens},
     server::state::{ServingCertificate, generated_hosts},
+    upstream::Error,
     workspace::Shards,
 };
 
 const TRIAL_USER: &str = "vwproxy:check";
+const MASTERS: &str = "system:masters";
 
 impl Checker {
     /// Checks that each issuer gives its keys, and that the proxy may send the TokenReviews that it needs.
@@ -23,6 +27,12 @@ impl Checker {
                 Ok(()) => self.ok(format!("the issuer {url} gives its keys")),
                 Err(status) => self.problem("authentication", status),
             }
+        }
+        if config.request_header().is_some() && GroupFilter::of(config).passes(MASTERS) {
+            let message = format!(
+                "{MASTERS} is not dropped, so its users have every right from outside too; this list replaces the default"
+            );
+            self.warn("upstream.requestHeader.dropGroups", message);
         }
         let has_third_parties = config.mounts.is_some() || !config.mappings.is_empty();
         let needs_reviews = config.authentication.needs_reviews()
@@ -36,6 +46,21 @@ impl Checker {
                 "vwproxy may not create tokenreviews; apply config/token-reviews.yaml",
             ),
             Err(error) => self.problem("upstream.kubeconfig", error),
+        }
+    }
+
+    /// Checks that each mapping's backend can be reached. A response with any status shows that.
+    pub(super) async fn mappings(&mut self, config: &Config) {
+        let backends = self.workspaces.backends.mapped.clone();
+        for (index, (mapping, backend)) in config.mappings.iter().zip(backends).enumerate() {
+            match backend.relay.get_object("/livez").await {
+                Ok(_) | Err(Error::Refused { .. } | Error::Malformed(_)) => {
+                    self.ok(format!("the backend of {} answers at {}", mapping.path, mapping.backend));
+                }
+                Err(error) => {
+                    self.problem(&format!("mappings[{index}]"), format!("for {}: {error}", mapping.path))
+                }
+            }
         }
     }
 

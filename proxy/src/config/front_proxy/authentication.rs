@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, path::PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
 use super::{Settings, absolute, csv_list, joined};
@@ -95,10 +95,12 @@ pub struct AuthenticationFlags {
 }
 
 impl AuthenticationFlags {
-    pub(super) fn add_settings(&self, has_workspace_oidc: bool, settings: &mut Settings) {
+    pub(super) fn add_settings(&self, has_workspace_oidc: bool, settings: &mut Settings) -> Result<()> {
         let (dropped, passed_on) =
             (joined(&self.authentication_drop_groups), joined(&self.authentication_pass_on_groups));
         let (accounts, oidc, webhook) = (self.service_accounts(), self.oidc(), self.webhook());
+        let has_client_id = self.oidc_client_id.as_ref().is_some_and(|id| !id.is_empty());
+        ensure!(oidc.is_some() || !has_client_id, "--oidc-client-id needs --oidc-issuer-url");
         // Without one of these three, kcp-front-proxy leaves tokens to the shards, and they have to keep working.
         let refuses = self.token_auth_file.is_some() || accounts.is_some() || oidc.is_some();
         let other_tokens = match has_workspace_oidc {
@@ -119,6 +121,7 @@ impl AuthenticationFlags {
         settings.suggest("authentication.otherTokens", other_tokens);
         // kcp-front-proxy shows its certificate with every request, and shards refuse that if nothing names a user.
         settings.suggest("authentication.refuseAnonymous", true);
+        Ok(())
     }
 
     fn trusted_proxy(&self) -> Option<Value> {

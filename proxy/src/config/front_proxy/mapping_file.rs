@@ -13,8 +13,9 @@ const FLAG: &str = "--mapping-file";
 /// The path of the entry that turns on routing to shards.
 const CLUSTERS: &str = "/clusters/";
 
-/// Other keys are ignored, as by kcp-front-proxy.
+/// kcp-front-proxy ignores other keys. With a misspelt `user_header`, a caller could then set that header itself.
 #[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
 struct Entry {
     path: String,
     #[serde(default)]
@@ -28,7 +29,11 @@ struct Entry {
 }
 
 /// The entry that takes workspaces becomes `upstream`. All entries but the one for `/clusters/` become `mappings`.
-pub(super) fn add_settings(file: &[u8], shards_kubeconfig: &Path, settings: &mut Settings) -> Result<()> {
+pub(super) fn add_settings(
+    file: &[u8],
+    (shards_flag, shards_kubeconfig): (&'static str, &Path),
+    settings: &mut Settings,
+) -> Result<()> {
     let entries: Vec<Entry> = yaml::deserialize(file)?;
     let (routing, others): (Vec<_>, Vec<_>) = entries.iter().partition(|entry| entry.path == CLUSTERS);
     ensure!(routing.len() < 2, "there are two entries for {CLUSTERS}");
@@ -49,11 +54,7 @@ pub(super) fn add_settings(file: &[u8], shards_kubeconfig: &Path, settings: &mut
     settings.set(FLAG, "upstream.onlyWorkspaces", true);
     settings.set(FLAG, "mappings", others.iter().map(|entry| entry.to_mapping()).collect::<Result<Value>>()?);
     if is_routed {
-        settings.set(
-            "--shards-kubeconfig",
-            "upstream.shards",
-            json!({"kubeconfig": shards_kubeconfig, "route": true}),
-        );
+        settings.set(shards_flag, "upstream.shards", json!({"kubeconfig": shards_kubeconfig, "route": true}));
         settings.suggest("mounts", json!({}));
     }
     Ok(())

@@ -98,7 +98,8 @@ fn a_list_of_groups_is_split_however_it_is_quoted() {
 #[test]
 fn a_flag_that_is_not_honoured_is_refused() {
     for (flags, cause) in [
-        ("--tls-cipher-suites=TLS_AES_128_GCM_SHA256", "--tls-cipher-suites"),
+        ("--tls-cipher-suites=TLS_AES_128_GCM_SHA256", "remove --tls-cipher-suites"),
+        ("--oidc-client-id=c --oidc-groups-claim=g", "needs --oidc-issuer-url"),
         ("--tls-sni-cert-key=a,b", "--tls-sni-cert-key"),
         ("--feature-gates=AllAlpha=true", "AllAlpha"),
         ("--feature-gates=WorkspaceAuthentication", "WorkspaceAuthentication=true"),
@@ -134,6 +135,7 @@ fn a_mapping_file_that_is_not_honoured_is_refused() {
         (vec![with("/", "user_header", "X-User")], "renames X-Remote-*"),
         (vec![with("/", "proxy_client_key", "")], "proxy_client_key"),
         (vec![json!({"path": "/"})], "backend_server_ca"),
+        (vec![entry("/"), with("/a", "user_headr", "X-User")], "user_headr"),
     ] {
         assert_refused(with_entries(&entries), cause);
     }

@@ -218,3 +218,28 @@ pub async fn bad_requests_get_a_status() {
     in_time("the refusal", plain.read_to_string(&mut answer)).await.unwrap();
     assert!(answer.starts_with("HTTP/1.1 400") && answer.contains("use https://"), "{answer}");
 }
+
+pub async fn a_refusal_does_not_reset_a_stream_whose_body_is_late() {
+    let (_fake, _proxy, via) = Fake::scene(json!({})).await;
+    let (sender, mut connection) = h2::client::handshake(via.dial().await.unwrap()).await.unwrap();
+    let mut pings = connection.ping_pong().unwrap();
+    tokio::spawn(connection);
+    // Refused by the parser, and by a replica's handler.
+    for path in [
+        "/clusters/root:consumer/api/../x",
+        "/clusters/root:consumer/apis/example.io/v1/namespaces/a/widgets",
+    ] {
+        let request = http::Request::post(format!("https://127.0.0.1{path}")).header("content-length", 2);
+        let request = request.header("authorization", "Bearer alice-token").body(()).unwrap();
+        let (response, mut body) =
+            sender.clone().ready().await.unwrap().send_request(request, false).unwrap();
+        let mut response = in_time("the refusal", response).await.unwrap();
+        assert!(response.status().is_client_error(), "{path}: {}", response.status());
+        while let Some(chunk) = response.body_mut().data().await {
+            chunk.unwrap();
+        }
+        // A reset would arrive before the answer to this ping.
+        pings.ping(h2::Ping::opaque()).await.unwrap();
+        body.send_data("{}".into(), true).unwrap();
+    }
+}

@@ -178,13 +178,15 @@ fn main() -> ExitCode {
     staged!([Sharded, Routed], gateway: tokens_are_the_servers_to_check, a_user_certificate_cannot_relay);
     alone!(front_proxy:
         it_starts_as_each_installer_starts_it,
+        check_tries_each_backend_and_warns_of_masters,
         a_config_file_adds_replicas_and_policies,
         a_share_cannot_borrow_the_installers_kubeconfig,
         informers_outlast_a_swap_in_both_directions,
         an_issuers_keys_rotate_and_outlast_its_outage,
         a_webhook_is_asked_once_for_each_token,
         no_other_server_gets_a_token,
-        a_mounts_url_only_selects_among_known_servers, streams_of_a_mount_stay_open_while_they_are_silent,
+        a_mounts_url_only_selects_among_known_servers,
+        streams_of_a_mount_stay_open_while_they_are_silent,
     );
     staged!([Routed], front_proxy: shards_review_tokens_for_a_gateway);
     staged!([Sharded], gateway: certificate_users_pass_a_front_proxy_that_trusts_the_pair);
@@ -275,6 +277,7 @@ fn main() -> ExitCode {
         state_is_kept_and_own_pairs_are_used,
     );
     alone!(fake_bodies:
+        a_refusal_does_not_reset_a_stream_whose_body_is_late,
         events_arrive_whole_and_at_once,
         gzip_members_arrive_one_by_one,
         a_huge_list_streams_under_the_memory_cap,

@@ -71,6 +71,14 @@ impl Case<'_> {
                 "A token would go to another server"
             }
             (200, 200) if self.ignores_forgery && self.is_same_without(&forged) => "Forged headers",
+            (200, 200)
+                if caller.certificate.is_some()
+                    && has_token
+                    && !holds_secret
+                    && self.is_same_without(&["authorization"]) =>
+            {
+                "A token beside a certificate"
+            }
             _ => return self.deliberate_on_old_kcp(),
         })
     }
@@ -81,9 +89,7 @@ impl Case<'_> {
         Some(match (theirs.code, ours.code) {
             _ if is_recent_kcp() => return None,
             _ if self.is_same_without(&[]) => "0.26: credential IDs",
-            _ if self.is_same_without(&["authorization"]) && ours.user.get("authorization").is_none() => {
-                "0.26: a token beside a certificate"
-            }
+
             _ if self.ignores_forgery => "0.26: forged headers",
             (0, 404) => "0.26: an unmapped path",
             (200 | 401, 403) if UNKNOWN_WORKSPACES.contains(&path) && !flags.is_chart() => {

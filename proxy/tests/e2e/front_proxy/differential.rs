@@ -9,7 +9,7 @@ use super::{
     callers::{self, Caller, Issued, TOKEN_FILE},
     differences::{Answer, Case, Flags, without},
     installation::{Installation, Installer, Program, Running, is_recent_kcp},
-    tenants::{self, echo_server, mount, open_workspace, service_account},
+    tenants::{self, echo_server, make_unavailable, mount, open_workspace, service_account},
 };
 use crate::{
     eventually,
@@ -21,7 +21,7 @@ use crate::{
         process::{free_port, repository},
         proxy::Kubectl,
         shards::{self, SECOND_SHARD, Sharded},
-        space::{Space, WORKSPACES},
+        space::Space,
         *,
     },
 };
@@ -209,17 +209,20 @@ impl World {
             ["/version", "/readyz", "/livez", "/healthz", "/metrics"].map(|path| (path, path.into())),
         );
         if is_recent_kcp() {
-            paths.push(in_workspace("unavailable workspace", &unavailable(&shards, &near).await));
-            for (name, url, phase) in [
-                ("mount of a service", "https://anywhere.invalid/services/echo/edge".into(), "Ready"),
-                ("mount of a workspace", format!("{}/clusters/{}", shards.second.url(), far.name), "Ready"),
-                ("mount of a mapped host", format!("{}/clusters/edge/", echo.server.url()), "Ready"),
-                ("mount of an unknown host", format!("{}/clusters/edge", unknown_host.server.url()), "Ready"),
-                ("mount of an unmapped path", format!("{}/elsewhere", echo.server.url()), "Ready"),
-                ("mount that is unavailable", format!("{}/clusters/edge", echo.server.url()), "Unavailable"),
+            let broken = Space::on(&shards.front, "root", &near.path, "broken", "universal").await;
+            make_unavailable(&near, "broken").await;
+            paths.push(in_workspace("unavailable workspace", &broken.path));
+            for (name, url) in [
+                ("mount of a service", "https://anywhere.invalid/services/echo/edge".into()),
+                ("mount of a workspace", format!("{}/clusters/{}", shards.second.url(), far.name)),
+                ("mount of a mapped host", format!("{}/clusters/edge/", echo.server.url())),
+                ("mount of an unknown host", format!("{}/clusters/edge", unknown_host.server.url())),
+                ("mount of an unmapped path", format!("{}/elsewhere", echo.server.url())),
+                ("mount that is unavailable", format!("{}/clusters/edge", echo.server.url())),
             ] {
-                paths.push(in_workspace(name, &mount(&far, &name.replace(' ', "-"), &url, phase).await));
+                paths.push(in_workspace(name, &mount(&far, &name.replace(' ', "-"), &url).await));
             }
+            make_unavailable(&far, "mount-that-is-unavailable").await;
         }
         Self {
             shards,
@@ -357,18 +360,6 @@ impl World {
         }
         assert!(["alice", "fiona", "oidc:carol"].iter().all(|name| users.contains(*name)), "{users:?}");
     }
-}
-
-/// Makes a workspace whose phase is Unavailable, and returns its path.
-async fn unavailable(shards: &Sharded, parent: &Space) -> String {
-    let space = Space::on(&shards.front, "root", &parent.path, "broken", "universal").await;
-    let url = format!("{WORKSPACES}/broken");
-    let mut conditions = parent.admin.read(&url).await["status"]["conditions"].take();
-    let broken = json!({"type": "WorkspaceBackupReady", "status": "False", "severity": "Error", "lastTransitionTime": "2026-01-01T00:00:00Z"});
-    conditions.as_array_mut().unwrap().push(broken);
-    parent.admin.patch(&format!("{url}/status"), json!({"status": {"conditions": conditions}})).await;
-    eventually!(parent.admin.read(&url).await["metadata"]["labels"]["tenancy.kcp.io/phase"] == "Unavailable");
-    space.path
 }
 
 /// Compares what a browser would read of each response.

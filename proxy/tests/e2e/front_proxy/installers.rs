@@ -13,6 +13,7 @@ use crate::{
     },
     eventually,
     harness::{
+        fake::Fake,
         oidc::Issuer,
         process::{free_port, repository, run},
         scene::{READ, Upstreams, unique},
@@ -76,6 +77,29 @@ pub async fn it_starts_as_each_installer_starts_it() {
             assert_lacks(&log, "DEBUG");
             assert_eq!(it.files(), files, "it has written to a root that is read-only");
         }
+    }
+}
+
+pub async fn check_tries_each_backend_and_warns_of_masters() {
+    let mut it = Installation::new(Installer::Operator, sharded().await, true);
+    let check = async |it: &Installation<'_>| {
+        let mut command = it.command(Program::Vwproxy, 1);
+        command.arg("--check");
+        run(command).await
+    };
+    let findings = check(&it).await.ok();
+    assert_has(&findings, "ok: the backend of /services/ answers");
+    assert_lacks(&findings, "is not dropped");
+
+    let stranger = Fake::start("h2").await;
+    it.map("/services/down/", &format!("https://127.0.0.1:{}", free_port()));
+    it.map("/services/untrusted/", &stranger.server.url());
+    it.add(&["--authentication-drop-groups=staff"]);
+    let findings = check(&it).await.failed();
+    for expected in
+        ["for /services/down/: ", "for /services/untrusted/: ", "2 problems", "system:masters is not dropped"]
+    {
+        assert_has(&findings, expected);
     }
 }
 

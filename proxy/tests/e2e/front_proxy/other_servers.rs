@@ -40,15 +40,15 @@ impl World {
         });
         setup.write("others.crt", &ca.pem);
         let keys = json!({
-                   "upstream": {"shards": {"kubeconfig": "kcp", "route": true}},
-                   "mappings": [
-                       {"path": "/services/edge", "backend": servers[0].server.url(), "caFile": "others.crt"},
-                       {"path": "/logs/{cluster}", "backend": servers[0].server.url() + "/v1/", "caFile": "others.crt", "userHeader": "X-Caller"},
-                   ],
-                   "timeouts": {"answerSeconds": 3},
-        "mounts": {"hosts": [format!("127.0.0.1:{}", servers[1].server.port)], "caFile": "others.crt"},
-                   "apiPolicies": [{"workspaces": {"paths": ["root:consumer"]}, "hide": [{"group": "", "resources": ["secrets"]}]}],
-               });
+            "upstream": {"shards": {"kubeconfig": "kcp", "route": true}},
+            "mappings": [
+                {"path": "/services/edge", "backend": servers[0].server.url(), "caFile": "others.crt"},
+                {"path": "/logs/{cluster}", "backend": servers[0].server.url() + "/v1/", "caFile": "others.crt", "userHeader": "X-Caller"},
+            ],
+            "timeouts": {"answerSeconds": 3},
+            "mounts": {"hosts": [format!("127.0.0.1:{}", servers[1].server.port)], "caFile": "others.crt"},
+            "apiPolicies": [{"workspaces": {"paths": ["root:consumer"]}, "hide": [{"group": "", "resources": ["secrets"]}]}],
+        });
         json_patch::merge(&mut setup.config, &keys);
         Self { kcp, proxy: setup.start().await, servers }
     }

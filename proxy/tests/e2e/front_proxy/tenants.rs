@@ -61,13 +61,23 @@ pub async fn type_with_issuer(shards: &Sharded, issuer: &Issuer) -> String {
 }
 
 /// Makes a child of `parent` that is a mount of `url`, and returns its path. No controller manages it.
-pub async fn mount(parent: &Space, name: &str, url: &str, phase: &str) -> String {
+pub async fn mount(parent: &Space, name: &str, url: &str) -> String {
     let reference = json!({"apiVersion": "mounts.example.io/v1", "kind": "Cluster", "name": name});
     let workspace = json!({"apiVersion": "tenancy.kcp.io/v1alpha1", "kind": "Workspace", "metadata": {"name": name}, "spec": {"mount": {"ref": reference}}});
     parent.admin.create(WORKSPACES, workspace).await;
     parent.admin.patch(&format!("{WORKSPACES}/{name}"), json!({"spec": {"URL": url}})).await;
-    parent.admin.patch(&format!("{WORKSPACES}/{name}/status"), json!({"status": {"phase": phase}})).await;
+    parent.admin.patch(&format!("{WORKSPACES}/{name}/status"), json!({"status": {"phase": "Ready"}})).await;
     format!("{}:{name}", parent.path)
+}
+
+/// Makes a child workspace Unavailable, as a provider does: by a condition that is false.
+pub async fn make_unavailable(parent: &Space, name: &str) {
+    let url = format!("{WORKSPACES}/{name}");
+    let mut conditions =
+        parent.admin.read(&url).await["status"]["conditions"].as_array().cloned().unwrap_or_default();
+    conditions.push(json!({"type": "WorkspaceBackupReady", "status": "False", "severity": "Error", "lastTransitionTime": "2026-01-01T00:00:00Z"}));
+    parent.admin.patch(&format!("{url}/status"), json!({"status": {"conditions": conditions}})).await;
+    eventually!(parent.admin.read(&url).await["status"]["phase"] == "Unavailable");
 }
 
 /// A server that accepts the front proxy's certificate, and answers every request with `echo`.

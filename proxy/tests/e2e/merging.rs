@@ -124,7 +124,9 @@ pub async fn own_objects_behave_as_without_the_proxy(mut s: Scene) {
     for (kubectl, printed) in [&direct, &kubectl].into_iter().zip(&mut printed) {
         for command in &commands {
             let output = kubectl.run(&format!("{command} {within}")).await;
-            printed.push((command, output.code, output.stdout, output.stderr));
+            // `kubectl wait` sometimes logs the end of its own watch.
+            let errors = output.stderr.lines().filter(|line| !line.contains("context canceled"));
+            printed.push((command, output.code, output.stdout, errors.collect::<String>()));
         }
     }
     assert_eq!(printed[0], printed[1]);

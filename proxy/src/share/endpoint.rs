@@ -1,6 +1,9 @@
 //! One shard's virtual workspace for the export of Shares, through which they are watched and their status is written.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, atomic::AtomicBool},
+    time::Duration,
+};
 
 use arc_swap::ArcSwapOption;
 use serde_json::{Value, json};
@@ -23,6 +26,8 @@ pub struct Endpoint {
     prefix: String,
     /// Set while the shard's Shares are not known.
     pub gap: ArcSwapOption<Gap>,
+    /// Whether the last try got no response, or a server error.
+    pub is_down: AtomicBool,
 }
 
 /// Why some Shares may be missing from the index, or out of date.
@@ -52,8 +57,8 @@ impl Endpoint {
         if !cluster.is_some_and(is_workspace) {
             return Err(format!("{url:.300?} is not an endpoint of the APIExport {GROUP}"));
         }
-        let gap = ArcSwapOption::from_pointee(Gap::Starting);
-        Ok(Self { url: url.to_owned(), client: client.clone(), prefix: prefix.to_owned(), gap })
+        let (gap, is_down) = (ArcSwapOption::from_pointee(Gap::Starting), AtomicBool::new(false));
+        Ok(Self { url: url.to_owned(), client: client.clone(), prefix: prefix.to_owned(), gap, is_down })
     }
 
     /// The path of the Shares in one logical cluster, or with `*`, in all of the shard's.

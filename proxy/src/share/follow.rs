@@ -1,6 +1,10 @@
 //! Follows the export's endpoint slice, and the Shares at each of its endpoints. Each endpoint covers one shard.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{
+    collections::HashMap,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
 use futures_util::future::OptionFuture;
 use tokio::{
@@ -21,7 +25,7 @@ use crate::{
     log::warn_once,
     rewrite::{Malformed, pruned},
     upstream::reflector::{ClusterView, Contents, Reflector, Resync, State},
-    workspace::Bindings,
+    workspace::{Bindings, Shards},
 };
 
 const SLICES: &str = "/apis/apis.kcp.io/v1alpha1/apiexportendpointslices";
@@ -71,21 +75,36 @@ pub async fn follow(context: Arc<Context>, index: Arc<Index>) {
                 Err(cause) => gap = Some(Gap::NeverListed(cause)),
             }
         }
-        // A slice that is made again starts empty, and a shard's URL can change. Neither means that Shares were deleted.
-        let is_gone = |url: &String, (endpoint, _): &mut (Arc<Endpoint>, _)| {
-            !slices.urls().any(|listed| listed == url)
-                && (endpoint.gap().is_some() || !index.has_shares_at(endpoint))
-        };
-        let gone: Vec<_> = followed.extract_if(is_gone).collect();
+        let mut unneeded = Vec::new();
+        for (url, (endpoint, _)) in &followed {
+            if !slices.urls().any(|listed| listed == url) && !is_still_needed(endpoint, shards, &index).await
+            {
+                unneeded.push(url.clone());
+            }
+        }
+        let gone: Vec<_> = unneeded.iter().filter_map(|url| followed.remove(url)).collect();
         warn_of(gap.as_ref());
         let endpoints = followed.values().map(|(endpoint, _)| endpoint.clone()).collect();
         index.coverage.send_replace(Coverage { endpoints, gap });
-        for (_, (endpoint, task)) in gone {
+        for (endpoint, task) in gone {
             stop(task).await;
             index.remove_endpoint(&endpoint);
         }
         drop(timeout(TICK, changes.changed()).await);
     }
+}
+
+/// Whether to go on following an endpoint that no slice lists. A slice that is made again starts empty, and a shard that
+/// is down cannot add its URL. Neither means that Shares were deleted.
+async fn is_still_needed(endpoint: &Arc<Endpoint>, shards: &Arc<Shards>, index: &Index) -> bool {
+    if endpoint.is_down.load(Relaxed) {
+        // The shard may also have been removed, or have moved to another URL.
+        let shard = shards.find(|shard| shard.path_of(&endpoint.url).is_some()).await;
+        if matches!(shard, Ok(Some(_))) {
+            return true;
+        }
+    }
+    endpoint.gap().is_none() && index.has_shares_at(endpoint)
 }
 
 async fn follow_endpoint(context: Arc<Context>, index: Arc<Index>, endpoint: Arc<Endpoint>) {
@@ -137,6 +156,8 @@ async fn follow_endpoint(context: Arc<Context>, index: Arc<Index>, endpoint: Arc
             }
             (Some(_), None, _) => None,
         };
+        let is_down = failure.is_some_and(|(_, error)| error.code().is_none_or(|code| code >= 500));
+        endpoint.is_down.store(is_down, Relaxed);
         if gap != endpoint.gap() {
             warn_of(gap.as_ref());
             endpoint.gap.store(gap.map(Arc::new));

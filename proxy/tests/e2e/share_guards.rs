@@ -4,7 +4,7 @@ use crate::{
     eventually,
     harness::{
         Topology, assert_has, assert_lacks,
-        fake::BINDINGS,
+        fake::{BINDINGS, SLICES},
         json,
         scene::{READ, Upstreams},
         shards::{self, SECOND_SHARD},
@@ -316,12 +316,30 @@ pub async fn a_lost_shard_gives_503_and_spares_other_providers() {
         assert!(seen == lost.widget || seen == "503", "{seen}");
         sharing.proxy.metric("shares_unknown").await == 1.0
     });
-    for _ in ["running", "started during the outage"] {
+    for stage in ["running", "started during the outage", "with new endpoint slices"] {
+        match stage {
+            "started during the outage" => sharing.proxy.restart().await,
+            "with new endpoint slices" => renew_slices(&sharing).await,
+            _ => {}
+        }
         assert_eq!([sharing.seen(&of_lost).await, sharing.seen(&of_safe).await], ["503", &safe.widget]);
         let resources = sharing.via(&of_lost).get(&format!("/apis/{}/v1", sharing.group)).await;
         assert!(resources.code == 503 || resources.text().contains("widgets"), "{}", resources.text());
         assert_eq!(sharing.via(&of_lost).get(CONFIGMAPS).await.code, 200);
         assert_eq!(listed(&sharing.via(&of_safe), "/apis/example.io/v1/others").await, "404");
-        sharing.proxy.restart().await;
     }
+}
+
+/// Deletes the export's endpoint slices, and makes that of `config/shares/` again. On kcp 0.32 each shard adds its own URL.
+async fn renew_slices(sharing: &Sharing) {
+    let admin = &sharing.home.admin;
+    let spec = admin.read(&format!("{SLICES}/vwproxy")).await["spec"].take();
+    for name in admin.names(SLICES).await {
+        admin.delete(&format!("{SLICES}/{name}")).await;
+    }
+    let (version, kind) = ("apis.kcp.io/v1alpha1", "APIExportEndpointSlice");
+    let slice = json!({"apiVersion": version, "kind": kind, "metadata": {"name": "vwproxy"}, "spec": spec});
+    admin.create(SLICES, slice).await;
+    // Nothing shows that the proxy has seen the new slice. It looks at the slices every two seconds.
+    tokio::time::sleep(std::time::Duration::from_secs(5)).await;
 }

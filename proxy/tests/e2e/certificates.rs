@@ -232,8 +232,7 @@ async fn gateway(roots: &str) -> (Fake, Setup) {
     fake.respond("/clusters/root/api", 401, status(401));
     fake.on(REVIEW, |seen| {
         let all = |name| Vec::from_iter(seen.headers.get_all(name).iter().map(|it| it.to_str().unwrap()));
-        let groups = [all("x-remote-group"), vec!["system:authenticated"]].concat();
-        let user = json!({"username": all("x-remote-user").concat(), "groups": groups});
+        let user = json!({"username": all("x-remote-user").concat(), "groups": all("x-remote-group")});
         Some(ScriptedResponse::Json(201, json!({"status": {"userInfo": user}})))
     });
     let mut setup = fake.setup(json!({}));
@@ -244,7 +243,7 @@ async fn gateway(roots: &str) -> (Fake, Setup) {
     (fake, setup)
 }
 
-/// The name and the groups that a server gives the user of `kubeconfig`, or else kubectl's error.
+/// The name and the sorted groups that a server gives the user of `kubeconfig`, or else kubectl's error.
 async fn who(setup: &Setup, kubeconfig: String) -> Result<String, String> {
     let review = setup.path("review");
     setup.write("review", r#"{"apiVersion": "authentication.k8s.io/v1", "kind": "SelfSubjectReview"}"#);
@@ -253,7 +252,10 @@ async fn who(setup: &Setup, kubeconfig: String) -> Result<String, String> {
     let output = Kubectl(setup.path("caller")).run(&command).await;
     let review: Value = serde_json::from_str(&output.stdout).map_err(|_| output.stderr)?;
     let user = &review["status"]["userInfo"];
-    Ok(format!("{} {}", user["username"].as_str().unwrap(), user["groups"]))
+    // kcp keeps a certificate's order. The proxy sorts the groups, as kcp-front-proxy does.
+    let mut groups: Vec<String> = serde_json::from_value(user["groups"].clone()).unwrap();
+    groups.sort();
+    Ok(format!("{} {}", user["username"].as_str().unwrap(), json!(groups)))
 }
 
 pub async fn what_plain_openssl_makes_serves_and_authenticates() {
@@ -270,7 +272,7 @@ pub async fn what_plain_openssl_makes_serves_and_authenticates() {
     proxy.restart().await;
     let who =
         async |pair| who(&proxy.setup, kubeconfig_for(HOST, proxy.setup.port, &own.root, user(pair))).await;
-    assert_eq!(who(&caller.pair).await.unwrap(), r#"alice ["team","system:authenticated"]"#);
+    assert_eq!(who(&caller.pair).await.unwrap(), r#"alice ["system:authenticated","team"]"#);
     assert_has(&who(&forged.pair).await.unwrap_err(), "may not sign");
 }
 

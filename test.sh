@@ -8,8 +8,9 @@ usage="usage: ./test.sh [--full] [FILTER]
   FILTER       only the scenarios, of either tier, whose names contain it; --list prints the names
   KCP_BIN      the kcp to run, with the kcp-front-proxy beside it if there is one (default: 0.26.0)
   VWPROXY_BIN  the vwproxy to run (default: built from this checkout)"
-# With GOGC, the Go servers spend less time on garbage collection.
-export VWPROXY_TIER=default GOGC=${GOGC:-300}
+# With GOGC, the Go servers spend less time on garbage collection. Without GOMEMLIMIT, that lets the kcp that the full
+# tier's scenarios share grow past 12 GB.
+export VWPROXY_TIER=default GOGC=${GOGC:-300} GOMEMLIMIT=${GOMEMLIMIT:-8GiB}
 arguments=()
 for argument in "$@"; do
   case $argument in

@@ -275,8 +275,7 @@ pub async fn no_url_form_or_missing_right_bypasses_a_rule(mut scene: Scene) {
     scene.consumer.grant("alice", Some(&scene.both), rule(json!(["patch", "update"]))).await;
     let alice = via.user("alice");
     // The proxy remembers her earlier 403 for half a second.
-    let patch = ("PATCH", "application/merge-patch+json", Vec::from(r#"{"data": {"key": "patched"}}"#));
-    eventually!(write(&alice, &url, patch.clone()).await.code == 200);
+    eventually!(alice.send("PATCH", &url, &json!({"data": {"key": "patched"}})).await.code == 200);
     let put = writes("good").swap_remove(0);
     assert_has(&write(&alice, &url, put.clone()).await.status(403), "either you or vwproxy");
     scene.consumer.grant("vwproxy", Some(&scene.both), rule(json!(["get"]))).await;
